@@ -1,0 +1,82 @@
+"""The operations that every kernel set implements."""
+
+from __future__ import annotations
+
+import importlib
+from typing import TYPE_CHECKING, Literal, Protocol, cast
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from engine.kernels.layout import PagedCache, TokenLayout
+
+Activation = Literal["silu", "gelu_tanh"]
+_MODULES = {"torch": "reference", "triton": "gpu", "numba": "cpu"}
+
+
+class Kernels(Protocol):
+    """Activations are contiguous `[tokens, features]`: float32 on a CPU, the model's dtype on a GPU.
+
+    Results are new tensors on the inputs' device, whatever torch's defaults are. Nothing waits for the device
+    except the plain torch set, so the others can be captured in a CUDA graph.
+    """
+
+    def store_weight(self, weight: Tensor) -> Tensor:
+        """The same matrix, contiguous, in the memory that `linear` reads fastest."""
+
+    def linear(self, x: Tensor, weight: Tensor, exact: bool) -> Tensor:
+        """`x @ weight.T`. On a CPU the weight may have 16 bits, and unless `exact`, `x` may be rounded."""
+
+    def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
+        """The weight is float32."""
+
+    def add_rms_norm(self, x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+        """The norm of `x + residual`, and that sum."""
+
+    def gated_activation(self, gate_up: Tensor, activation: Activation) -> Tensor:
+        """`activation(gate) * up`, of the two halves of each row."""
+
+    def rope_and_cache(
+        self, qkv: Tensor, frequencies: Tensor, amplitude: float, cache: PagedCache, layout: TokenLayout
+    ) -> Tensor:
+        """Rotate q and k, write k and v to the cache, and return q as `[tokens, heads, head size]`.
+
+        With `n` float32 frequencies, features `i` and `i + n` of a head turn by the float32 product
+        `position * frequencies[i]` and are scaled by `amplitude`. Features past `2n` stay as they are.
+        """
+
+    def attention(
+        self,
+        q: Tensor,
+        cache: PagedCache,
+        layout: TokenLayout,
+        scale: float,
+        window: int | None,
+        soft_cap: float | None,
+    ) -> Tensor:
+        """Causal attention over the cache, as `[tokens, heads * head size]`.
+
+        A window counts the current key, and blocks wholly before it are not read.
+        Scaled scores become `soft_cap * tanh(score / soft_cap)`.
+        """
+
+    def cutoffs(
+        self, logits: Tensor, temperature: Tensor, min_p: Tensor, top_k: Tensor | None, top_p: Tensor | None
+    ) -> Tensor:
+        """For each row of float32 logits, a bound that exactly the tokens that may be drawn reach.
+
+        `min_p`, `top_k` and `top_p` apply in that order, each to what the last one left, and tokens that tie
+        with the last one kept are kept. They are off at 0, 0 and 1, and on rows whose temperature is 0.
+        """
+
+    def draw(self, logits: Tensor, temperature: Tensor, cutoffs: Tensor, noise_keys: Tensor) -> Tensor:
+        """One int32 token per row: the first maximum of `logit / temperature + noise` from the cutoff up.
+
+        The noise is `reference.gumbel_noise` of the int32 `[rows, 2]` keys, and none at temperature 0.
+        A row that holds NaN or +inf, or nothing but -inf, gives -1.
+        """
+
+
+def load_kernels(name: str) -> Kernels:
+    """The kernel set called "triton", "numba" or "torch"."""
+    return cast(Kernels, importlib.import_module(f"engine.kernels.{_MODULES[name]}"))

@@ -1,0 +1,150 @@
+"""Every operation in plain torch: what the tests compare with, and what runs on a GPU without Triton."""
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from engine.kernels.interface import Activation
+from engine.kernels.layout import PagedCache, TokenLayout
+
+# The multipliers of MurmurHash3's 32-bit finalizer, and 2^32 over the golden ratio.
+MIX_FIRST, MIX_SECOND, TOKEN_STRIDE = 0x85EBCA6B, 0xC2B2AE35, 0x9E3779B9
+LARGEST_UNIFORM = 1 - 2.0**-24
+_WORD = 0xFFFFFFFF
+_MAX_SCORES = 1 << 25
+
+
+def store_weight(weight: Tensor) -> Tensor:
+    return weight.contiguous()
+
+
+def linear(x: Tensor, weight: Tensor, exact: bool) -> Tensor:
+    return functional.linear(x, weight.to(x.dtype))
+
+
+def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+    wide = x.float()
+    return (wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + eps) * weight).to(x.dtype)
+
+
+def add_rms_norm(x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+    total = x + residual
+    return rms_norm(total, weight, eps), total
+
+
+def gated_activation(gate_up: Tensor, activation: Activation) -> Tensor:
+    gate, up = gate_up.float().chunk(2, dim=-1)
+    gate = functional.silu(gate) if activation == "silu" else functional.gelu(gate, approximate="tanh")
+    return (gate * up).to(gate_up.dtype)
+
+
+def rope_and_cache(
+    qkv: Tensor, frequencies: Tensor, amplitude: float, cache: PagedCache, layout: TokenLayout
+) -> Tensor:
+    _, kv_heads, block_size, head_size = cache.keys.shape
+    heads = qkv.view(len(qkv), -1, head_size)
+    angles = layout.positions[:, None, None].float() * frequencies
+    cos, sin = angles.cos() * amplitude, angles.sin() * amplitude
+    half = len(frequencies)
+    first, second, rest = heads[:, :-kv_heads].float().tensor_split([half, 2 * half], dim=-1)
+    rotated = torch.cat([first * cos - second * sin, second * cos + first * sin, rest], dim=-1)
+
+    real = (layout.sequences >= 0).nonzero().flatten()
+    positions = layout.positions[real]
+    blocks = cache.blocks[cache.table_starts[layout.sequences[real]] + positions // block_size]
+    cache.keys[blocks, :, positions % block_size] = rotated[real, -kv_heads:].to(cache.keys.dtype)
+    cache.values[blocks, :, positions % block_size] = heads[real, -kv_heads:].to(cache.values.dtype)
+    return rotated[:, :-kv_heads].to(qkv.dtype).contiguous()
+
+
+def attention(
+    q: Tensor,
+    cache: PagedCache,
+    layout: TokenLayout,
+    scale: float,
+    window: int | None,
+    soft_cap: float | None,
+) -> Tensor:
+    out = torch.zeros_like(q)
+    sequences, counts = layout.sequences.unique_consecutive(return_counts=True)
+    positions, end = layout.positions.tolist(), 0
+    for sequence, count in zip(sequences.tolist(), counts.tolist(), strict=True):
+        end += count
+        if sequence < 0:
+            continue
+        rows_at_once = max(1, _MAX_SCORES // (q.shape[1] * (positions[end - 1] + 1)))
+        for row in range(end - count, end, rows_at_once):
+            rows = slice(row, min(row + rows_at_once, end))
+            out[rows] = _attend(q[rows], cache, sequence, positions[row], scale, window, soft_cap)
+    return out.flatten(1)
+
+
+def _attend(
+    q: Tensor,
+    cache: PagedCache,
+    sequence: int,
+    first_position: int,
+    scale: float,
+    window: int | None,
+    soft_cap: float | None,
+) -> Tensor:
+    _, kv_heads, block_size, _ = cache.keys.shape
+    end = first_position + len(q)
+    window = window or end
+    seen = torch.arange(max(0, first_position - window + 1), end, device=q.device)
+    blocks = cache.blocks[cache.table_starts[sequence] + seen // block_size]
+    k, v = (
+        part[blocks, :, seen % block_size].to(q.dtype).transpose(0, 1) for part in (cache.keys, cache.values)
+    )
+
+    # The query heads that share a KV head become extra rows, so that the keys are not repeated.
+    rows = q.transpose(0, 1).reshape(kv_heads, -1, q.shape[2])
+    distance = torch.arange(first_position, end, device=q.device)[:, None] - seen
+    visible = ((distance >= 0) & (distance < window)).repeat(q.shape[1] // kv_heads, 1)
+    if soft_cap is None:
+        out = functional.scaled_dot_product_attention(rows[None], k[None], v[None], visible, scale=scale)
+    else:
+        scores = soft_cap * torch.tanh(rows.float() @ k.float().mT * (scale / soft_cap))
+        out = scores.masked_fill(~visible, -torch.inf).softmax(-1).to(q.dtype) @ v
+    return out.reshape(q.shape[1], len(q), -1).transpose(0, 1)
+
+
+def cutoffs(
+    logits: Tensor, temperature: Tensor, min_p: Tensor, top_k: Tensor | None, top_p: Tensor | None
+) -> Tensor:
+    ordered = logits.sort(descending=True).values
+    greedy = temperature == 0
+    temperature = temperature.masked_fill(greedy, 1)
+    cutoff = ordered[:, 0] + temperature * min_p.log()
+    if top_k is not None:
+        kth = ordered.gather(1, (top_k.long()[:, None] - 1).clamp(0, logits.shape[1] - 1))[:, 0]
+        cutoff = torch.where(top_k > 0, cutoff.maximum(kth), cutoff)
+    if top_p is not None:
+        weights = ((ordered - ordered[:, :1]) / temperature[:, None]).exp() * (ordered >= cutoff[:, None])
+        mass = weights.cumsum(1)
+        last = (mass < top_p[:, None] * mass[:, -1:]).sum(1, keepdim=True).clamp(max=logits.shape[1] - 1)
+        cutoff = torch.where(top_p < 1, cutoff.maximum(ordered.gather(1, last)[:, 0]), cutoff)
+    return cutoff.masked_fill(greedy, -torch.inf)
+
+
+def gumbel_noise(noise_keys: Tensor, vocab_size: int) -> Tensor:
+    """`[rows, vocab_size]` of noise, a pure function of each row's key and the token id."""
+    low, high = (noise_keys.long() & _WORD)[:, :, None].unbind(1)
+    tokens = torch.arange(vocab_size, device=noise_keys.device)
+    bits = _mix(_mix((tokens * TOKEN_STRIDE + low) & _WORD) ^ high)
+    # Small uniforms give the large noise that decides a draw, and floats are finest near zero.
+    uniform = ((bits.float() + 0.5) * 2.0**-32).clamp(max=LARGEST_UNIFORM)
+    return -(-(-uniform).log1p()).log()
+
+
+def _mix(bits: Tensor) -> Tensor:
+    bits = ((bits ^ (bits >> 16)) * MIX_FIRST) & _WORD
+    bits = ((bits ^ (bits >> 13)) * MIX_SECOND) & _WORD
+    return bits ^ (bits >> 16)
+
+
+def draw(logits: Tensor, temperature: Tensor, cutoffs: Tensor, noise_keys: Tensor) -> Tensor:
+    noisy = logits / temperature[:, None] + gumbel_noise(noise_keys, logits.shape[1])
+    scores = torch.where(temperature[:, None] == 0, logits, noisy)
+    tokens = scores.masked_fill(logits < cutoffs[:, None], -torch.inf).argmax(1)
+    return tokens.masked_fill(~logits.amax(1).isfinite(), -1).int()
