@@ -1,0 +1,92 @@
+"""Rotary position embedding, fused with the write to the KV cache."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from engine.kernels.gpu.launch import await_inputs, card_of, ceil_div, ceil_power_of_2
+from engine.kernels.layout import PagedCache, TokenLayout
+
+# The heads of one program share their sines and cosines.
+_FEATURES_PER_PROGRAM = 2048
+
+
+def rope_and_cache(
+    qkv: Tensor, frequencies: Tensor, amplitude: float, cache: PagedCache, layout: TokenLayout
+) -> Tensor:
+    _, kv_heads, block_size, head_size = cache.keys.shape
+    tokens, all_heads = qkv.shape[0], qkv.shape[1] // head_size
+    q = qkv.new_empty((tokens, all_heads - 2 * kv_heads, head_size))
+    block_heads = max(1, _FEATURES_PER_PROGRAM // ceil_power_of_2(head_size))
+    _rope_kernel[(tokens, ceil_div(all_heads, block_heads))](
+        qkv.contiguous(),
+        q,
+        cache.keys,
+        cache.values,
+        cache.blocks,
+        cache.table_starts,
+        layout.positions,
+        layout.sequences,
+        frequencies,
+        float(amplitude),
+        HEADS=q.shape[1],
+        KV_HEADS=kv_heads,
+        HEAD_SIZE=head_size,
+        BLOCK_SIZE=block_size,
+        PAIRS=frequencies.shape[0],
+        BLOCK_HEADS=block_heads,
+        **card_of(q.device).overlap,
+    )
+    return q
+
+
+@triton.jit(do_not_specialize=["blocks", "table_starts", "positions", "sequences"])
+def _rope_kernel(
+    qkv: tl.tensor,
+    q: tl.tensor,
+    keys: tl.tensor,
+    values: tl.tensor,
+    blocks: tl.tensor,
+    table_starts: tl.tensor,
+    positions: tl.tensor,
+    sequences: tl.tensor,
+    frequencies: tl.tensor,
+    amplitude: tl.tensor,
+    HEADS: tl.constexpr,
+    KV_HEADS: tl.constexpr,
+    HEAD_SIZE: tl.constexpr,
+    BLOCK_SIZE: tl.constexpr,
+    PAIRS: tl.constexpr,
+    BLOCK_HEADS: tl.constexpr,
+    OVERLAP: tl.constexpr,
+) -> None:
+    await_inputs(OVERLAP)
+    token = tl.program_id(0).to(tl.int64)
+    position = tl.load(positions + token)
+    sequence = tl.load(sequences + token)
+    is_real = sequence >= 0
+    table = blocks + tl.load(table_starts + sequence, is_real, 0)
+    block = tl.load(table + position // BLOCK_SIZE, is_real, 0).to(tl.int64)
+
+    heads = tl.program_id(1) * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS)[:, None]
+    is_query, is_value = heads < HEADS, heads >= HEADS + KV_HEADS
+    kv_head = heads - tl.where(is_value, HEADS + KV_HEADS, HEADS)
+    slot = ((block * KV_HEADS + kv_head) * BLOCK_SIZE + position % BLOCK_SIZE) * HEAD_SIZE
+    source = qkv + (token * (HEADS + 2 * KV_HEADS) + heads) * HEAD_SIZE
+    cached = tl.where(is_value, values + slot, keys + slot)
+    target = tl.where(is_query, q + (token * HEADS + heads) * HEAD_SIZE, cached)
+    is_written = heads < tl.where(is_real, HEADS + 2 * KV_HEADS, HEADS)
+
+    if PAIRS > 0:
+        pairs = tl.arange(0, triton.next_power_of_2(PAIRS))[None, :]
+        turned = is_written & (pairs < PAIRS)
+        first = tl.load(source + pairs, turned).to(tl.float32)
+        second = tl.load(source + PAIRS + pairs, turned).to(tl.float32)
+        angles = position.to(tl.float32) * tl.load(frequencies + pairs, pairs < PAIRS, 0.0)
+        cos, sin = tl.cos(angles) * amplitude, tl.sin(angles) * amplitude
+        tl.store(target + pairs, tl.where(is_value, first, first * cos - second * sin), turned)
+        tl.store(target + PAIRS + pairs, tl.where(is_value, second, second * cos + first * sin), turned)
+    if 2 * PAIRS < HEAD_SIZE:
+        rest = 2 * PAIRS + tl.arange(0, triton.next_power_of_2(HEAD_SIZE - 2 * PAIRS))[None, :]
+        copied = is_written & (rest < HEAD_SIZE)
+        tl.store(target + rest, tl.load(source + rest, copied), copied)

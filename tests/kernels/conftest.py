@@ -1,0 +1,75 @@
+import multiprocessing
+import os
+import warnings
+from concurrent.futures import ProcessPoolExecutor
+from functools import partial
+
+import pytest
+import torch
+
+from engine.kernels import PagedCache, load_kernels
+from tests.kernels.batches import copy_to
+
+
+def _start_interpreter():
+    os.environ["TRITON_INTERPRET"] = "1"
+    # NumPy warns about the infinities that kernels compute on purpose.
+    warnings.simplefilter("ignore", RuntimeWarning)
+
+
+def _run(device, name, *args):
+    """The result of an operation, and the caches among its arguments as it left them."""
+    args = [copy_to(device, arg) for arg in args]
+    result = getattr(load_kernels("triton"), name)(*args)
+    result = tuple(part.cpu() for part in result) if isinstance(result, tuple) else result.cpu()
+    return result, [copy_to("cpu", arg) for arg in args if isinstance(arg, PagedCache)]
+
+
+class TritonKernels:
+    """The Triton kernel set, seen as one that takes and gives CPU tensors."""
+
+    def __init__(self, run, dtype):
+        self._run, self.dtype = run, dtype
+
+    def __getattr__(self, name):
+        def call(*args):
+            result, caches = self._run(name, *args)
+            for cache, after in zip([a for a in args if isinstance(a, PagedCache)], caches, strict=True):
+                cache.keys.copy_(after.keys)
+                cache.values.copy_(after.values)
+            return result
+
+        return call
+
+
+@pytest.fixture(scope="session")
+def interpret():
+    """Triton chooses between compiling and interpreting when it is imported, so this takes a process."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), _start_interpreter) as pool:
+        yield lambda *args: pool.submit(_run, "cpu", *args).result()
+
+
+def _triton_kernels(request):
+    pytest.importorskip("triton")
+    place, dtype = request.param.split("-")
+    if place == "interpreter" and torch.cuda.is_available():
+        pytest.skip("the kernels run on the card instead")
+    run = partial(_run, "cuda") if place == "cuda" else request.getfixturevalue("interpret")
+    return TritonKernels(run, getattr(torch, dtype))
+
+
+def _on_card(*dtypes):
+    return [pytest.param(f"cuda-{dtype}", marks=pytest.mark.gpu) for dtype in dtypes]
+
+
+# The interpreter cannot compute in bfloat16.
+@pytest.fixture(
+    params=["interpreter-float32", "interpreter-float16", *_on_card("float32", "float16", "bfloat16")]
+)
+def triton_kernels(request):
+    return _triton_kernels(request)
+
+
+@pytest.fixture(params=["interpreter-float32", *_on_card("float32")])
+def triton_sampler(request):
+    return _triton_kernels(request)

@@ -1,0 +1,124 @@
+"""Compiles, without a GPU, exactly what the wrappers would launch on each kind of card."""
+
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from engine.kernels import PagedCache, TokenLayout, load_kernels
+from tests.kernels.batches import Heads, tf32_allowed
+
+triton = pytest.importorskip("triton")
+
+SHARED_MEMORY = {86: 99 << 10, 89: 99 << 10, 90: 227 << 10}
+
+
+class AbsentCard:
+    """As much of Triton's driver as compiling needs. `launched` collects the compiled kernels."""
+
+    def __init__(self, capability):
+        self.capability, self.launched = capability, []
+        properties = {"multiprocessor_count": 128, "max_shared_mem": SHARED_MEMORY[capability]}
+        self.utils = SimpleNamespace(get_device_properties=lambda index: properties)
+
+    def get_current_device(self):
+        return f"absent sm_{self.capability}"
+
+    def get_current_stream(self, device):
+        return None
+
+    def get_current_target(self):
+        return triton.backends.compiler.GPUTarget("cuda", self.capability, 32)
+
+
+@pytest.fixture(params=SHARED_MEMORY, ids="sm_{}".format)
+def card(request, monkeypatch):
+    from engine.kernels.gpu.launch import card_of
+
+    card, run = AbsentCard(request.param), triton.JITFunction.run
+
+    def compile_only(kernel, *args, warmup, **kwargs):
+        card.launched.append(run(kernel, *args, warmup=True, **kwargs))
+
+    monkeypatch.setattr(triton.runtime.driver, "_active", card)
+    monkeypatch.setattr(triton.JITFunction, "run", compile_only)
+    card_of.cache_clear()
+    yield card
+    card_of.cache_clear()
+
+
+def empty(*shape, dtype=torch.int32):
+    return torch.empty(shape, dtype=dtype, device="meta")
+
+
+def attend(heads, dtype, tokens=1, window=None, soft_cap=None):
+    kernels = load_kernels("triton")
+    pool = empty(9, heads.kv, 16, heads.size, dtype=dtype)
+    cache = PagedCache(pool, pool, empty(9), empty(tokens))
+    layout = TokenLayout(empty(tokens), empty(tokens), empty(tokens, 4), empty(tokens, 4))
+    qkv = empty(tokens, (heads.queries + 2 * heads.kv) * heads.size, dtype=dtype)
+    q = kernels.rope_and_cache(qkv, empty(heads.size // 2, dtype=torch.float32), 1.0, cache, layout)
+    kernels.attention(q, cache, layout, 0.1, window, soft_cap)
+
+
+def run_all_but_attention(tokens):
+    kernels = load_kernels("triton")
+    x, gain = empty(tokens, 4096, dtype=torch.bfloat16), empty(4096, dtype=torch.float32)
+    kernels.rms_norm(x, gain, 1e-5)
+    kernels.add_rms_norm(x, x, gain, 1e-5)
+    kernels.gated_activation(x, "gelu_tanh")
+    for outputs in 4096, 128_256:
+        kernels.linear(x, empty(outputs, 4096, dtype=x.dtype), False)
+    logits, column = empty(tokens, 128_256, dtype=torch.float32), empty(tokens, dtype=torch.float32)
+    kernels.draw(
+        logits, column, kernels.cutoffs(logits, column, column, empty(tokens), column), empty(tokens, 2)
+    )
+
+
+def assert_fits(card):
+    assert card.launched
+    for kernel in card.launched:
+        assert kernel.metadata.shared <= SHARED_MEMORY[card.capability], kernel.name
+        assert ".tf32" not in kernel.asm["ptx"], kernel.name
+        assert "sin.approx" not in kernel.asm["ptx"], kernel.name
+        assert bool(kernel.metadata.launch_pdl) == ("griddepcontrol.wait" in kernel.asm["ptx"]), kernel.name
+
+
+@pytest.mark.parametrize(
+    ("heads", "dtype", "soft_cap"),
+    [
+        (Heads(16, 1, 64), torch.float16, None),
+        (Heads(16, 1, 128), torch.bfloat16, None),
+        (Heads(16, 1, 256), torch.bfloat16, 50.0),
+        (Heads(16, 1, 256), torch.float32, None),
+    ],
+    ids=str,
+)
+def test_attention_fits(card, heads, dtype, soft_cap):
+    attend(heads, dtype, soft_cap=soft_cap)
+    assert_fits(card)
+
+
+def test_the_other_kernels_fit(card):
+    for tokens in 1, 2, 16, 32, 64:
+        run_all_but_attention(tokens)
+    assert_fits(card)
+
+
+def test_float32_stays_exact_when_torch_allows_tf32(card):
+    x = empty(100, 4096, dtype=torch.float32)
+    with tf32_allowed():
+        load_kernels("triton").linear(x, x, True)
+    assert_fits(card)
+
+
+def test_powers_of_two_reach_every_variant(card):
+    def variants(batches, window):
+        card.launched.clear()
+        for tokens in batches:
+            attend(Heads(16, 1, 128), torch.bfloat16, tokens, window)
+            run_all_but_attention(tokens)
+        return {kernel.hash for kernel in card.launched}
+
+    warmed = variants([2**n for n in range(8)], None)
+    assert variants([*range(1, 70), 1000, 4096], 4095) <= warmed

@@ -1,0 +1,119 @@
+"""The Triton kernels of a layer against the reference, which computes in float32."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+
+from engine.kernels import reference
+from tests.kernels.batches import Heads, copy_to, make_cache, make_layout, randn
+
+# Two roundings of a 16-bit result; for float32, sums in another order.
+TOLERANCE = {torch.float32: 1e-5, torch.float16: 2**-10, torch.bfloat16: 2**-7}
+MIXED_RUNS = [(0, 1), (0, 70), (300, 1), (61, 3), (127, 6), (90, 17), (63, 1), (64, 1)]
+
+
+def assert_close(actual, expected, dtype):
+    assert actual.dtype == dtype
+    tolerance = TOLERANCE[dtype]
+    torch.testing.assert_close(
+        actual.float(), expected.float(), rtol=tolerance, atol=tolerance, equal_nan=True
+    )
+
+
+@pytest.mark.parametrize("shape", [(1, 4096), (5, 577), (3, 6, 80)], ids=str)
+def test_norms(triton_kernels, shape):
+    dtype = triton_kernels.dtype
+    # Squares of these overflow float16.
+    x, residual = (300 * randn(*shape, seed=seed, dtype=dtype) for seed in (0, 1))
+    weight = randn(shape[-1], seed=2)
+    assert_close(triton_kernels.rms_norm(x, weight, 1e-5), reference.rms_norm(x, weight, 1e-5), dtype)
+    normed, total = triton_kernels.add_rms_norm(x, residual, weight, 1e4)
+    assert torch.equal(total, x + residual)
+    assert_close(normed, reference.rms_norm(total, weight, 1e4), dtype)
+
+
+@pytest.mark.parametrize("activation", ["silu", "gelu_tanh"])
+@pytest.mark.parametrize("width", [37, 2064])
+def test_gated_activation(triton_kernels, activation, width):
+    gate_up = 2 * randn(3, 2 * width, dtype=triton_kernels.dtype)
+    gate_up[0, :2] = torch.tensor([-1000, 1000])
+    expected = reference.gated_activation(gate_up, activation)
+    assert_close(triton_kernels.gated_activation(gate_up, activation), expected, gate_up.dtype)
+
+
+@pytest.mark.parametrize("rows", [1, 2, 16, 17, 70])
+@pytest.mark.parametrize(("outputs", "inputs"), [(75, 2048), (130, 1096), (33, 7)])
+def test_linear(triton_kernels, rows, outputs, inputs):
+    dtype = triton_kernels.dtype
+    x, weight = randn(rows, inputs, dtype=dtype), randn(outputs, inputs, seed=1, dtype=dtype) / inputs**0.5
+    actual = triton_kernels.linear(x, triton_kernels.store_weight(weight), True)
+    assert_close(actual, x.double() @ weight.double().T, dtype)
+
+
+@pytest.mark.parametrize(
+    ("heads", "pairs", "block_size"),
+    [
+        (Heads(32, 8, 128), 64, 16),
+        (Heads(9, 3, 80), 10, 5),
+        (Heads(2, 1, 96), 48, 8),
+        (Heads(2, 2, 16), 0, 8),
+    ],
+    ids=str,
+)
+def test_rope_and_cache(triton_kernels, heads, pairs, block_size):
+    dtype, runs = triton_kernels.dtype, [(0, 3), (14, 5), (40, 1)]
+    layout = make_layout(runs, padding_rows=2)
+    cache, _ = make_cache(runs, heads, block_size, dtype)
+    qkv = randn(11, (heads.queries + 2 * heads.kv) * heads.size, seed=9, dtype=dtype)
+    check_rope(triton_kernels, qkv, 1e4 ** -torch.linspace(0, 1, pairs), cache, layout)
+
+
+def test_rope_is_accurate_at_late_positions(triton_kernels):
+    dtype, runs = triton_kernels.dtype, [(131_071, 1), (1_000_003, 2)]
+    cache, _ = make_cache([(0, 16), (0, 16)], Heads(1, 1, 64), 16, dtype)
+    tables = torch.arange(2, dtype=torch.int32).repeat_interleave(1 << 16)
+    cache = replace(cache, blocks=cache.blocks[tables], table_starts=cache.table_starts << 16)
+    qkv = randn(3, 3 * 64, seed=9, dtype=dtype)
+    check_rope(triton_kernels, qkv, 5e5 ** -torch.linspace(0, 1, 32), cache, make_layout(runs))
+
+
+def check_rope(kernels, qkv, frequencies, cache, layout):
+    expected_cache = copy_to("cpu", cache)
+    expected = reference.rope_and_cache(qkv, frequencies, 1.25, expected_cache, layout)
+    assert_close(kernels.rope_and_cache(qkv, frequencies, 1.25, cache, layout), expected, qkv.dtype)
+    assert_close(cache.keys, expected_cache.keys, qkv.dtype)
+    torch.testing.assert_close(cache.values, expected_cache.values, rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize(
+    ("heads", "block_size", "window", "soft_cap"),
+    [
+        (Heads(8, 2, 128), 16, None, None),
+        (Heads(2, 2, 64), 32, 100, None),
+        (Heads(3, 1, 96), 8, 1, None),
+        (Heads(5, 1, 80), 7, 37, None),
+        (Heads(7, 1, 16), 256, None, 3.0),
+        (Heads(2, 1, 256), 16, 70, 50.0),
+        (Heads(16, 1, 8), 1, None, None),
+    ],
+    ids=str,
+)
+def test_attention_on_a_mixed_step(triton_kernels, heads, block_size, window, soft_cap):
+    layout = make_layout(MIXED_RUNS, padding_rows=5, padding_tiles=2)
+    check_attention(triton_kernels, MIXED_RUNS, layout, heads, block_size, window, soft_cap)
+
+
+@pytest.mark.parametrize("window", [None, 2, 129, 1000])
+@pytest.mark.parametrize(
+    "runs", [[(0, 1)], [(1500, 1)], [(254, 4)], [(700, 2), (3, 1)], [(200, 65)]], ids=str
+)
+def test_attention_on_few_tiles(triton_kernels, runs, window):
+    check_attention(triton_kernels, runs, make_layout(runs), Heads(8, 2, 128), 16, window, None)
+
+
+def check_attention(kernels, runs, layout, heads, block_size, window, soft_cap):
+    cache, _ = make_cache(runs, heads, block_size, kernels.dtype, window)
+    q = 2 * randn(len(layout.positions), heads.queries, heads.size, dtype=kernels.dtype)
+    arguments = cache, layout, heads.size**-0.5, window, soft_cap
+    assert_close(kernels.attention(q, *arguments), reference.attention(q.float(), *arguments), q.dtype)

@@ -1,0 +1,91 @@
+"""What only a card can show: graph replay, overlapping launches, and pools beyond 32-bit offsets."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+
+from engine.kernels import load_kernels
+from tests.kernels.batches import Heads, copy_to, make_cache, make_layout, randn, tf32_allowed
+
+pytestmark = pytest.mark.gpu
+
+HEADS, HIDDEN = Heads(32, 8, 128), 4096
+QKV = (HEADS.queries + 2 * HEADS.kv) * HEADS.size
+
+
+@pytest.fixture
+def kernels():
+    return load_kernels("triton")
+
+
+def on_card(*shape, seed=0, dtype=torch.bfloat16):
+    generator = torch.Generator("cuda").manual_seed(seed)
+    return torch.randn(shape, generator=generator, dtype=dtype, device="cuda")
+
+
+def attend(kernels, qkv, frequencies, cache, layout):
+    q = kernels.rope_and_cache(qkv, frequencies, 1.0, cache, layout)
+    return kernels.attention(q, cache, layout, 0.1, None, None)
+
+
+class Synchronized:
+    """A kernel set whose operations cannot overlap."""
+
+    def __init__(self, kernels):
+        self._kernels = kernels
+
+    def __getattr__(self, name):
+        torch.cuda.synchronize()
+        return getattr(self._kernels, name)
+
+
+@pytest.mark.parametrize("runs", [[(900, 1)], [(5, 1), (2000, 3), (70, 1)], [(40, 90), (600, 1)]], ids=str)
+def test_a_replayed_graph_equals_separate_launches(kernels, runs):
+    cache = copy_to("cuda", make_cache(runs, HEADS, 16, torch.bfloat16)[0])
+    layout = copy_to("cuda", make_layout(runs, padding_tiles=1))
+    x, gain = on_card(len(layout.positions), HIDDEN), torch.ones(HIDDEN, device="cuda")
+    shapes = (QKV, HIDDEN), (HIDDEN, HIDDEN), (2 * HIDDEN, HIDDEN), (HIDDEN, HIDDEN)
+    qkv, o, gate_up, down = (on_card(*shape, seed=seed) / 64 for seed, shape in enumerate(shapes))
+    frequencies = torch.rand(64, generator=torch.Generator().manual_seed(0)).cuda()
+
+    def forward(ops):
+        hidden, residual = x, x
+        for _ in range(4):
+            hidden, residual = ops.add_rms_norm(hidden, residual, gain, 1e-5)
+            hidden = attend(ops, ops.linear(hidden, qkv, False), frequencies, cache, layout)
+            # A torch kernel writes this weight just before it is used, as dequantizing does.
+            hidden, residual = ops.add_rms_norm(ops.linear(hidden, -o, False), residual, gain, 1e-5)
+            hidden = ops.linear(ops.gated_activation(ops.linear(hidden, gate_up, False), "silu"), down, False)
+        return hidden
+
+    forward(kernels)
+    graph, tiles = torch.cuda.CUDAGraph(), layout.short_tiles.clone()
+    layout.short_tiles.zero_()
+    with torch.cuda.graph(graph):
+        replayed = forward(kernels)
+    layout.short_tiles.copy_(tiles)
+    for seed in range(20):
+        x.copy_(on_card(*x.shape, seed=seed))
+        graph.replay()
+        assert torch.equal(replayed, forward(Synchronized(kernels)))
+
+
+def test_a_sequence_far_into_the_pool_equals_one_at_its_start(kernels):
+    runs = [(30, 70), (500, 1)]
+    near = copy_to("cuda", make_cache(runs, HEADS, 16, torch.bfloat16)[0])
+    skipped = 2**31 // near.keys[0].numel() + 1
+    if torch.cuda.mem_get_info()[0] < 9 << 30:
+        pytest.skip("needs 9 GiB of device memory")
+    keys, values = (near.keys.new_empty(skipped + len(near.keys), *near.keys.shape[1:]) for _ in range(2))
+    keys[skipped:], values[skipped:] = near.keys, near.values
+    far = replace(near, keys=keys, values=values, blocks=near.blocks + skipped)
+    qkv, frequencies, layout = on_card(71, QKV), randn(64).cuda(), copy_to("cuda", make_layout(runs))
+    assert torch.equal(*(attend(kernels, qkv, frequencies, cache, layout) for cache in (near, far)))
+
+
+def test_float32_stays_exact_when_torch_allows_tf32(kernels):
+    x, weight = on_card(70, 1000, dtype=torch.float32), on_card(130, 1000, seed=1, dtype=torch.float32) / 32
+    with tf32_allowed():
+        actual = kernels.linear(x, weight, True)
+    torch.testing.assert_close(actual.double(), x.double() @ weight.double().T, rtol=1e-5, atol=1e-5)
