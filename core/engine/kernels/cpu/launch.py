@@ -1,0 +1,183 @@
+"""Compiles kernels to C functions, caches them on disk, and runs them on torch's own threads.
+
+Sharing torch's pool means one thread setting and no second pool that spins while torch's works. Passing plain
+numbers means one compilation per dtype, whatever the arguments of a later call look like.
+"""
+
+import ctypes
+import hashlib
+import inspect
+import struct
+import threading
+from collections.abc import Callable, Iterator
+from functools import cache
+from pathlib import Path
+from typing import Any, get_args
+
+import numba
+import torch
+from numba import types
+from numba.extending import intrinsic
+
+from engine.kernels.cpu.codegen import I64, Builder, Lowering, NumbaType, Value, routine
+from engine.kernels.cpu.pointers import PointerType
+from engine.kernels.cpu.target import CACHE_LINE
+from engine.kernels.cpu.workers import REJECTED, Worker
+
+_STORED = {torch.float32: "float32", torch.bfloat16: "bfloat16", torch.float16: "float16"}
+# A launch's frame has 8-byte slots: the workers' counters, where their scratch is, then the arguments.
+_SCRATCH, _SCRATCH_STRIDE, _FIRST_ARGUMENT = range(REJECTED + 1, REJECTED + 4)
+_FRAME_SLOTS = 64
+_LINE_FLOATS = CACHE_LINE // 4
+
+
+def _find_parallel_for() -> Any:
+    """`at::parallel_for`, from torch's stable C interface."""
+    folder = Path(torch.__file__).parent / "lib"
+    libraries = [path for path in folder.glob("*torch_cpu.*") if path.suffix in (".so", ".dylib", ".dll")]
+    function = ctypes.CDLL(str(libraries[0]) if libraries else torch._C.__file__).torch_parallel_for
+    function.argtypes = [ctypes.c_int64] * 3 + [ctypes.c_void_p] * 2
+    return function
+
+
+_parallel_for = _find_parallel_for()
+
+
+class _Workspace:
+    def __init__(self) -> None:
+        self.frame = (ctypes.c_int64 * _FRAME_SLOTS)()
+        self.reserve(0)
+
+    def reserve(self, floats: int) -> None:
+        self._scratch = torch.empty(floats, dtype=torch.float32, device="cpu")
+        self.capacity, self.address = floats, self._scratch.data_ptr()
+
+
+class _PerThread(threading.local):
+    def __init__(self) -> None:
+        self.workspace = _Workspace()
+
+
+_per_thread = _PerThread()
+_kernels: dict[str, "Kernel"] = {}
+
+
+class Kernel:
+    """Decorates a function that each of a launch's threads runs once.
+
+    After the `Worker`, its parameters are annotated as `int`, `float` (which arrives as float32), a pointer
+    alias, or a named tuple of those. A launch gives them flat, with addresses for pointers.
+    """
+
+    def __init__(self, function: Callable[..., None]) -> None:
+        self.name = f"{function.__module__}.{function.__name__}"
+        self.body = routine(function)
+        self.parameters = [p.annotation for p in inspect.signature(function).parameters.values()][1:]
+        self._folder = Path(inspect.getfile(function)).parent
+        codes = "".join("d" if leaf is float else "q" for leaf in _leaves(self.parameters))
+        self._pack = struct.Struct("q" * _FIRST_ARGUMENT + codes).pack_into
+        self._addresses: dict[torch.dtype, int] = {}
+        self._compiled: list[Any] = []  # keeps the code alive
+        _kernels[self.name] = self
+
+    def __call__(
+        self,
+        workers: int,
+        *arguments: float,
+        stored: torch.dtype = torch.float32,
+        scratch: int = 0,
+        shared_scratch: int = 0,
+    ) -> None:
+        """Run to the end, without the GIL. Scratch sizes are in floats."""
+        address = self._addresses.get(stored) or self._compile(stored)
+        workspace = _per_thread.workspace
+        if scratch or shared_scratch:
+            scratch += -scratch % _LINE_FLOATS
+            if workers * scratch + shared_scratch > workspace.capacity:
+                workspace.reserve(workers * scratch + shared_scratch)
+        frame = workspace.frame
+        self._pack(frame, 0, 0, 0, 0, workspace.address + 4 * workers * scratch, scratch, *arguments)
+        if _parallel_for(0, workers, 1, address, frame):
+            raise RuntimeError(f"torch could not run {self.name} on its threads")
+        if frame[REJECTED]:
+            raise IndexError("the token layout or the block table points outside its tensors")
+
+    def _compile(self, stored: torch.dtype) -> int:
+        if stored not in _STORED:
+            raise ValueError(f"CPU kernels read float32, bfloat16 or float16, not {stored}")
+        key = f"{self.name} {_STORED[stored]} {_digest(Path(__file__).parent)}{_digest(self._folder)}"
+
+        # Numba's cache watches this file alone, and the closure, which brings in the other sources.
+        def entry(first_worker: int, end: int, frame: int) -> None:
+            _run(key, first_worker, frame)
+
+        # A cache file each, or processes that compile different kernels at once could swap them.
+        entry.__qualname__ = f"{self.name.replace('.', '_')}_{_STORED[stored]}"
+        signature = types.void(types.int64, types.int64, types.voidptr)
+        try:
+            compiled = numba.cfunc(signature, cache=True)(entry)
+        except (RuntimeError, OSError):  # nowhere to keep a cache
+            compiled = numba.cfunc(signature)(entry)
+        self._compiled.append(compiled)
+        return self._addresses.setdefault(stored, compiled.address)
+
+
+@cache
+def _digest(folder: Path) -> str:
+    return hashlib.sha256(b"".join(path.read_bytes() for path in sorted(folder.glob("*.py")))).hexdigest()[
+        :16
+    ]
+
+
+def _fields(annotation: Any) -> list[Any]:
+    is_tuple = isinstance(annotation, type) and issubclass(annotation, tuple)
+    return list(inspect.get_annotations(annotation).values()) if is_tuple else []
+
+
+def _leaves(annotations: list[Any]) -> Iterator[Any]:
+    for annotation in annotations:
+        yield from _leaves(_fields(annotation)) if _fields(annotation) else [annotation]
+
+
+def _numba_type(annotation: Any, stored: str) -> NumbaType:
+    if fields := _fields(annotation):
+        return types.BaseTuple.from_types([_numba_type(field, stored) for field in fields], annotation)
+    if annotation in (int, float):
+        return types.int64 if annotation is int else types.float32
+    element = get_args(annotation)[1]
+    return PointerType(stored if element == "stored" else element)
+
+
+def _unpack(context: Any, builder: Builder, kind: NumbaType, slots: Iterator[Value]) -> Value:
+    if isinstance(kind, types.BaseTuple):
+        return context.make_tuple(builder, kind, [_unpack(context, builder, field, slots) for field in kind])
+    slot, wanted = next(slots), context.get_value_type(kind)
+    if kind == types.float32:
+        return builder.fptrunc(builder.bitcast(slot, context.get_value_type(types.float64)), wanted)
+    return builder.inttoptr(slot, wanted) if isinstance(kind, PointerType) else slot
+
+
+@intrinsic(prefer_literal=True)
+def _run(typing: Any, key: NumbaType, worker: NumbaType, frame: NumbaType) -> Lowering:
+    """Call a kernel's body with the arguments in a frame."""
+    if not isinstance(key, types.StringLiteral):
+        return None
+    name, stored, _ = key.literal_value.split()
+    kernel = _kernels[name]
+    kinds = tuple(_numba_type(annotation, stored) for annotation in [Worker, *kernel.parameters])
+    body = typing.resolve_value_type(kernel.body)
+    body_signature = body.get_call_type(typing, kinds, {})
+
+    def emit(context: Any, builder: Builder, signature: Any, arguments: Any) -> None:
+        _, index, address = arguments
+        first_slot = builder.bitcast(address, I64.as_pointer())
+        count = _FIRST_ARGUMENT + len(list(_leaves(kernel.parameters)))
+        slots = [builder.load(builder.gep(first_slot, [I64(slot)])) for slot in range(_SCRATCH, count)]
+        shared, stride, *given = slots
+        # The workers' own scratch lies below the shared one.
+        own = builder.sub(shared, builder.mul(builder.add(index, I64(1)), builder.mul(stride, I64(4))))
+        flat = iter([builder.ptrtoint(address, I64), own, shared, *given])
+        values = [_unpack(context, builder, kind, flat) for kind in kinds]
+        context.get_function(body, body_signature)(builder, values)
+
+    return types.none(key, worker, frame), emit

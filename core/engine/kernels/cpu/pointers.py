@@ -1,0 +1,146 @@
+"""C-style pointers for Numba: `p + n` and `p[i]`, in 64 bits. 16-bit floats are read and written as float32."""
+
+import operator
+from collections.abc import Callable
+from typing import Annotated, Any, NamedTuple, TypeAlias
+
+from llvmlite import ir
+from numba import types
+from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
+
+from engine.kernels.cpu import halves
+from engine.kernels.cpu.codegen import F32, F64, I8, I16, I32, I64, Builder, Lowering, NumbaType, Value, call
+
+Floats: TypeAlias = Annotated[Any, "float32"]
+Ints: TypeAlias = Annotated[Any, "int32"]
+Longs: TypeAlias = Annotated[Any, "int64"]
+Stored: TypeAlias = Annotated[Any, "stored"]  # floats in the dtype that the kernel is compiled for
+Pointer: TypeAlias = Any
+
+
+def _unchanged(builder: Builder, value: Value) -> Value:
+    return value
+
+
+class Element(NamedTuple):
+    size: int
+    in_memory: Any
+    in_registers: NumbaType
+    widen: Callable[[Builder, Value], Value] = _unchanged
+    narrow: Callable[[Builder, Value], Value] = _unchanged
+
+
+_ELEMENTS = {
+    "bfloat16": Element(2, I16, types.float32, halves.widen_bfloat16, halves.narrow_bfloat16),
+    "float16": Element(2, I16, types.float32, halves.widen_float16, halves.narrow_float16),
+    "float32": Element(4, F32, types.float32),
+    "float64": Element(8, F64, types.float64),
+    "int32": Element(4, I32, types.int32),
+    "int64": Element(8, I64, types.int64),
+}
+
+
+class PointerType(types.Type):  # type: ignore[misc]
+    def __init__(self, element_name: str) -> None:
+        self.element_name = element_name
+        super().__init__(f"{element_name}_pointer")
+
+    @property
+    def element(self) -> Element:
+        return _ELEMENTS[self.element_name]
+
+
+@register_model(PointerType)
+class _PointerModel(models.PrimitiveModel):  # type: ignore[misc]
+    def __init__(self, manager: Any, kind: PointerType) -> None:
+        super().__init__(manager, kind, kind.element.in_memory.as_pointer())
+
+
+def read(builder: Builder, kind: PointerType, address: Value, lanes: int) -> Value:
+    """IR that loads and widens a vector."""
+    address = builder.bitcast(address, ir.VectorType(kind.element.in_memory, lanes).as_pointer())
+    return kind.element.widen(builder, builder.load(address, align=kind.element.size))
+
+
+def write(builder: Builder, kind: PointerType, address: Value, vector: Value) -> None:
+    """IR that narrows and stores a vector."""
+    vector = kind.element.narrow(builder, vector)
+    builder.store(vector, builder.bitcast(address, vector.type.as_pointer()), align=kind.element.size)
+
+
+def _type_indexing(operation: Any, result: Callable[[PointerType], NumbaType]) -> None:
+    def typer(pointer: NumbaType, index: NumbaType) -> NumbaType:
+        fits = isinstance(pointer, PointerType) and isinstance(index, types.Integer)
+        return result(pointer)(pointer, types.int64) if fits else None
+
+    type_callable(operation)(lambda context: typer)
+
+
+_type_indexing(operator.add, lambda pointer: pointer)
+_type_indexing(operator.iadd, lambda pointer: pointer)
+_type_indexing(operator.getitem, lambda pointer: pointer.element.in_registers)
+
+
+@type_callable(operator.setitem)
+def _type_setitem(context: Any) -> Any:
+    def typer(pointer: NumbaType, index: NumbaType, value: NumbaType) -> NumbaType:
+        fits = isinstance(pointer, PointerType) and isinstance(index, types.Integer)
+        return types.none(pointer, types.int64, pointer.element.in_registers) if fits else None
+
+    return typer
+
+
+@lower_builtin(operator.add, PointerType, types.int64)
+@lower_builtin(operator.iadd, PointerType, types.int64)
+def _advance(context: Any, builder: Builder, signature: Any, arguments: Any) -> Value:
+    return builder.gep(arguments[0], [arguments[1]])
+
+
+@lower_builtin(operator.getitem, PointerType, types.int64)
+def _getitem(context: Any, builder: Builder, signature: Any, arguments: Any) -> Value:
+    return signature.args[0].element.widen(builder, builder.load(builder.gep(arguments[0], [arguments[1]])))
+
+
+@lower_builtin(operator.setitem, PointerType, types.int64, types.Number)
+def _setitem(context: Any, builder: Builder, signature: Any, arguments: Any) -> Value:
+    address, index, value = arguments
+    builder.store(signature.args[0].element.narrow(builder, value), builder.gep(address, [index]))
+    return context.get_dummy_value()
+
+
+@intrinsic(prefer_literal=True)
+def pointer_to(typing: Any, element_name: NumbaType, pointer: NumbaType) -> Lowering:
+    """The same address, with elements of another type."""
+    result = PointerType(element_name.literal_value)
+
+    def emit(context: Any, builder: Builder, signature: Any, arguments: Any) -> Value:
+        return builder.bitcast(arguments[1], context.get_value_type(result))
+
+    return result(element_name, pointer), emit
+
+
+@intrinsic
+def element_size(typing: Any, pointer: NumbaType) -> Lowering:
+    return types.int64(pointer), lambda *_: I64(pointer.element.size)
+
+
+@intrinsic
+def prefetch(typing: Any, pointer: NumbaType) -> Lowering:
+    """Start loading a cache line. Any address will do: a prefetch never faults."""
+
+    def emit(context: Any, builder: Builder, signature: Any, arguments: Any) -> None:
+        address = builder.bitcast(arguments[0], I8.as_pointer())
+        for_reading, nearest_cache, as_data = I32(0), I32(3), I32(1)
+        call(builder, "llvm.prefetch.p0", ir.VoidType(), address, for_reading, nearest_cache, as_data)
+
+    return types.none(pointer), emit
+
+
+@intrinsic
+def increment(typing: Any, counter: NumbaType) -> Lowering:
+    """Add one to an int64 that threads share, and return what it was. Orders the memory accesses around it."""
+
+    def emit(context: Any, builder: Builder, signature: Any, arguments: Any) -> Value:
+        return builder.atomic_rmw("add", arguments[0], I64(1), "acq_rel")
+
+    return types.int64(counter), emit

@@ -1,0 +1,94 @@
+"""Norms and activations."""
+
+import math
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from engine.kernels.cpu.launch import Kernel
+from engine.kernels.cpu.pointers import Floats
+from engine.kernels.cpu.target import LANES
+from engine.kernels.cpu.tensors import FLOAT, address
+from engine.kernels.cpu.vector_math import exp, load_part, store_part, sum_lanes
+from engine.kernels.cpu.vectors import fma, splat
+from engine.kernels.cpu.workers import Worker, claim, count_workers
+from engine.kernels.interface import Activation
+
+_ROWS_PER_TASK = 4
+_VALUES_PER_WORKER = 1 << 14
+# Both activations are x * sigmoid(a * x + b * x^3).
+_GELU_SLOPE = 2 * math.sqrt(2 / math.pi)
+_SIGMOID_TERMS = {"silu": (1.0, 0.0), "gelu_tanh": (_GELU_SLOPE, _GELU_SLOPE * 0.044715)}
+
+
+def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+    rows, size = x.shape
+    source, gains = address(x, FLOAT), address(weight, FLOAT, (size,))
+    out = torch.empty_like(x)
+    workers = count_workers(rows * size, _VALUES_PER_WORKER)
+    _normalize(workers, out.data_ptr(), source, source, 0, False, gains, rows, size, eps)
+    return out
+
+
+def add_rms_norm(x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+    rows, size = shape = x.shape
+    source, addend, gains = (
+        address(x, FLOAT),
+        address(residual, FLOAT, shape),
+        address(weight, FLOAT, (size,)),
+    )
+    out, total = torch.empty_like(x), torch.empty_like(x)
+    workers = count_workers(rows * size, _VALUES_PER_WORKER)
+    _normalize(workers, out.data_ptr(), total.data_ptr(), source, addend, True, gains, rows, size, eps)
+    return out, total
+
+
+def gated_activation(gate_up: Tensor, activation: Activation) -> Tensor:
+    rows, width = gate_up.shape
+    size = width // 2
+    source = address(gate_up, FLOAT, (rows, 2 * size))
+    out = gate_up.new_empty(rows, size)
+    workers = count_workers(rows * width, _VALUES_PER_WORKER)
+    _activate(workers, out.data_ptr(), source, rows, size, *_SIGMOID_TERMS[activation])
+    return out
+
+
+@Kernel
+def _normalize(
+    worker: Worker,
+    out: Floats,
+    total: Floats,
+    x: Floats,
+    residual: Floats,
+    has_residual: int,
+    weight: Floats,
+    rows: int,
+    size: int,
+    eps: float,
+) -> None:
+    """Without a residual, `total` is `x` itself and is only read."""
+    for task in claim(worker, -(-rows // _ROWS_PER_TASK)):
+        for row in range(task * _ROWS_PER_TASK, min((task + 1) * _ROWS_PER_TASK, rows)):
+            start, end, squares = row * size, (row + 1) * size, splat(0.0)
+            for at in range(start, end, LANES):
+                values = load_part(x + at, end - at, 0.0)
+                if has_residual:
+                    values += load_part(residual + at, end - at, 0.0)
+                    store_part(total + at, end - at, values)
+                squares = fma(values, values, squares)
+            factor = np.float32(1 / math.sqrt(sum_lanes(squares) / size + eps))
+            for at in range(start, end, LANES):
+                gains = load_part(weight + (at - start), end - at, 0.0)
+                store_part(out + at, end - at, load_part(total + at, end - at, 0.0) * factor * gains)
+
+
+@Kernel
+def _activate(worker: Worker, out: Floats, gate_up: Floats, rows: int, size: int, a: float, b: float) -> None:
+    for task in claim(worker, -(-rows // _ROWS_PER_TASK)):
+        for row in range(task * _ROWS_PER_TASK, min((task + 1) * _ROWS_PER_TASK, rows)):
+            gates = gate_up + 2 * row * size
+            for at in range(0, size, LANES):
+                gate, up = load_part(gates + at, size - at, 0.0), load_part(gates + size + at, size - at, 0.0)
+                activated = gate / (1.0 + exp(fma(gate * -b, gate, -a) * gate))
+                store_part(out + row * size + at, size - at, activated * up)

@@ -1,0 +1,193 @@
+"""SIMD vectors for Numba, as portable LLVM vectors of one register each.
+
+Operators work lane by lane and convert a scalar operand to the vector's type. Comparisons give masks.
+"""
+
+import operator
+from typing import Any, TypeAlias
+
+from llvmlite import ir
+from numba import types
+from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
+
+from engine.kernels.cpu.codegen import (
+    I1,
+    I32,
+    I64,
+    Builder,
+    Lowering,
+    NumbaType,
+    Value,
+    call,
+    multiply_add,
+    repeat,
+)
+from engine.kernels.cpu.pointers import read, write
+from engine.kernels.cpu.target import LANES
+
+Vector: TypeAlias = Any
+
+
+class VectorType(types.Type):  # type: ignore[misc]
+    def __init__(self, element: NumbaType) -> None:
+        self.element = element
+        super().__init__(f"{element}x{LANES}")
+
+
+@register_model(VectorType)
+class _VectorModel(models.PrimitiveModel):  # type: ignore[misc]
+    def __init__(self, manager: Any, kind: VectorType) -> None:
+        super().__init__(manager, kind, ir.VectorType(manager.lookup(kind.element).get_value_type(), LANES))
+
+
+FLOATS, MASK = VectorType(types.float32), VectorType(types.boolean)
+
+
+def _as_vectors(context: Any, builder: Builder, kind: VectorType, kinds: Any, values: Any) -> list[Value]:
+    return [
+        value if given == kind else repeat(builder, context.cast(builder, value, given, kind.element), LANES)
+        for given, value in zip(kinds, values, strict=True)
+    ]
+
+
+def _common_type(*kinds: NumbaType) -> VectorType | None:
+    vectors = {kind for kind in kinds if not isinstance(kind, types.Number)}
+    return next((kind for kind in vectors if len(vectors) == 1 and isinstance(kind, VectorType)), None)
+
+
+def _define(operation: Any, instructions: tuple[str, str, str], comparison: str | None = None) -> None:
+    """`instructions` are those for floats, signed integers and unsigned integers or masks."""
+
+    def typer(left: NumbaType, right: NumbaType) -> NumbaType:
+        kind = _common_type(left, right)
+        return MASK if kind and comparison else kind
+
+    def emit(context: Any, builder: Builder, signature: Any, arguments: Any) -> Value:
+        kind = next(kind for kind in signature.args if isinstance(kind, VectorType))
+        choice = 0 if kind == FLOATS else 1 if getattr(kind.element, "signed", False) else 2
+        operands = _as_vectors(context, builder, kind, signature.args, arguments)
+        return getattr(builder, instructions[choice])(*([comparison] if comparison else []), *operands)
+
+    type_callable(operation)(lambda context: typer)
+    for operands in (VectorType, VectorType), (VectorType, types.Number), (types.Number, VectorType):
+        lower_builtin(operation, *operands)(emit)
+
+
+for _name, _instructions in {
+    "add": ("fadd", "add", "add"),
+    "sub": ("fsub", "sub", "sub"),
+    "mul": ("fmul", "mul", "mul"),
+    "truediv": ("fdiv", "", ""),
+    "and": ("", "and_", "and_"),
+    "or": ("", "or_", "or_"),
+    "xor": ("", "xor", "xor"),
+    "lshift": ("", "shl", "shl"),
+    "rshift": ("", "ashr", "lshr"),
+}.items():
+    _define(getattr(operator, f"__{_name}__"), _instructions)
+    _define(getattr(operator, f"__i{_name}__"), _instructions)
+for _name, _symbol in {"lt": "<", "le": "<=", "eq": "==", "ge": ">=", "gt": ">"}.items():
+    _define(getattr(operator, _name), ("fcmp_ordered", "icmp_signed", "icmp_unsigned"), _symbol)
+
+
+@intrinsic
+def splat(typing: Any, scalar: NumbaType) -> Lowering:
+    """A float32 in every lane."""
+    return FLOATS(types.float32), lambda context, builder, _, arguments: repeat(builder, arguments[0], LANES)
+
+
+@intrinsic
+def lane_numbers(typing: Any) -> Lowering:
+    """0, 1, 2... as int32."""
+    return VectorType(types.int32)(), lambda *_: ir.VectorType(I32, LANES)(list(range(LANES)))
+
+
+@intrinsic
+def load(typing: Any, pointer: NumbaType) -> Lowering:
+    def emit(context: Any, builder: Builder, signature: Any, arguments: Any) -> Value:
+        return read(builder, pointer, arguments[0], LANES)
+
+    return VectorType(pointer.element.in_registers)(pointer), emit
+
+
+@intrinsic
+def store(typing: Any, pointer: NumbaType, vector: NumbaType) -> Lowering:
+    def emit(context: Any, builder: Builder, signature: Any, arguments: Any) -> None:
+        write(builder, pointer, *arguments)
+
+    return types.none(pointer, VectorType(pointer.element.in_registers)), emit
+
+
+@intrinsic
+def lane(typing: Any, vector: NumbaType, index: NumbaType) -> Lowering:
+    def emit(context: Any, builder: Builder, signature: Any, arguments: Any) -> Value:
+        return builder.extract_element(*arguments)
+
+    return vector.element(vector, types.int64), emit
+
+
+@intrinsic
+def with_lane(typing: Any, vector: NumbaType, index: NumbaType, scalar: NumbaType) -> Lowering:
+    def emit(context: Any, builder: Builder, signature: Any, arguments: Any) -> Value:
+        return builder.insert_element(arguments[0], arguments[2], arguments[1])
+
+    return vector(vector, types.int64, vector.element), emit
+
+
+@intrinsic
+def fma(typing: Any, a: NumbaType, b: NumbaType, c: NumbaType) -> Lowering:
+    """`a * b + c`."""
+
+    def emit(context: Any, builder: Builder, signature: Any, arguments: Any) -> Value:
+        return multiply_add(builder, *_as_vectors(context, builder, FLOATS, signature.args, arguments))
+
+    return FLOATS(a, b, c), emit
+
+
+@intrinsic
+def where(typing: Any, mask: NumbaType, chosen: NumbaType, otherwise: NumbaType) -> Lowering:
+    kind = _common_type(chosen, otherwise) or FLOATS
+
+    def emit(context: Any, builder: Builder, signature: Any, arguments: Any) -> Value:
+        choices = _as_vectors(context, builder, kind, signature.args[1:], arguments[1:])
+        return builder.select(arguments[0], *choices)
+
+    return kind(MASK, chosen, otherwise), emit
+
+
+@intrinsic
+def mask_bits(typing: Any, mask: NumbaType) -> Lowering:
+    """An integer whose bit `i` is lane `i`."""
+
+    def emit(context: Any, builder: Builder, signature: Any, arguments: Any) -> Value:
+        return builder.zext(builder.bitcast(arguments[0], ir.IntType(LANES)), I64)
+
+    return types.int64(MASK), emit
+
+
+@intrinsic
+def lowest_bit(typing: Any, bits: NumbaType) -> Lowering:
+    def emit(context: Any, builder: Builder, signature: Any, arguments: Any) -> Value:
+        return call(builder, "llvm.cttz.i64", I64, arguments[0], I1(0))
+
+    return types.int64(types.int64), emit
+
+
+@intrinsic
+def to_floats(typing: Any, integers: NumbaType) -> Lowering:
+    def emit(context: Any, builder: Builder, signature: Any, arguments: Any) -> Value:
+        convert = builder.sitofp if integers.element.signed else builder.uitofp
+        return convert(arguments[0], context.get_value_type(FLOATS))
+
+    return FLOATS(integers), emit
+
+
+@intrinsic
+def reinterpret(typing: Any, value: NumbaType, dtype: NumbaType) -> Lowering:
+    """The bits of a vector or a scalar, as a NumPy scalar type of the same width."""
+    result = VectorType(dtype.instance_type) if isinstance(value, VectorType) else dtype.instance_type
+
+    def emit(context: Any, builder: Builder, signature: Any, arguments: Any) -> Value:
+        return builder.bitcast(arguments[0], context.get_value_type(result))
+
+    return result(value, dtype), emit

@@ -1,0 +1,145 @@
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from torch.testing import assert_close
+
+from engine.kernels import PagedCache, TokenLayout, cpu, reference
+from engine.kernels.layout import cut_tiles
+
+DTYPES = [torch.float32, torch.bfloat16, torch.float16]
+# (heads, KV heads, head size, block size)
+SHAPES = [(9, 3, 64, 16), (4, 4, 22, 5), (7, 1, 136, 256), (2, 1, 2, 1)]
+# (cached tokens, new tokens) of each sequence
+BATCHES = {
+    "first token": [(0, 1)],
+    "one long context": [(1100, 1)],
+    "a few drafts": [(254, 4)],
+    "one prompt": [(0, 17)],
+    "mixed": [(0, 150), (37, 1), (300, 70), (128, 3), (5, 16), (0, 1), (127, 2)],
+}
+
+
+@pytest.fixture(autouse=True)
+def seed():
+    torch.manual_seed(0)
+
+
+def make_step(runs, kv_heads, head_size, block_size, dtype, padding=0):
+    """A cache in which each sequence's tokens are random and everything else is NaN, and the layout."""
+    cached, new = np.array(runs, np.int32).T
+    counts = -(-(cached + new) // block_size)
+    starts = torch.tensor(counts.cumsum() - counts, dtype=torch.int32)
+    blocks = torch.randperm(counts.sum() + 2, dtype=torch.int32)[:-2]
+    keys, values = torch.full((2, len(blocks) + 2, kv_heads, block_size, head_size), torch.nan, dtype=dtype)
+    for start, length in zip(starts, cached + new, strict=True):
+        seen = torch.arange(length)
+        for part in keys, values:
+            rows = torch.randn(length, kv_heads, head_size).to(dtype)
+            part[blocks[start + seen // block_size], :, seen % block_size] = rows
+    positions = [first + index for first, count in runs for index in range(count)] + [0] * padding
+    sequences = np.arange(len(runs)).repeat(new).tolist() + [-1] * padding
+    tiles = [
+        np.concatenate([part, np.zeros((min(padding, 1), 4))]) for part in cut_tiles(cached, new, padding)
+    ]
+    layout = TokenLayout(*(torch.tensor(part, dtype=torch.int32) for part in (positions, sequences, *tiles)))
+    return PagedCache(keys, values, blocks, starts), layout
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("shape", SHAPES)
+@pytest.mark.parametrize("rotary_share", [1, 0.5, 0])
+def test_rope_and_cache(dtype, shape, rotary_share):
+    heads, kv_heads, head_size, _ = shape
+    cache, layout = make_step(BATCHES["mixed"], *shape[1:], dtype, padding=3)
+    expected = replace(cache, keys=cache.keys.clone(), values=cache.values.clone())
+    qkv = torch.randn(len(layout.positions), (heads + 2 * kv_heads) * head_size)
+    frequencies = 1e4 ** -torch.linspace(0, 1, int(head_size * rotary_share) // 2)
+    q = cpu.rope_and_cache(qkv, frequencies, 1.25, cache, layout)
+    assert_close(q, reference.rope_and_cache(qkv, frequencies, 1.25, expected, layout), atol=2e-6, rtol=1e-6)
+    assert_close(cache.keys, expected.keys, equal_nan=True)
+    assert_close(cache.values, expected.values, atol=0, rtol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("dtype", DTYPES[1:])
+def test_values_are_rounded_as_torch_rounds(dtype):
+    exact = torch.arange(-(1 << 15), 1 << 15, dtype=torch.int16).view(dtype).double()
+    ties = ((exact[1:] + exact[:-1]) / 2).float()
+    anything = torch.randint(-(1 << 31), 1 << 31, (1 << 16,), dtype=torch.int32).view(torch.float32)
+    values = torch.cat([exact.float(), ties, anything, torch.tensor([65519.0, 65520.0, 3.4e38, -0.0])])
+    cache, layout = make_step([(0, 1)], 1, len(values), 1, dtype)
+    cpu.rope_and_cache(values.repeat(1, 3), torch.empty(0), 1.0, cache, layout)
+    assert_close(cache.values[cache.blocks[0]].flatten(), values.to(dtype), atol=0, rtol=0, equal_nan=True)
+
+
+def check_attention(cache, layout, heads, window=None, soft_cap=None, spread=1):
+    head_size = cache.keys.shape[3]
+    q = spread * torch.randn(len(layout.positions), heads, head_size)
+    arguments = cache, layout, head_size**-0.5, window, soft_cap
+    expected = reference.attention(q if soft_cap else q.double(), *arguments).float()
+    assert_close(cpu.attention(q, *arguments), expected, atol=3e-6 * spread, rtol=1e-5)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("shape", SHAPES)
+@pytest.mark.parametrize("batch", BATCHES)
+def test_attention(dtype, shape, batch):
+    check_attention(*make_step(BATCHES[batch], *shape[1:], dtype), shape[0])
+
+
+@pytest.mark.parametrize("batch", BATCHES)
+@pytest.mark.parametrize(("window", "soft_cap"), [(1, None), (7, 2.0), (130, None), (None, 50.0)])
+def test_attention_with_window_soft_cap_and_padding(batch, window, soft_cap):
+    cache, layout = make_step(BATCHES[batch], 2, 40, 8, torch.bfloat16, padding=5)
+    check_attention(cache, layout, 6, window, soft_cap)
+
+
+def test_attention_with_scores_far_apart():
+    check_attention(*make_step(BATCHES["mixed"], 2, 32, 16, torch.float32), 4, spread=60)
+
+
+@pytest.mark.parametrize("new", [1, 40])
+def test_blocks_before_the_window_are_not_read(new):
+    cache, layout = make_step([(100, new)], 2, 32, 16, torch.float32)
+    cache.blocks[: (100 - 20 + 1) // 16] = -1
+    check_attention(cache, layout, 4, window=20)
+
+
+@pytest.mark.parametrize("new", [1, 40])
+@pytest.mark.parametrize("fault", ["block", "negative block", "short table", "sequence"])
+def test_a_table_that_leads_outside_the_cache_raises(new, fault):
+    cache, layout = make_step([(20, new)], 1, 8, 16, torch.float32)
+    cache = {
+        "block": replace(cache, blocks=cache.blocks + 100),
+        "negative block": replace(cache, blocks=cache.blocks - 100),
+        "short table": replace(cache, blocks=cache.blocks[:1]),
+        "sequence": replace(cache, table_starts=cache.table_starts[:0]),
+    }[fault]
+    with pytest.raises(IndexError):
+        cpu.rope_and_cache(torch.randn(new, 24), torch.ones(4), 1.0, cache, layout)
+    with pytest.raises(IndexError):
+        cpu.attention(torch.randn(new, 1, 8), cache, layout, 1.0, None, None)
+
+
+@pytest.mark.parametrize("new", [3, 40])
+def test_a_tile_past_the_last_row_raises(new):
+    cache, layout = make_step([(0, new)], 1, 8, 16, torch.float32)
+    with pytest.raises(IndexError):
+        cpu.attention(torch.randn(new - 1, 1, 8), cache, layout, 1.0, None, None)
+
+
+@pytest.mark.parametrize("new", [1, 20])
+def test_offsets_have_64_bits(new):
+    small, layout = make_step([(0, new)], 1, 64, 32, torch.bfloat16)
+    try:
+        huge = torch.empty((1 << 20) + 2, 1, 32, 64, dtype=torch.bfloat16)  # only two blocks are touched
+    except RuntimeError:
+        pytest.skip("needs 4 GiB of address space")
+    cache = replace(small, keys=huge[:-1], values=huge[1:], blocks=torch.tensor([1 << 20], dtype=torch.int32))
+    qkv, results = torch.randn(new, 3 * 64), []
+    for each in small, cache:
+        q = cpu.rope_and_cache(qkv, torch.ones(32), 1.0, each, layout)
+        results.append(cpu.attention(q, each, layout, 0.1, None, None))
+    assert torch.equal(*results)
+    assert torch.equal(huge[-1, 0, :new], qkv[:, -64:].bfloat16())
