@@ -47,7 +47,7 @@ def make_step(runs, kv_heads, head_size, block_size, dtype, padding=0):
     return PagedCache(keys, values, blocks, starts), layout
 
 
-@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize("shape", SHAPES)
 @pytest.mark.parametrize("rotary_share", [1, 0.5, 0])
 def test_rope_and_cache(dtype, shape, rotary_share):
@@ -62,7 +62,7 @@ def test_rope_and_cache(dtype, shape, rotary_share):
     assert_close(cache.values, expected.values, atol=0, rtol=0, equal_nan=True)
 
 
-@pytest.mark.parametrize("dtype", DTYPES[1:])
+@pytest.mark.parametrize("dtype", DTYPES[1:], ids=str)
 def test_values_are_rounded_as_torch_rounds(dtype):
     exact = torch.arange(-(1 << 15), 1 << 15, dtype=torch.int16).view(dtype).double()
     ties = ((exact[1:] + exact[:-1]) / 2).float()
@@ -81,7 +81,7 @@ def check_attention(cache, layout, heads, window=None, soft_cap=None, spread=1):
     assert_close(cpu.attention(q, *arguments), expected, atol=3e-6 * spread, rtol=1e-5)
 
 
-@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize("shape", SHAPES)
 @pytest.mark.parametrize("batch", BATCHES)
 def test_attention(dtype, shape, batch):

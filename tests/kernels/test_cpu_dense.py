@@ -12,16 +12,16 @@ def seed():
     torch.manual_seed(0)
 
 
-@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize("rows", [0, 1, 2, 3, 5, 16, 41, 203])
-@pytest.mark.parametrize(("columns", "depth"), [(1, 1), (7, 5), (130, 67), (960, 576), (101, 2603)])
+@pytest.mark.parametrize(("columns", "depth"), [(3, 0), (1, 1), (7, 5), (130, 67), (960, 576), (101, 2603)])
 def test_linear_matches_float64(dtype, rows, columns, depth):
     x, weight = torch.randn(rows, depth), (torch.randn(columns, depth) / depth**0.5).to(dtype)
     expected = (x.double() @ weight.double().T).float()
     assert_close(cpu.linear(x, cpu.store_weight(weight), True), expected, atol=3e-6, rtol=1e-6)
 
 
-@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize(("columns", "depth"), [(131, 576), (50, 2603)])
 def test_an_exact_row_does_not_depend_on_its_batch(dtype, columns, depth):
     x, weight = torch.randn(300, depth), torch.randn(columns, depth).to(dtype)
@@ -30,13 +30,21 @@ def test_an_exact_row_does_not_depend_on_its_batch(dtype, columns, depth):
         assert torch.equal(cpu.linear(x[rows], weight, True), whole[rows])
 
 
-@pytest.mark.parametrize("dtype", DTYPES[1:])
+@pytest.mark.parametrize("dtype", DTYPES[1:], ids=str)
 @pytest.mark.parametrize("depth", [1, 16])
 def test_every_16_bit_weight_is_read_exactly(dtype, depth):
     weight = torch.zeros(1 << 16, depth, dtype=dtype)
     weight[:, 0] = torch.arange(-(1 << 15), 1 << 15, dtype=torch.int16).view(dtype)
     out = cpu.linear(torch.ones(1, depth), weight, True)
     assert_close(out[0], weight[:, 0].float(), atol=0, rtol=0, equal_nan=True)
+
+
+def test_only_inexact_batches_go_to_onednn(monkeypatch):
+    monkeypatch.setattr(cpu.matmul, "_ONEDNN_IS_FASTER", True)
+    x, weight = torch.randn(40, 64), (torch.randn(24, 64) / 8).bfloat16()
+    rounded = (x.bfloat16().double() @ weight.double().T).float()
+    assert_close(cpu.linear(x, weight, False), rounded, atol=1e-6, rtol=2**-8)
+    assert_close(cpu.linear(x, weight, True), x @ weight.float().T)
 
 
 @pytest.mark.parametrize("shape", [(0, 4), (3, 5), (1100, 1000)])

@@ -1,10 +1,11 @@
 """The CPU kernel set: Numba over portable LLVM vectors, run on torch's threads."""
 
 from engine.kernels.cpu.attend import attention
-from engine.kernels.cpu.matmul import linear, store_weight
+from engine.kernels.cpu.matmul import linear
 from engine.kernels.cpu.rope import rope_and_cache
 from engine.kernels.cpu.rowwise import add_rms_norm, gated_activation, rms_norm
 from engine.kernels.cpu.sampling import cutoffs, draw
+from engine.kernels.cpu.storage import store_weight
 
 __all__ = [
     "add_rms_norm",

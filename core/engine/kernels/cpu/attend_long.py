@@ -120,12 +120,11 @@ def _attend(call: Call, queries: Queries, first_query: int, end_query: int, scra
             skipped = max(0, strip.positions[0] - call.window + 1 - chunk)
             count = min(_CHUNK, strip.positions[STRIP - 1] + 1 - chunk) - skipped
             if count > 0:
-                multiply(
-                    scores, corner(keys, skipped, 0), 1, Matrix(strip.q, STRIP), count, STRIP, size, False
-                )
+                seen, q = corner(keys, skipped, 0), Matrix(strip.q, STRIP)
+                multiply(scores, seen, 1, q, count, STRIP, size, False, None)
                 _weigh(call, strip, scores.start, chunk + skipped, count)
-                transposed = Matrix(values.start + skipped * stride, 1)
-                multiply(Matrix(strip.sums, STRIP), transposed, stride, scores, size, STRIP, count, True)
+                transposed, sums = Matrix(values.start + skipped * stride, 1), Matrix(strip.sums, STRIP)
+                multiply(sums, transposed, stride, scores, size, STRIP, count, True, None)
 
     for query in range(first_query, end_query):
         column, out = query % STRIP, call.out + query_offset(call, queries, query)

@@ -10,7 +10,7 @@ from engine.kernels.cpu.codegen import routine
 from engine.kernels.cpu.launch import Kernel
 from engine.kernels.cpu.paging import locate
 from engine.kernels.cpu.pointers import Floats, Ints
-from engine.kernels.cpu.products import Matrix, multiply, multiply_transposed
+from engine.kernels.cpu.products import Matrix, multiply, multiply_transposed, prefetch_range
 from engine.kernels.cpu.queries import (
     LOWEST_SCORE,
     Call,
@@ -26,7 +26,7 @@ from engine.kernels.cpu.vectors import lane_numbers, load, splat, store, where
 from engine.kernels.cpu.workers import Worker, claim, finish, reject
 from engine.kernels.layout import SHORT_TILE_TOKENS
 
-_CHUNK = 128  # keys per softmax update
+_CHUNK = 64  # keys per softmax update
 _RECORD_EXTRA = 2
 
 
@@ -64,28 +64,44 @@ def _weigh(call: Call, scores: Floats, count: int, own_key: int, record: Floats)
 def _attend(call: Call, queries: Queries, start: int, end: int, records: Floats, scratch: Floats) -> None:
     pages, size, count = call.pages, call.pages.head_size, queries.rows * call.group
     scores, scaled, stride = scratch, Matrix(scratch + count * _CHUNK, size), size + _RECORD_EXTRA
+    sequence, kv_head = queries.sequence, queries.kv_head
     fill(records, count * stride, 0.0)
     for query in range(count):
         rescale(scaled.start + query * size, call.q + query_offset(call, queries, query), size, call.scale)
         records[query * stride + size] = LOWEST_SCORE
 
+    # Blocks are too scattered for the processor's prefetcher. Scoring a chunk fetches its values, and summing
+    # those fetches the next chunk's keys.
+    for position in range(start, min(start + _CHUNK, end)):
+        prefetch_range(pages.keys + locate(pages, sequence, kv_head, position)[0], size)
     for first in range(start, end, _CHUNK):
         keys, done = min(_CHUNK, end - first), 0
         while done < keys:
-            offset, run = locate(pages, queries.sequence, queries.kv_head, first + done)
+            offset, run = locate(pages, sequence, kv_head, first + done)
             run = min(run, keys - done)
-            target, block = Matrix(scores + done, _CHUNK), Matrix(pages.keys + offset, size)
-            multiply_transposed(target, scaled, block, count, run, size, False, pages.values + offset)
+            block, ahead = Matrix(pages.keys + offset, size), Matrix(pages.values + offset, size)
+            multiply_transposed(Matrix(scores + done, _CHUNK), scaled, block, count, run, size, False, ahead)
             done += run
         for query in range(count):
             own_key = queries.first_position + query // call.group - first
             _weigh(call, scores + query * _CHUNK, keys, own_key, records + query * stride)
         done = 0
         while done < keys:
-            offset, run = locate(pages, queries.sequence, queries.kv_head, first + done)
+            offset, run = locate(pages, sequence, kv_head, first + done)
+            upcoming, _ = locate(pages, sequence, kv_head, min(first + done + _CHUNK, end - 1))
             run = min(run, keys - done)
-            weights, block = Matrix(scores + done, _CHUNK), Matrix(pages.values + offset, size)
-            multiply(Matrix(records, stride), weights, 1, block, count, size, run, True)
+            block, ahead = Matrix(pages.values + offset, size), Matrix(pages.keys + upcoming, size)
+            multiply(
+                Matrix(records, stride),
+                Matrix(scores + done, _CHUNK),
+                1,
+                block,
+                count,
+                size,
+                run,
+                True,
+                ahead,
+            )
             done += run
 
 

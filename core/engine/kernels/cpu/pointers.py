@@ -1,4 +1,7 @@
-"""C-style pointers for Numba: `p + n` and `p[i]`, in 64 bits. 16-bit floats are read and written as float32."""
+"""C-style pointers for Numba: `p + n` and `p[i]`, with 64-bit offsets.
+
+16-bit floats are widened to float32 when read, and rounded to nearest even when written.
+"""
 
 import operator
 from collections.abc import Callable
@@ -138,7 +141,7 @@ def prefetch(typing: Any, pointer: NumbaType) -> Lowering:
 
 @intrinsic
 def increment(typing: Any, counter: NumbaType) -> Lowering:
-    """Add one to an int64 that threads share, and return what it was. Orders the memory accesses around it."""
+    """Add one to a shared int64 and return what it was. Also a fence for the accesses around it."""
 
     def emit(context: Any, builder: Builder, signature: Any, arguments: Any) -> Value:
         return builder.atomic_rmw("add", arguments[0], I64(1), "acq_rel")

@@ -1,4 +1,7 @@
-"""Products of small matrices on one thread. The left one and the result are float32."""
+"""Products of small matrices on one thread. The left one and the result are float32.
+
+Both take `ahead`, a matrix shaped like `b` that they prefetch bit by bit, so that memory is busy meanwhile.
+"""
 
 from typing import NamedTuple
 
@@ -24,46 +27,53 @@ def corner(matrix: Matrix, row: int, column: int) -> Matrix:
 
 
 @inlined
-def _dot_tile(
-    tile: Tile, out: Matrix, a: Matrix, b: Matrix, depth: int, add: bool, ahead: Pointer, pace: int
-) -> None:
-    line = CACHE_LINE // element_size(ahead)
+def prefetch_range(start: Pointer, count: int) -> None:
+    for offset in range(0, count, CACHE_LINE // element_size(start)):
+        prefetch(start + offset)
+
+
+@inlined
+def _dot_tile(tile: Tile, out: Matrix, a: Matrix, b: Matrix, depth: int, add: bool, ahead: Matrix) -> None:
     for step in range(depth // LANES):
-        for offset in range(0, STRIP, line):
-            prefetch(ahead + step * pace + offset)
+        prefetch_range(ahead.start + step * ahead.stride, STRIP)
         tile = add_products(tile, a.start + step * LANES, a.stride, b.start + step * LANES, b.stride)
     store_sums(tile, out.start, out.stride, add)
 
 
 @routine
 def multiply_transposed(
-    out: Matrix, a: Matrix, b: Matrix, rows: int, columns: int, depth: int, add: bool, ahead: Pointer
+    out: Matrix, a: Matrix, b: Matrix, rows: int, columns: int, depth: int, add: bool, ahead: Matrix
 ) -> None:
-    """`out = a @ b.T`, or `+=`. An element's rounding depends on `depth` alone, not on the other sizes.
-
-    Meanwhile, as many elements as `b` has are prefetched from `ahead` on, evenly over the time it takes.
-    """
+    """`out = a @ b.T`, or `+=`. An element's rounding depends on `depth` alone, not on the other sizes."""
+    # Each pass over a tile's columns prefetches its share of `ahead`; given enough passes, within one row.
     passes = rows // TILE_ROWS + (rows % TILE_ROWS + 1) // 2
-    pace = -(-STRIP // passes)
+    passes_per_row = passes // TILE_COLUMNS
+    pace = -(-LANES // passes_per_row) if passes_per_row else -(-STRIP // passes)
+    share = depth // LANES * pace
     whole_columns = columns - columns % TILE_COLUMNS
     for column in range(0, whole_columns, TILE_COLUMNS):
-        right, upcoming, row = corner(b, column, 0), ahead + column * depth, 0
+        right, row, done = corner(b, column, 0), 0, 0
         while row < rows:
             target, left = corner(out, row, column), corner(a, row, 0)
+            if passes_per_row:
+                offset = min(done // TILE_COLUMNS, passes_per_row - 1) * share
+                upcoming = Matrix(corner(ahead, column + done % TILE_COLUMNS, offset).start, pace)
+            else:
+                upcoming = Matrix(corner(ahead, column, done * share).start, pace)
             if rows - row >= TILE_ROWS:
-                _dot_tile(zero_tile(TILE_ROWS, TILE_COLUMNS), target, left, right, depth, add, upcoming, pace)
+                _dot_tile(zero_tile(TILE_ROWS, TILE_COLUMNS), target, left, right, depth, add, upcoming)
                 row += TILE_ROWS
             elif rows - row >= 2:
-                _dot_tile(zero_tile(2, TILE_COLUMNS), target, left, right, depth, add, upcoming, pace)
+                _dot_tile(zero_tile(2, TILE_COLUMNS), target, left, right, depth, add, upcoming)
                 row += 2
             else:
-                _dot_tile(zero_tile(1, TILE_COLUMNS), target, left, right, depth, add, upcoming, pace)
+                _dot_tile(zero_tile(1, TILE_COLUMNS), target, left, right, depth, add, upcoming)
                 row += 1
-            upcoming += depth // LANES * pace
+            done += 1
     for column in range(whole_columns, columns):
         for row in range(rows):
             target, left, right = corner(out, row, column), corner(a, row, 0), corner(b, column, 0)
-            _dot_tile(zero_tile(1, 1), target, left, right, depth, add, ahead, 0)
+            _dot_tile(zero_tile(1, 1), target, left, right, depth, add, Matrix(ahead.start, 0))
     for k in range(depth - depth % LANES, depth):
         for row in range(rows):
             sums, factor = out.start + row * out.stride, a.start[row * a.stride + k]
@@ -72,35 +82,58 @@ def multiply_transposed(
 
 
 @inlined
-def _outer_tile(tile: Tile, out: Matrix, a: Matrix, a_step: int, b: Matrix, depth: int, add: bool) -> None:
+def _outer_tile(
+    tile: Tile,
+    out: Matrix,
+    a: Matrix,
+    a_step: int,
+    b: Matrix,
+    depth: int,
+    add: bool,
+    ahead: Matrix | None,
+    column: int,
+) -> None:
     for k in range(depth):
-        tile = add_multiples(tile, a.start + k * a_step, a.stride, b.start + k * b.stride, LANES)
-    store_tile(tile, out.start, out.stride, add)
+        if ahead is not None:
+            prefetch_range(corner(ahead, k, column).start, STRIP)
+        tile = add_multiples(tile, a.start + k * a_step, a.stride, b.start + k * b.stride + column, LANES)
+    store_tile(tile, out.start + column, out.stride, add)
 
 
 @routine
 def multiply(
-    out: Matrix, a: Matrix, a_step: int, b: Matrix, rows: int, columns: int, depth: int, add: bool
+    out: Matrix,
+    a: Matrix,
+    a_step: int,
+    b: Matrix,
+    rows: int,
+    columns: int,
+    depth: int,
+    add: bool,
+    ahead: Matrix | None,
 ) -> None:
     """`out = a @ b`, or `+=`. The columns of `a` are `a_step` apart, so it may be a transpose."""
     in_strips, in_vectors = columns - columns % STRIP, columns - columns % LANES
     for column in range(0, in_strips, STRIP):
-        right, row = corner(b, 0, column), 0
+        row = 0
         while row < rows:
-            target, left = corner(out, row, column), corner(a, row, 0)
+            target, left = corner(out, row, 0), corner(a, row, 0)
             if rows - row >= TILE_ROWS:
-                _outer_tile(zero_tile(TILE_ROWS, TILE_COLUMNS), target, left, a_step, right, depth, add)
+                _outer_tile(
+                    zero_tile(TILE_ROWS, TILE_COLUMNS), target, left, a_step, b, depth, add, ahead, column
+                )
                 row += TILE_ROWS
             elif rows - row >= 2:
-                _outer_tile(zero_tile(2, TILE_COLUMNS), target, left, a_step, right, depth, add)
+                _outer_tile(zero_tile(2, TILE_COLUMNS), target, left, a_step, b, depth, add, ahead, column)
                 row += 2
             else:
-                _outer_tile(zero_tile(1, TILE_COLUMNS), target, left, a_step, right, depth, add)
+                _outer_tile(zero_tile(1, TILE_COLUMNS), target, left, a_step, b, depth, add, ahead, column)
                 row += 1
     for column in range(in_strips, in_vectors, LANES):
         for row in range(rows):
-            target, left, right = corner(out, row, column), corner(a, row, 0), corner(b, 0, column)
-            _outer_tile(zero_tile(1, 1), target, left, a_step, right, depth, add)
+            _outer_tile(
+                zero_tile(1, 1), corner(out, row, 0), corner(a, row, 0), a_step, b, depth, add, ahead, column
+            )
     for column in range(in_vectors, columns):
         for row in range(rows):
             total = out.start[row * out.stride + column] if add else 0.0

@@ -1,6 +1,7 @@
 """Sampling filters and the draw itself, a row of logits per task."""
 
 import math
+from typing import Any
 
 import numpy as np
 from torch import Tensor
@@ -25,6 +26,7 @@ from engine.kernels.cpu.workers import Worker, claim, count_workers
 from engine.kernels.reference import LARGEST_UNIFORM, MIX_FIRST, MIX_SECOND, TOKEN_STRIDE
 
 _BUCKETS = 2048
+_BY_COUNT: Any = np.float32(0)  # in place of a temperature
 _EVERY_LANE = (1 << LANES) - 1
 
 
@@ -54,13 +56,13 @@ def draw(logits: Tensor, temperature: Tensor, cutoffs: Tensor, noise_keys: Tenso
 
 @routine
 def _peak(logits: Floats, size: int) -> float:
-    """The largest logit, or something that is not finite if any is NaN."""
+    """The largest logit, or infinity if any is NaN."""
     peaks, are_numbers = splat(-math.inf), _EVERY_LANE
     for at in range(0, size, LANES):
         values = load_part(logits + at, size - at, -math.inf)
         peaks = maximum(values, peaks)
         are_numbers &= mask_bits(values == values)
-    return max_lanes(peaks) if are_numbers == _EVERY_LANE else np.float32(math.nan)  # type: ignore[return-value]
+    return max_lanes(peaks if are_numbers == _EVERY_LANE else splat(math.inf))
 
 
 @inlined
@@ -80,9 +82,9 @@ def _unrank(rank: int) -> float:
 def _select(
     logits: Floats, size: int, floor: float, peak: float, temperature: float, goal: float, masses: Pointer
 ) -> float:
-    """The largest bound from `floor` up that keeps `goal` tokens or, given a temperature, that share of the mass.
+    """The highest bound from `floor` up that keeps `goal` tokens or, at a temperature, that share of mass.
 
-    A radix selection: each pass spreads the remaining range over buckets, and keeps the one that meets the goal.
+    A radix selection: each pass cuts the remaining range into buckets and keeps the one that meets the goal.
     """
     low, high, is_first_pass = _rank(floor), _rank(peak), True
     while low < high:
@@ -150,7 +152,7 @@ def _find_cutoffs(
             continue
         cutoff = peak + temperature * np.log(min_p[row])
         if count > 0:
-            cutoff = _select(logits, size, cutoff, peak, np.float32(0), np.float64(min(count, size)), masses)
+            cutoff = _select(logits, size, cutoff, peak, _BY_COUNT, np.float64(min(count, size)), masses)
         if share < 1:
             cutoff = _select(logits, size, cutoff, peak, temperature, np.float64(share), masses)
         out[row] = cutoff

@@ -49,8 +49,8 @@ def _multiply_into(tile: NumbaType, left: NumbaType, right: NumbaType, left_lane
         grid = _unpack(builder, arguments[0])
         # The shorter side stays in registers, and the other passes through one.
         sides = [
-            (left, _strided(builder, *arguments[1:3], len(grid)), left_lanes),
-            (right, _strided(builder, *arguments[3:5], len(grid[0])), LANES),
+            (left, _strided(builder, arguments[1], arguments[2], len(grid)), left_lanes),
+            (right, _strided(builder, arguments[3], arguments[4], len(grid[0])), LANES),
         ]
         loaded: dict[tuple[int, int], Value] = {}
 

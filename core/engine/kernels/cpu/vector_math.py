@@ -37,8 +37,10 @@ def store_part(target: Pointer, count: int, vector: Vector) -> None:
 @routine
 def copy(target: Pointer, source: Pointer, count: int) -> None:
     """Converts between float formats on the way."""
-    for start in range(0, count, LANES):
-        store_part(target + start, count - start, load_part(source + start, count - start, 0.0))
+    for step in range(count // LANES):
+        store(target + step * LANES, load(source + step * LANES))
+    for index in range(count - count % LANES, count):
+        target[index] = source[index]
 
 
 @inlined

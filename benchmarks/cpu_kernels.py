@@ -1,0 +1,173 @@
+"""Times the CPU kernels beside torch: `python benchmarks/cpu_kernels.py [--model NAME] [SECTION ...]`.
+
+Each figure is the best of several runs. Weights and caches are cycled through, so that they come from memory
+as they do in a model.
+"""
+
+import argparse
+import time
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from engine.kernels import PagedCache, TokenLayout, cpu, reference
+from engine.kernels.layout import cut_tiles
+
+BLOCK_SIZE = 16
+UNCACHED_BYTES = 200 << 20
+
+
+class Model(NamedTuple):
+    hidden: int
+    mlp: int
+    heads: int
+    kv_heads: int
+    head_size: int
+    vocabulary: int
+
+    @property
+    def qkv(self) -> int:
+        return (self.heads + 2 * self.kv_heads) * self.head_size
+
+    @property
+    def linears(self) -> list[tuple[int, int]]:
+        attention = [(self.qkv, self.hidden), (self.hidden, self.heads * self.head_size)]
+        return [*attention, (2 * self.mlp, self.hidden), (self.hidden, self.mlp)]
+
+
+MODELS = {
+    "smollm2-135m": Model(576, 1536, 9, 3, 64, 49152),
+    "llama-3-8b": Model(4096, 14336, 32, 8, 128, 128256),
+}
+
+
+def seconds_per_call(calls: list[Callable[[], object]], budget: float = 0.5) -> float:
+    calls[0]()
+    times: list[float] = []
+    while len(times) < 2 or sum(times) < budget:
+        start = time.perf_counter()
+        for call in calls:
+            call()
+        times.append(time.perf_counter() - start)
+    return min(times) / len(calls)
+
+
+def rates(size: int, operations: float, seconds: float) -> str:
+    return f"{size / seconds / 1e9:.1f} GB/s, {operations / seconds / 1e9:.0f} GFLOP/s"
+
+
+def report(name: str, ours: float, torchs: float, note: str = "") -> None:
+    print(f"{name:<34}{ours * 1e6:>12,.1f}{torchs * 1e6:>12,.1f}{torchs / ours:>8.2f}x  {note}", flush=True)
+
+
+def make_step(
+    model: Model, dtype: torch.dtype, batch: int, cached: int, new: int
+) -> tuple[PagedCache, TokenLayout]:
+    blocks_each = -(-(cached + new) // BLOCK_SIZE)
+    shape = 2, batch * blocks_each, model.kv_heads, BLOCK_SIZE, model.head_size
+    keys, values = torch.empty(shape, dtype=dtype).uniform_(-1, 1)
+    sequences = torch.arange(batch, dtype=torch.int32)
+    tiles = cut_tiles(np.full(batch, cached, np.int32), np.full(batch, new, np.int32))
+    positions = torch.arange(cached, cached + new, dtype=torch.int32).repeat(batch)
+    cache = PagedCache(keys, values, torch.randperm(len(keys), dtype=torch.int32), sequences * blocks_each)
+    return cache, TokenLayout(positions, sequences.repeat_interleave(new), *map(torch.from_numpy, tiles))
+
+
+def time_linear(model: Model, dtype: torch.dtype) -> None:
+    """One layer's four linears, beside torch on float32 copies of the weights."""
+    layer = [torch.randn(shape) for shape in model.linears]
+    elements = sum(weight.numel() for weight in layer)
+    copies = -(-UNCACHED_BYTES // (elements * dtype.itemsize))
+    stored = [cpu.store_weight(weight.to(dtype)) for weight in layer * copies]
+    wide = [weight.clone() for weight in layer * copies]
+    for rows in 1, 4, 16, 64, 128, 512, 2048:
+        if rows * elements > 2e11:
+            continue
+        x = {depth: torch.randn(rows, depth) for _, depth in model.linears}
+        count = len(layer) * -(-copies // max(1, rows // 32))
+        ours, torchs = (
+            len(layer) * seconds_per_call([partial(linear, x[w.shape[1]], w, True) for w in weights[:count]])
+            for linear, weights in ((cpu.linear, stored), (reference.linear, wide))
+        )
+        note = rates(elements * dtype.itemsize, 2 * rows * elements, ours)
+        report(f"linears, {rows} rows", ours, torchs, note)
+
+
+def time_attention(model: Model, dtype: torch.dtype) -> None:
+    for batch, cached, new in (
+        (1, 128, 1),
+        (1, 4096, 1),
+        (16, 256, 1),
+        (1, 0, 256),
+        (1, 0, 2048),
+        (1, 4096, 64),
+    ):
+        size = 2 * batch * (cached + new) * model.kv_heads * model.head_size * dtype.itemsize
+        copies = min(30, -(-UNCACHED_BYTES // size)) if new == 1 else 1
+        steps = [make_step(model, dtype, batch, cached, new) for _ in range(copies)]
+        q = torch.randn(batch * new, model.heads, model.head_size)
+        ours, torchs = (
+            seconds_per_call(
+                [partial(attention, q, *step, model.head_size**-0.5, None, None) for step in steps]
+            )
+            for attention in (cpu.attention, reference.attention)
+        )
+        operations = 4 * q.numel() * (cached + (new + 1) / 2)
+        note = rates(size, operations, ours)
+        report(f"attention, {batch} x ({cached} + {new} new)", ours, torchs, note)
+
+
+def compare(label: str, operation: str, *arguments: Any) -> None:
+    calls = [partial(getattr(kernels, operation), *arguments) for kernels in (cpu, reference)]
+    ours, torchs = (seconds_per_call([call] * 10, budget=0.1) for call in calls)
+    report(f"{operation}, {label}", ours, torchs)
+
+
+def time_rowwise(model: Model, dtype: torch.dtype) -> None:
+    for rows in 1, 16, 512:
+        x, label = torch.randn(rows, model.hidden), f"{rows} rows"
+        compare(label, "add_rms_norm", x, x.clone(), torch.ones(model.hidden), 1e-5)
+        compare(label, "gated_activation", torch.randn(rows, 2 * model.mlp), "silu")
+        frequencies = 1e5 ** -torch.linspace(0, 1, model.head_size // 2)
+        step = make_step(model, dtype, 1, 1000, rows)
+        compare(label, "rope_and_cache", torch.randn(rows, model.qkv), frequencies, 1.0, *step)
+
+
+def time_sampling(model: Model, dtype: torch.dtype) -> None:
+    logits, one = 3 * torch.randn(1, model.vocabulary), torch.ones(1)
+    keys = torch.tensor([[1, 2]], dtype=torch.int32)
+    compare("top-k", "cutoffs", logits, one, 0 * one, 50 * one.int(), None)
+    compare("top-p", "cutoffs", logits, one, 0 * one, None, 0.9 * one)
+    compare("all filters", "cutoffs", logits, one, 0.01 * one, 50 * one.int(), 0.9 * one)
+    compare("greedy", "draw", logits, 0 * one, -torch.inf * one, keys)
+    compare("unfiltered", "draw", logits, one, -torch.inf * one, keys)
+
+
+SECTIONS = {
+    "linear": time_linear,
+    "attention": time_attention,
+    "rowwise": time_rowwise,
+    "sampling": time_sampling,
+}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("sections", nargs="*", metavar="SECTION", help=f"any of {', '.join(SECTIONS)}")
+    parser.add_argument("--model", choices=MODELS, default="smollm2-135m")
+    parser.add_argument("--dtype", choices=["bfloat16", "float16", "float32"], default="bfloat16")
+    options = parser.parse_args()
+    if unknown := set(options.sections) - set(SECTIONS):
+        parser.error(f"no such section: {', '.join(sorted(unknown))}")
+    print(f"{options.model}, {options.dtype}, {torch.get_num_threads()} threads")
+    print(f"{'microseconds':<34}{'engine':>12}{'torch':>12}")
+    with torch.inference_mode():
+        for section in options.sections or SECTIONS:
+            SECTIONS[section](MODELS[options.model], getattr(torch, options.dtype))
+
+
+if __name__ == "__main__":
+    main()
