@@ -1,3 +1,70 @@
 """LLM inference for models that are too big for the GPU at hand."""
 
+import importlib
+from typing import TYPE_CHECKING
+
+from engine.errors import (
+    CheckpointError,
+    EngineError,
+    InsufficientMemoryError,
+    OptionError,
+    PluginError,
+    RequestError,
+    UnsupportedError,
+    WorkerError,
+)
+
+if TYPE_CHECKING:
+    from engine.api.async_llm import AsyncLLM
+    from engine.api.llm import LLM
+    from engine.api.outputs import CompletionOutput, Logprob, RequestOutput
+    from engine.api.prompts import TextPrompt, TokensPrompt
+    from engine.api.sampling_params import RequestOutputKind, SamplingParams
+    from engine.plugin.plan import Plan
+
 __version__ = "0.1.0"
+__all__ = [
+    "LLM",
+    "AsyncLLM",
+    "CheckpointError",
+    "CompletionOutput",
+    "EngineError",
+    "InsufficientMemoryError",
+    "Logprob",
+    "OptionError",
+    "Plan",
+    "PluginError",
+    "RequestError",
+    "RequestOutput",
+    "RequestOutputKind",
+    "SamplingParams",
+    "TextPrompt",
+    "TokensPrompt",
+    "UnsupportedError",
+    "WorkerError",
+]
+
+# Imported on first use, because torch takes seconds to load.
+_HOMES = {
+    "AsyncLLM": "api.async_llm",
+    "CompletionOutput": "api.outputs",
+    "LLM": "api.llm",
+    "Logprob": "api.outputs",
+    "Plan": "plugin.plan",
+    "RequestOutput": "api.outputs",
+    "RequestOutputKind": "api.sampling_params",
+    "SamplingParams": "api.sampling_params",
+    "TextPrompt": "api.prompts",
+    "TokensPrompt": "api.prompts",
+}
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> object:
+        if name not in _HOMES:
+            raise AttributeError(f"module 'engine' has no attribute {name!r}")
+        return getattr(importlib.import_module(f"engine.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

@@ -1,0 +1,140 @@
+"""The one gate that every request passes. What gets through can run to its end."""
+
+import itertools
+import random
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import TypeAlias
+
+from engine.api.codec import Codec
+from engine.api.prompts import ParsedPrompt, check_text, parse_prompt
+from engine.api.recipe import Recipe, Vocabulary
+from engine.api.request import Request
+from engine.api.sampling_params import RequestOutputKind, SamplingParams
+from engine.errors import RequestError
+from engine.plugin import CoreOptions, Plan
+
+ParamsPerPrompt: TypeAlias = SamplingParams | Sequence[SamplingParams] | None
+
+
+class Admission:
+    def __init__(
+        self, plan: Plan, options: CoreOptions, vocabulary: Vocabulary, defaults: SamplingParams
+    ) -> None:
+        self._plan, self._options, self._vocabulary = plan, options, vocabulary
+        self.defaults = defaults
+        self._seeds = random.Random(options.seed)
+        self._ids = itertools.count()
+
+    @property
+    def codec(self) -> Codec:
+        if self._vocabulary.codec is None:
+            raise RequestError(
+                "skip_tokenizer_init=True left the tokenizer out. Pass {'prompt_token_ids': [...]}."
+            )
+        return self._vocabulary.codec
+
+    def admit(
+        self,
+        prompts: Sequence[object],
+        params: ParamsPerPrompt,
+        *,
+        default_kind: RequestOutputKind | None,
+        lora_request: object = None,
+    ) -> list[Request]:
+        """A request for every prompt, or an error and none. With no default kind, only ends are reported."""
+        if any(lora_request) if isinstance(lora_request, list | tuple) else lora_request is not None:
+            raise RequestError("lora_request is not supported: no installed plugin serves adapters.")
+        recipes = self._recipes(params, len(prompts), default_kind)
+        parsed = []
+        for index, prompt in enumerate(prompts):
+            with _naming(index, len(prompts)):
+                parsed.append(parse_prompt(prompt))
+                if parsed[-1].token_ids is None:
+                    self._check_text_length(parsed[-1].text or "")
+        if as_text := [prompt for prompt in parsed if prompt.token_ids is None]:
+            encoded = self.codec.encode([prompt.text or "" for prompt in as_text], add_special_tokens=True)
+            for prompt, token_ids in zip(as_text, encoded, strict=True):
+                prompt.token_ids = token_ids if prompt.text else []
+        for index, prompt in enumerate(parsed):
+            with _naming(index, len(prompts)):
+                self._check_tokens(prompt.token_ids or [])
+        return [self._request(index, *pair) for index, pair in enumerate(zip(parsed, recipes, strict=True))]
+
+    def tokenize(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
+        self._check_text_length(check_text(text, "The prompt"))
+        return self.codec.encode([text], add_special_tokens=add_special_tokens)[0]
+
+    def _check_text_length(self, text: str) -> None:
+        """Refuse a text that no tokenization could fit, without the seconds that tokenizing would take."""
+        limit = self._plan.max_model_len
+        if len(text) > 8 * limit and len(text) > self.codec.longest_token * limit:
+            raise self._too_long(f"{len(text):,} characters")
+
+    def _recipes(
+        self, params: ParamsPerPrompt, count: int, default_kind: RequestOutputKind | None
+    ) -> list[Recipe]:
+        shared = params is None or isinstance(params, SamplingParams)
+        if not shared and (isinstance(params, dict) or not isinstance(params, Iterable)):
+            raise RequestError(
+                f"sampling_params should be SamplingParams or a list of them, not {params!r:.60}."
+            )
+        each = [params] * count if params is None or isinstance(params, SamplingParams) else list(params)
+        if len(each) != count:
+            raise RequestError(
+                f"There are {count} prompts but {len(each)} SamplingParams. Give one, or one each."
+            )
+        recipes: dict[int, Recipe] = {}
+        for index, given in enumerate(each):
+            if id(given) not in recipes:
+                with _naming(index, 1 if shared else count):
+                    recipes[id(given)] = self._recipe(given, default_kind)
+        return [recipes[id(given)] for given in each]
+
+    def _recipe(self, given: object, default_kind: RequestOutputKind | None) -> Recipe:
+        if not isinstance(given := self.defaults if given is None else given, SamplingParams):
+            raise RequestError(f"Expected SamplingParams, not {given!r:.60}.")
+        params = given.clone()
+        kind = (params.output_kind or default_kind) if default_kind else RequestOutputKind.FINAL_ONLY
+        return Recipe(params, kind, self._vocabulary, self._options)
+
+    def _check_tokens(self, token_ids: list[int]) -> None:
+        if not token_ids:
+            raise RequestError("The prompt is empty. Give it at least one token.")
+        if len(token_ids) >= self._plan.max_model_len:
+            raise self._too_long(f"{len(token_ids)} tokens")
+        for token_id in (min(token_ids), max(token_ids)):
+            if not 0 <= token_id < self._vocabulary.size:
+                raise RequestError(
+                    f"The prompt has token id {token_id}, but the model's run from 0 to "
+                    f"{self._vocabulary.size - 1}. Check that the tokenizer is this model's."
+                )
+
+    def _too_long(self, size: str) -> RequestError:
+        plan, way_out = self._plan, ""
+        if plan.max_model_len < plan.model_max_len:
+            limit = (
+                "raise max_model_len"
+                if self._options.max_model_len
+                else "enlarge the KV cache, which sets the limit"
+            )
+            way_out = f", or {limit}"
+        return RequestError(
+            f"This model's maximum context length is {plan.max_model_len} tokens, the output included, "
+            f"but the prompt has {size}. Shorten it{way_out}."
+        )
+
+    def _request(self, index: int, prompt: ParsedPrompt, recipe: Recipe) -> Request:
+        seed = self._seeds.getrandbits(64) if recipe.params.seed is None else recipe.params.seed
+        return Request(str(next(self._ids)), index, prompt, recipe, seed, self._plan.max_model_len)
+
+
+@contextmanager
+def _naming(index: int, count: int) -> Iterator[None]:
+    try:
+        yield
+    except RequestError as error:
+        if count == 1:
+            raise
+        # At the end, because clients match the start of these messages.
+        raise RequestError(f"{error} (Prompt at index {index}.)") from None

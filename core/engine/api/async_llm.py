@@ -1,0 +1,164 @@
+"""The engine, for asyncio programs. A thread of its own does the stepping."""
+
+import asyncio
+import os
+import threading
+import weakref
+from collections import defaultdict, deque
+from collections.abc import AsyncGenerator, Iterable, Sequence
+from contextlib import suppress
+from typing import Any, Self, cast
+
+from engine.api.base import BaseLLM
+from engine.api.front import CLOSED, Front, deliver_directly
+from engine.api.loop import Deliveries
+from engine.api.outputs import RequestOutput
+from engine.api.prompts import Prompt
+from engine.api.request import News, Request
+from engine.api.sampling_params import RequestOutputKind, SamplingParams
+from engine.errors import EngineError
+
+_LONG_TEXT_CHARACTERS = 2000
+
+
+class AsyncLLM(BaseLLM):
+    """Takes the options of `LLM`, and by default keeps its worker in a separate process."""
+
+    def __init__(
+        self, model: str | os.PathLike[str], *, plugins: Sequence[object] | None = None, **options: Any
+    ) -> None:
+        self._front = Front({"model": model, **options}, plugins, default_backend="mp")
+        self._stepper = _Stepper(self._front)
+        self._close = weakref.finalize(self, self._stepper.close)
+        self._open_requests: set[Request] = set()
+
+    async def generate(
+        self,
+        prompt: Prompt,
+        sampling_params: SamplingParams | None = None,
+        request_id: str | None = None,
+        *,
+        lora_request: object = None,
+    ) -> AsyncGenerator[RequestOutput, None]:
+        """Outputs as they come. Closing the generator, or cancelling its task, aborts the request."""
+        (request,) = self._front.admission.admit(
+            [await self._tokenized(prompt)],
+            sampling_params,
+            default_kind=RequestOutputKind.CUMULATIVE,
+            lora_request=lora_request,
+        )
+        if request_id is not None:
+            request.request_id = request_id
+        request.sink = mailbox = _Mailbox(keeps_all=request.recipe.kind == RequestOutputKind.DELTA)
+        is_finished = False
+        try:
+            self._open_requests.add(request)
+            self._stepper.submit(request)
+            while not is_finished:
+                output = await mailbox.next_output()
+                is_finished = output.finished
+                yield output
+        finally:
+            self._open_requests.discard(request)
+            if not is_finished:
+                self._stepper.abort([request])
+
+    async def abort(self, request_id: str | Iterable[str]) -> None:
+        """End the running requests with these ids. Their last outputs have `finish_reason="abort"`."""
+        ids = {request_id} if isinstance(request_id, str) else set(request_id)
+        self._stepper.abort([request for request in list(self._open_requests) if request.request_id in ids])
+
+    async def reset_prefix_cache(self) -> bool:
+        self._front.loop.reset_prefix_cache()
+        return True
+
+    def close(self) -> None:
+        """Free the device. Unfinished requests raise `EngineError`."""
+        self._close()
+
+    def shutdown(self) -> None:
+        """vLLM's name for `close`."""
+        self.close()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        await asyncio.to_thread(self.close)
+
+    async def _tokenized(self, prompt: Prompt) -> object:
+        """A long text is tokenized in another thread, so that the other streams go on meanwhile."""
+        fields = prompt if isinstance(prompt, dict) else {"prompt": prompt}
+        text = fields.get("prompt")
+        if not isinstance(text, str) or len(text) < _LONG_TEXT_CHARACTERS or "prompt_token_ids" in fields:
+            return prompt
+        return {**fields, "prompt_token_ids": await asyncio.to_thread(self._front.admission.tokenize, text)}
+
+
+class _Mailbox:
+    """Lives on its reader's event loop. A slow reader of cumulative outputs gets just the latest."""
+
+    def __init__(self, keeps_all: bool) -> None:
+        self.event_loop = asyncio.get_running_loop()
+        self._unread: deque[News] = deque(maxlen=None if keeps_all else 1)
+        self._has_mail = asyncio.Event()
+
+    def __call__(self, news: News) -> None:
+        self._unread.append(news)
+        self._has_mail.set()
+
+    async def next_output(self) -> RequestOutput:
+        while not self._unread:
+            self._has_mail.clear()
+            await self._has_mail.wait()
+        if isinstance(news := self._unread.popleft(), EngineError):
+            raise news
+        return news
+
+
+class _Stepper:
+    def __init__(self, front: Front) -> None:
+        self._front = front
+        self._wake = threading.Condition()
+        self._thread = threading.Thread(target=self._run, name="engine-steps", daemon=True)
+        self._is_closing = False
+        self._thread.start()
+
+    def submit(self, request: Request) -> None:
+        with self._wake:
+            if self._is_closing:
+                raise EngineError(CLOSED)
+            self._front.loop.submit([request])
+            self._wake.notify()
+
+    def abort(self, requests: list[Request]) -> None:
+        with self._wake:
+            self._front.loop.abort(requests)
+            self._wake.notify()
+
+    def close(self) -> None:
+        with self._wake:
+            self._is_closing = True
+            self._wake.notify()
+        if threading.current_thread() is not self._thread:
+            self._thread.join()
+
+    def _run(self) -> None:
+        while not self._is_closing:
+            self._front.step(_deliver)
+            with self._wake:
+                self._wake.wait_for(lambda: self._is_closing or self._front.loop.has_work)
+        self._front.close()
+        # A step on a closed engine fails whatever is left.
+        self._front.step(_deliver)
+
+
+def _deliver(deliveries: Deliveries) -> None:
+    """Wake each event loop once, however many of its requests have news."""
+    by_event_loop: defaultdict[asyncio.AbstractEventLoop, Deliveries] = defaultdict(list)
+    for request, news in deliveries:
+        by_event_loop[cast(_Mailbox, request.sink).event_loop].append((request, news))
+    for event_loop, its_deliveries in by_event_loop.items():
+        # A closed event loop has no readers left.
+        with suppress(RuntimeError):
+            event_loop.call_soon_threadsafe(deliver_directly, its_deliveries)

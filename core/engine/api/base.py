@@ -1,0 +1,48 @@
+"""What `LLM` and `AsyncLLM` have in common."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from transformers import PreTrainedTokenizerBase
+
+from engine.api.chat import Conversation
+from engine.api.front import Front
+from engine.api.prompts import TokensPrompt
+from engine.api.sampling_params import SamplingParams
+from engine.plugin import Plan
+
+
+class BaseLLM:
+    _front: Front
+
+    @property
+    def plan(self) -> Plan:
+        """What runs, and where the memory went."""
+        return self._front.plan
+
+    def get_tokenizer(self) -> PreTrainedTokenizerBase:
+        return self._front.admission.codec.tokenizer
+
+    def get_default_sampling_params(self) -> SamplingParams:
+        """What a call without parameters uses: those of the model's generation_config.json."""
+        return self._front.admission.defaults.clone()
+
+    def render_chat(
+        self,
+        messages: Conversation,
+        *,
+        chat_template: str | None = None,
+        add_generation_prompt: bool | None = None,
+        continue_final_message: bool = False,
+        tools: Sequence[Any] | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+    ) -> TokensPrompt:
+        """A conversation as a prompt. It ends with the assistant's cue, unless the last message goes on."""
+        return self._front.render_chat(
+            messages,
+            chat_template=chat_template,
+            add_generation_prompt=add_generation_prompt,
+            continue_final_message=continue_final_message,
+            tools=tools,
+            chat_template_kwargs=chat_template_kwargs,
+        )

@@ -1,0 +1,88 @@
+"""Turns conversations into prompt text, with the tokenizer's chat template."""
+
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, TypeAlias
+
+from transformers import PreTrainedTokenizerBase
+
+from engine.errors import OptionError, RequestError, first_line
+
+Message: TypeAlias = Mapping[str, Any]
+Conversation: TypeAlias = Sequence[Message]
+
+
+def read_template(template: str) -> str:
+    """A template given as text, or as the path of a file."""
+    # Unlike Path's, these two accept text that is too long or odd to be a path.
+    if os.path.isfile(path := os.path.expanduser(template)):  # noqa: PTH111, PTH113
+        try:
+            return Path(path).read_text(encoding="utf-8-sig")
+        except (OSError, UnicodeError) as error:
+            raise OptionError(f"The chat template {path} cannot be read as UTF-8: {error}.") from error
+    if "{" not in template:
+        raise OptionError(
+            f"chat_template {template!r} is neither a file nor a Jinja template. Check the path."
+        )
+    return template
+
+
+def as_conversations(messages: Any) -> list[Any]:
+    if isinstance(messages, str | Mapping) or not isinstance(messages, Iterable):
+        raise RequestError(
+            "messages should be a list of {'role': ..., 'content': ...}, or a list of such lists."
+        )
+    items = list(messages)
+    return [items] if not items or isinstance(items[0], str | Mapping) else items
+
+
+def render(
+    tokenizer: PreTrainedTokenizerBase,
+    conversation: Conversation,
+    *,
+    chat_template: str | None = None,
+    add_generation_prompt: bool | None = None,
+    continue_final_message: bool = False,
+    tools: Sequence[Any] | None = None,
+    chat_template_kwargs: Mapping[str, Any] | None = None,
+) -> str:
+    if chat_template is None and tokenizer.chat_template is None:
+        raise RequestError("This model has no chat template. Pass chat_template=, or use plain prompts.")
+    if not isinstance(conversation, Iterable) or not (messages := [_flatten(m) for m in conversation]):
+        raise RequestError("A conversation should be a list of at least one message.")
+    arguments: dict[str, Any] = {
+        "tools": tools,
+        "chat_template": chat_template and read_template(chat_template),
+        "add_generation_prompt": (
+            not continue_final_message if add_generation_prompt is None else add_generation_prompt
+        ),
+        "continue_final_message": continue_final_message,
+        **(chat_template_kwargs or {}),
+        "tokenize": False,
+    }
+    try:
+        return str(tokenizer.apply_chat_template(messages, **arguments))
+    except Exception as error:
+        # A template is a program, and rejects conversations with errors of any type.
+        raise RequestError(f"The chat template rejected the conversation: {first_line(error)}") from error
+
+
+def _flatten(message: object) -> dict[str, Any]:
+    """A message whose content is a string, as text models' templates expect."""
+    if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
+        raise RequestError(f"A message should be a dict with a 'role' and a 'content', not {message!r:.60}.")
+    if "content" not in message and "tool_calls" not in message:
+        raise RequestError(f"The {message['role']!r} message has no 'content'.")
+    content = message.get("content")
+    parts = content if isinstance(content, list | tuple) else ["" if content is None else content]
+    return {**message, "content": "\n".join(map(_text_of, parts))}
+
+
+def _text_of(part: object) -> str:
+    if isinstance(part, str):
+        return part
+    if isinstance(part, Mapping) and isinstance(text := part.get("text"), str):
+        return text
+    kind = part.get("type") if isinstance(part, Mapping) else type(part).__name__
+    raise RequestError(f"Message content of type {kind!r} is not supported: this engine takes text only.")

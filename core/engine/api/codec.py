@@ -1,0 +1,70 @@
+"""Text to tokens and back."""
+
+import re
+from collections.abc import Callable, Sequence
+from functools import cached_property
+
+from transformers import PreTrainedTokenizerBase
+
+REPLACEMENT = "\N{REPLACEMENT CHARACTER}"
+_BYTE_TOKEN = re.compile(r"<0x[0-9A-Fa-f]{2}>")
+
+
+class Codec:
+    def __init__(self, tokenizer: PreTrainedTokenizerBase) -> None:
+        self.tokenizer = tokenizer
+        self._size = len(tokenizer)
+        added = tokenizer.added_tokens_decoder
+        self._special_ids = {
+            *tokenizer.all_special_ids,
+            *(id_ for id_, token in added.items() if token.special),
+        }
+        self._token_texts: dict[int, str] = {}
+        self._decode: Callable[[list[int]], str]
+        if backend := getattr(tokenizer, "backend_tokenizer", None):
+            self._decode = lambda ids: backend.decode(ids, skip_special_tokens=False)
+        else:
+            self._decode = lambda ids: str(tokenizer.decode(ids, clean_up_tokenization_spaces=False))
+        # Some decoders strip the space that starts a text. Behind a fixed token, every token keeps its own.
+        self._anchor = self.encode(["a"], add_special_tokens=False)[0][-1:]
+        self._anchor_length = len(self._decode(self._anchor))
+
+    @cached_property
+    def longest_token(self) -> int:
+        """In characters, or more."""
+        return max(map(len, self.tokenizer.get_vocab()))
+
+    def encode(self, texts: list[str], *, add_special_tokens: bool) -> list[list[int]]:
+        if not texts:
+            return []
+        batch: list[list[int]] = self.tokenizer(
+            texts, add_special_tokens=add_special_tokens, return_attention_mask=False, verbose=False
+        )["input_ids"]
+        bos_id = self.tokenizer.bos_token_id
+        for text, ids in zip(texts, batch, strict=True):
+            # Text from a chat template already starts with the BOS that the tokenizer adds.
+            if (
+                add_special_tokens
+                and ids[:2] == [bos_id, bos_id]
+                and text.startswith(str(self.tokenizer.bos_token))
+            ):
+                del ids[0]
+        return batch
+
+    def visible(self, token_ids: Sequence[int], skip_special: bool) -> list[int]:
+        """The tokens that make text. A model's vocabulary is often padded past its tokenizer's."""
+        hidden = self._special_ids if skip_special else ()
+        return [token_id for token_id in token_ids if token_id < self._size and token_id not in hidden]
+
+    def decode(self, token_ids: list[int]) -> str:
+        """Visible tokens' text, as it reads after other text."""
+        return self._decode(self._anchor + token_ids)[self._anchor_length :]
+
+    def token_text(self, token_id: int) -> str:
+        if token_id not in self._token_texts:
+            self._token_texts[token_id] = self.decode(self.visible([token_id], skip_special=False))
+        return self._token_texts[token_id]
+
+    def is_byte(self, token_id: int) -> bool:
+        """Runs of such tokens decode as a whole: one bad byte turns all of them into replacement marks."""
+        return _BYTE_TOKEN.fullmatch(str(self.tokenizer.convert_ids_to_tokens(token_id))) is not None

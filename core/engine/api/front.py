@@ -1,0 +1,144 @@
+"""An engine put together: what `LLM`, `AsyncLLM` and the command line share."""
+
+import logging
+import threading
+import weakref
+from collections import deque
+from collections.abc import Callable, Generator, Mapping, Sequence
+from typing import Any
+
+from transformers import PreTrainedTokenizerBase
+
+from engine.api import chat
+from engine.api.admission import Admission
+from engine.api.codec import Codec
+from engine.api.generation_config import find_eos_ids, read_defaults
+from engine.api.interrupts import interrupts_deferred
+from engine.api.loop import Deliveries, Loop
+from engine.api.outputs import RequestOutput
+from engine.api.prompts import TokensPrompt
+from engine.api.recipe import Vocabulary
+from engine.api.request import News, Request
+from engine.errors import EngineError, WorkerError, first_line
+from engine.loading.core_plugin import create_host
+from engine.loading.planner import Blueprint, draw_up
+from engine.loading.tokenizers import load_tokenizer
+from engine.parallel.process_worker import ProcessWorker
+from engine.parallel.worker import LocalWorker, Worker
+from engine.plugin import Plan, Settings
+
+logger = logging.getLogger(__name__)
+CLOSED = "This engine has been closed. Create a new one."
+
+
+class Front:
+    def __init__(
+        self, values: Mapping[str, object], plugins: Sequence[object] | None, default_backend: str
+    ) -> None:
+        plugins = [plugins] if isinstance(plugins, str) else list(plugins or ())
+        host = create_host(plugins)
+        blueprint = draw_up(host, Settings(values, host.options))
+        options, vocab_size = blueprint.settings.core, blueprint.model.vocab_size
+        tokenizer = _load_tokenizer(blueprint)
+        eos_ids = find_eos_ids(blueprint.checkpoint, tokenizer, vocab_size)
+        vocabulary = Vocabulary(vocab_size, eos_ids, None if tokenizer is None else Codec(tokenizer))
+        defaults = read_defaults(blueprint.checkpoint, options.generation_config)
+
+        blueprint.checkpoint.fetch()
+        is_local = (options.distributed_executor_backend or default_backend) == "uni"
+        worker: Worker = LocalWorker(blueprint) if is_local else ProcessWorker(blueprint.settings, plugins)
+        self._close_worker = weakref.finalize(self, worker.close)
+        try:
+            self.plan = worker.wait_ready()
+        except BaseException:
+            self._close_worker()
+            raise
+        _announce(blueprint, self.plan)
+        self.admission = Admission(self.plan, options, vocabulary, defaults)
+        self.loop = Loop(worker, self.plan, options, vocab_size)
+        self._stepping = threading.RLock()
+
+    def render_chat(self, conversation: chat.Conversation, **arguments: Any) -> TokensPrompt:
+        text = chat.render(self.admission.codec.tokenizer, conversation, **arguments)
+        # The template has put in whatever special tokens belong there.
+        return {"prompt": text, "prompt_token_ids": self.admission.tokenize(text, add_special_tokens=False)}
+
+    def run(self, requests: list[Request]) -> Generator[RequestOutput, None, None]:
+        """Step until these requests are done, yielding their outputs. Leaving early aborts them."""
+        inbox: deque[News] = deque()
+        for request in requests:
+            request.sink = inbox.append
+        num_open = len(requests)
+        try:
+            self.loop.submit(requests)
+            while num_open:
+                # Another thread's steps serve these requests too.
+                with self._stepping:
+                    if not inbox:
+                        with interrupts_deferred():
+                            self.step(deliver_directly)
+                while inbox:
+                    if isinstance(news := inbox.popleft(), EngineError):
+                        raise news
+                    num_open -= news.finished
+                    yield news
+        finally:
+            if num_open:
+                self.loop.abort(requests)
+
+    def step(self, deliver: Callable[[Deliveries], None]) -> None:
+        """Run one step. If it fails, every request gets the error, and the next ones start afresh."""
+        with self._stepping:
+            try:
+                if not self._close_worker.alive:
+                    raise EngineError(CLOSED)
+                deliver(self.loop.step())
+            except EngineError as error:
+                deliver(self.loop.fail_all(error))
+            except BaseException as error:
+                failure = WorkerError(f"A step failed with {type(error).__name__}: {first_line(error)}")
+                failure.__cause__ = error
+                deliver(self.loop.fail_all(failure))
+                if not isinstance(error, Exception):
+                    raise
+
+    def close(self) -> None:
+        with self._stepping:
+            self._close_worker()
+
+
+def deliver_directly(deliveries: Deliveries) -> None:
+    for request, news in deliveries:
+        request.sink(news)
+
+
+def _load_tokenizer(blueprint: Blueprint) -> PreTrainedTokenizerBase | None:
+    options = blueprint.settings.core
+    if options.skip_tokenizer_init:
+        return None
+    template = options.chat_template and chat.read_template(options.chat_template)
+    if options.tokenizer:
+        tokenizer = load_tokenizer(
+            options.tokenizer, trust_remote_code=options.trust_remote_code, cache_dir=options.download_dir
+        )
+    else:
+        tokenizer = blueprint.checkpoint.load_tokenizer()
+    if template:
+        tokenizer.chat_template = template
+    return tokenizer
+
+
+def _announce(blueprint: Blueprint, plan: Plan) -> None:
+    logger.info("%s", plan)
+    for name, conflict in blueprint.agreement.fallbacks.items():
+        # Nobody expects CUDA graphs of a CPU.
+        is_expected = (
+            plan.device == "cpu" and conflict.lacking is not None and conflict.lacking.kind == "device"
+        )
+        logger.log(logging.INFO if is_expected else logging.WARNING, "%s is off, because %s.", name, conflict)
+    if blueprint.settings.core.max_model_len is None and plan.max_model_len < plan.model_max_len:
+        logger.warning(
+            "max_model_len is %d, which is what the KV cache holds; the model could take %d.",
+            plan.max_model_len,
+            plan.model_max_len,
+        )

@@ -1,0 +1,99 @@
+"""The engine, for scripts."""
+
+import os
+from collections.abc import Callable, Generator, Mapping, Sequence
+from contextlib import closing
+from typing import Any, Self
+
+from engine.api.admission import ParamsPerPrompt
+from engine.api.base import BaseLLM
+from engine.api.chat import Conversation, as_conversations
+from engine.api.front import Front
+from engine.api.outputs import RequestOutput
+from engine.api.progress import with_progress
+from engine.api.prompts import Prompts, as_batch
+from engine.api.sampling_params import RequestOutputKind
+
+
+class LLM(BaseLLM):
+    """A loaded model. Its options are the flags of `engine generate --help`, with underscores.
+
+    Calls from several threads share steps. After a bad prompt or Ctrl-C it goes on working.
+    """
+
+    def __init__(
+        self, model: str | os.PathLike[str], *, plugins: Sequence[object] | None = None, **options: Any
+    ) -> None:
+        self._front = Front({"model": model, **options}, plugins, default_backend="uni")
+
+    def generate(
+        self,
+        prompts: Prompts,
+        sampling_params: ParamsPerPrompt = None,
+        *,
+        use_tqdm: bool | Callable[..., Any] = True,
+        lora_request: object = None,
+    ) -> list[RequestOutput]:
+        """One output per prompt, in order. A bad prompt raises `RequestError` before anything runs."""
+        batch = as_batch(prompts)
+        requests = self._front.admission.admit(
+            batch, sampling_params, default_kind=None, lora_request=lora_request
+        )
+        with closing(self._front.run(requests)) as outputs:
+            return sorted(
+                with_progress(outputs, len(batch), use_tqdm), key=lambda output: output.prompt_index
+            )
+
+    def chat(
+        self,
+        messages: Conversation | Sequence[Conversation],
+        sampling_params: ParamsPerPrompt = None,
+        *,
+        use_tqdm: bool | Callable[..., Any] = True,
+        lora_request: object = None,
+        chat_template: str | None = None,
+        add_generation_prompt: bool | None = None,
+        continue_final_message: bool = False,
+        tools: Sequence[Any] | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+    ) -> list[RequestOutput]:
+        """`generate`, for one conversation or a list of them."""
+        prompts = [
+            self.render_chat(
+                conversation,
+                chat_template=chat_template,
+                add_generation_prompt=add_generation_prompt,
+                continue_final_message=continue_final_message,
+                tools=tools,
+                chat_template_kwargs=chat_template_kwargs,
+            )
+            for conversation in as_conversations(messages)
+        ]
+        return self.generate(prompts, sampling_params, use_tqdm=use_tqdm, lora_request=lora_request)
+
+    def stream(
+        self, prompts: Prompts, sampling_params: ParamsPerPrompt = None, *, lora_request: object = None
+    ) -> Generator[RequestOutput, None, None]:
+        """Outputs holding only what is new, as it comes. Closing the stream aborts what is unfinished."""
+        requests = self._front.admission.admit(
+            as_batch(prompts),
+            sampling_params,
+            default_kind=RequestOutputKind.DELTA,
+            lora_request=lora_request,
+        )
+        return self._front.run(requests)
+
+    def reset_prefix_cache(self) -> bool:
+        """Forget all cached prefixes. It always succeeds, and returns True as vLLM then does."""
+        self._front.loop.reset_prefix_cache()
+        return True
+
+    def close(self) -> None:
+        """Free the device, and end the worker's process if it has one."""
+        self._front.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()

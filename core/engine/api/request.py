@@ -1,0 +1,139 @@
+"""All the state of a request, and of each completion that it asks for."""
+
+from collections.abc import Callable
+from hashlib import blake2b
+from typing import TypeAlias
+
+from engine.api.logit_edits import TokenHistory
+from engine.api.outputs import CompletionOutput, FinishReason, PositionLogprobs, RequestOutput
+from engine.api.prompts import ParsedPrompt
+from engine.api.recipe import Recipe
+from engine.api.sampling_params import RequestOutputKind
+from engine.api.text_stream import TextStream
+from engine.errors import EngineError
+from engine.runtime.messages import FAILED_TOKEN
+from engine.scheduling.sequence import Sequence
+
+News: TypeAlias = RequestOutput | EngineError
+NO_TOKEN_REASON = (
+    "No token could be drawn: the logits were not finite, or every token was ruled out. "
+    "If the model overflows float16, use dtype='bfloat16' or 'float32'."
+)
+
+
+class Request:
+    sink: Callable[[News], None]
+    """Where its outputs go. Whoever submits the request sets it."""
+
+    def __init__(
+        self,
+        request_id: str,
+        prompt_index: int,
+        prompt: ParsedPrompt,
+        recipe: Recipe,
+        seed: int,
+        max_model_len: int,
+    ) -> None:
+        assert prompt.token_ids is not None
+        self.request_id, self.prompt_index, self.recipe = request_id, prompt_index, recipe
+        self.prompt_text, self.prompt_token_ids = prompt.text, prompt.token_ids
+        self.prompt_logprobs: list[PositionLogprobs | None] | None = None
+        if recipe.num_prompt_logprobs is not None:
+            self.prompt_logprobs = [None]
+        max_len = min(len(prompt.token_ids) + (recipe.params.max_tokens or max_model_len), max_model_len)
+        self.choices = [Choice(self, index, max_len, prompt.salt, seed) for index in range(recipe.params.n)]
+        self.num_unfinished = len(self.choices)
+
+    def take_output(self) -> RequestOutput:
+        is_delta = self.recipe.kind == RequestOutputKind.DELTA
+        prompt_logprobs = None
+        if self.prompt_logprobs and len(self.prompt_logprobs) == len(self.prompt_token_ids):
+            prompt_logprobs = self.prompt_logprobs
+            if is_delta:
+                self.prompt_logprobs = None
+        return RequestOutput(
+            self.request_id,
+            self.prompt_text,
+            self.prompt_token_ids,
+            prompt_logprobs,
+            [choice.take_output(is_delta) for choice in self.choices if choice.has_news or not is_delta],
+            finished=not self.num_unfinished,
+            num_cached_tokens=self.choices[0].num_cached_tokens or 0,
+            prompt_index=self.prompt_index,
+        )
+
+
+class Choice(Sequence):
+    def __init__(self, request: Request, index: int, max_len: int, salt: bytes, seed: int) -> None:
+        recipe, params = request.recipe, request.recipe.params
+        self.scores_prompt = index == 0 and recipe.num_prompt_logprobs is not None
+        super().__init__(list(request.prompt_token_ids), max_len, salt, reuses_prefix=not self.scores_prompt)
+        self.request, self.index, self.recipe = request, index, recipe
+        self.num_prompt_tokens = len(self.token_ids)
+        self.knobs = recipe.knobs + blake2b(f"{seed} {index}".encode(), digest_size=8).digest()
+        self.history = TokenHistory(recipe, self.num_prompt_tokens) if recipe.edits_logits else None
+        self.logprobs: list[PositionLogprobs] | None = None if recipe.num_logprobs is None else []
+        self.cumulative_logprob = None if recipe.num_logprobs is None else 0.0
+        self.finish_reason: FinishReason | None = None
+        self.stop_reason: int | str | None = None
+        self.has_news = False
+        self._text = recipe.codec and TextStream(
+            recipe.codec, params.skip_special_tokens, params.stop, params.include_stop_str_in_output
+        )
+        self._num_decoded = self._num_reported = self.num_prompt_tokens
+        self._num_characters_reported = 0
+
+    def take_token(self) -> None:
+        """React to the token that the scheduler has just appended."""
+        recipe, token_id = self.recipe, self.token_ids[-1]
+        self.has_news = True
+        if token_id == FAILED_TOKEN:
+            self.token_ids.pop()
+            self.end("error", NO_TOKEN_REASON)
+        elif token_id in recipe.stop_ids:
+            self._decode(len(self.token_ids) - (not recipe.params.include_stop_str_in_output))
+            self._num_decoded = len(self.token_ids)
+            self.end("stop", None if token_id in recipe.eos_ids else token_id)
+        elif recipe.follows_text and (stop := self._find_stop()) is not None:
+            self.end("stop", stop)
+        elif len(self.token_ids) >= self.max_len:
+            self.end("length")
+
+    def add_logprobs(self, logprobs: PositionLogprobs, token_id: int) -> None:
+        assert self.logprobs is not None and self.cumulative_logprob is not None
+        self.logprobs.append(logprobs)
+        self.cumulative_logprob += logprobs[token_id].logprob
+
+    def end(self, reason: FinishReason, stop_reason: int | str | None = None) -> None:
+        self._decode(len(self.token_ids))
+        self.finish_reason, self.stop_reason, self.has_news = reason, stop_reason, True
+        self.request.num_unfinished -= 1
+
+    def take_output(self, is_delta: bool) -> CompletionOutput:
+        first_token, text = self._num_reported, ""
+        if self._text:
+            end = len(self._text.text) if self.finish_reason else self._text.num_showable()
+            text = self._text.text[self._num_characters_reported : end]
+        if is_delta:
+            self._num_reported = len(self.token_ids)
+            self._num_characters_reported += len(text)
+        self.has_news = False
+        return CompletionOutput(
+            self.index,
+            text,
+            self.token_ids[first_token:],
+            self.cumulative_logprob,
+            None if self.logprobs is None else self.logprobs[first_token - self.num_prompt_tokens :],
+            self.finish_reason,
+            self.stop_reason,
+        )
+
+    def _decode(self, end: int) -> None:
+        if self._text and end > self._num_decoded:
+            self._text.extend(self.token_ids[self._num_decoded : end])
+            self._num_decoded = end
+
+    def _find_stop(self) -> str | None:
+        self._decode(len(self.token_ids))
+        may_stop = len(self.token_ids) - self.num_prompt_tokens > self.recipe.params.min_tokens
+        return self._text.cut_at_stop() if self._text and may_stop else None

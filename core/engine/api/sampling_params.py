@@ -1,0 +1,132 @@
+"""How to generate. Names, defaults and meanings are vLLM's."""
+
+from enum import Enum
+from typing import TYPE_CHECKING, Annotated, Any, Self
+
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    NonNegativeInt,
+    ValidationError,
+    field_validator,
+    model_validator,
+)
+
+from engine.errors import RequestError, suggest
+from engine.plugin.options import FromJson, explain
+
+GREEDY_BELOW = 1e-5
+_REFUSED = {
+    "logits_processors": (
+        "is not supported: use logprob_token_ids to score given tokens, "
+        "or allowed_token_ids to limit the choice"
+    ),
+    "structured_outputs": "is not supported: allowed_token_ids can limit the choice of tokens",
+}
+
+
+class RequestOutputKind(Enum):
+    CUMULATIVE = 0
+    """Each output holds everything so far."""
+    DELTA = 1
+    """Each output holds what is new."""
+    FINAL_ONLY = 2
+    """There is one output, at the end."""
+
+
+def _as_list(value: object) -> object:
+    return [] if value is None else [value] if isinstance(value, str | int) else value
+
+
+_Phrases = Annotated[list[Annotated[str, Field(min_length=1)]], BeforeValidator(_as_list)]
+_TokenIds = Annotated[list[NonNegativeInt], BeforeValidator(_as_list)]
+
+
+class SamplingParams(BaseModel):
+    """A bad value raises `RequestError`: here, or if it was assigned later, when the request is made."""
+
+    model_config = ConfigDict(allow_inf_nan=False, use_attribute_docstrings=True)
+
+    n: int = Field(default=1, ge=1, le=16384)
+    """Completions per prompt."""
+    temperature: float = Field(default=1.0, ge=0)
+    """0 is greedy."""
+    top_p: float = Field(default=1.0, gt=0, le=1)
+    """Draw from the fewest tokens that hold this much probability."""
+    top_k: int = Field(default=0, ge=-1)
+    """Draw from this many tokens. 0 and -1 mean all."""
+    min_p: float = Field(default=0.0, ge=0, le=1)
+    """Drop tokens less likely than this share of the best one."""
+    presence_penalty: float = Field(default=0.0, ge=-2, le=2)
+    """Subtracted from the logit of each token already generated."""
+    frequency_penalty: float = Field(default=0.0, ge=-2, le=2)
+    """Subtracted from a token's logit for each time it was generated."""
+    repetition_penalty: float = Field(default=1.0, gt=0)
+    """Scales down the logits of tokens in the prompt or the output."""
+    seed: int | None = Field(default=None, ge=-(2**63), lt=2**64)
+    """Makes this request repeatable, whatever runs beside it."""
+    stop: _Phrases = Field(default_factory=list)
+    """Strings that end the output."""
+    stop_token_ids: _TokenIds = Field(default_factory=list)
+    """Tokens that end the output."""
+    ignore_eos: bool = False
+    """Go on past the model's end-of-sequence tokens."""
+    max_tokens: int | None = Field(default=16, ge=1)
+    """The most tokens to generate. The context's end always ends the output."""
+    min_tokens: NonNegativeInt = 0
+    """Nothing stops the output before this many tokens."""
+    logprobs: int | None = Field(default=None, ge=-1)
+    """Report each token's logprob, with this many best alternatives. -1 means all."""
+    prompt_logprobs: int | None = Field(default=None, ge=-1)
+    """The same, for the prompt's tokens."""
+    logprob_token_ids: Annotated[list[NonNegativeInt], Field(max_length=256)] | None = None
+    """Also report these tokens' logprobs at each generated position."""
+    detokenize: bool = True
+    """Make text, as well as token ids."""
+    skip_special_tokens: bool = True
+    """Leave special tokens out of the text."""
+    include_stop_str_in_output: bool = False
+    """Keep the stop string or token in the text."""
+    logit_bias: Annotated[dict[NonNegativeInt, float], FromJson] | None = None
+    """Added to the logits of these token ids."""
+    allowed_token_ids: Annotated[list[NonNegativeInt], Field(min_length=1)] | None = None
+    """Draw only these tokens."""
+    bad_words: _Phrases = Field(default_factory=list)
+    """Words whose tokens are never completed."""
+    output_kind: RequestOutputKind | None = None
+    """What a stream yields. Unset, `LLM.stream` yields deltas and `AsyncLLM` cumulative outputs."""
+
+    if not TYPE_CHECKING:
+
+        def __init__(self, **values: Any) -> None:
+            for name, value in values.items():
+                if name in _REFUSED and value:
+                    raise RequestError(f"{name} {_REFUSED[name]}.")
+                if name not in _REFUSED and name not in SamplingParams.model_fields:
+                    hint = suggest(name, SamplingParams.model_fields)
+                    raise RequestError(f"Unknown sampling parameter {name!r}.{hint}")
+            try:
+                super().__init__(**values)
+            except ValidationError as error:
+                raise RequestError(explain(error)) from None
+
+    def clone(self) -> Self:
+        """A copy that shares nothing with this one, checked anew."""
+        return type(self)(**vars(self))
+
+    @field_validator("seed")
+    @classmethod
+    def _minus_one_is_no_seed(cls, seed: int | None) -> int | None:
+        return None if seed == -1 else seed
+
+    @model_validator(mode="after")
+    def _check_together(self) -> Self:
+        if self.max_tokens is not None and self.min_tokens > self.max_tokens:
+            raise ValueError(f"min_tokens={self.min_tokens} is above max_tokens={self.max_tokens}")
+        if self.n > 1 and self.temperature < GREEDY_BELOW:
+            raise ValueError(f"n={self.n} would give equal completions; use n=1 or a temperature above 0")
+        if self.stop and not self.detokenize:
+            raise ValueError("stop strings need text; set detokenize=True or use stop_token_ids")
+        return self

@@ -1,0 +1,1 @@
+"""Measures an engine through `LLM.generate`, against the limits of the machine."""

@@ -1,0 +1,65 @@
+"""Runs a workload on an engine with random weights."""
+
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict
+from functools import partial
+from typing import Any
+
+import torch
+
+import engine
+from engine.api.llm import LLM
+from engine.api.sampling_params import SamplingParams
+from engine.bench.limits import Roofline, measure_limits
+from engine.bench.shapes import model_for
+from engine.bench.workload import Result, Workload, run_workload
+from engine.errors import EngineError
+from engine.loading.core_plugin import create_host
+from engine.loading.planner import draw_up
+from engine.plugin import Settings
+
+
+def benchmark(
+    options: Mapping[str, Any], plugins: Sequence[str], workload: Workload
+) -> tuple[list[Result], dict[str, Any]]:
+    """The results, and a report that holds them with the conditions that they were measured under."""
+    name = options["model"]
+    with model_for(name) as model:
+        options = {"load_format": "dummy", "skip_tokenizer_init": True, **options, "model": model}
+        host = create_host(plugins)
+        blueprint = draw_up(host, Settings(options, host.options))
+        start = time.perf_counter()
+        with LLM(**options, plugins=plugins) as llm:
+            load_seconds = time.perf_counter() - start
+            results = list(run_workload(partial(generate_exactly, llm), blueprint.model.vocab_size, workload))
+
+    # After the engine has closed, when there is room.
+    limits = measure_limits(blueprint.target)
+    roofline = Roofline(blueprint, limits)
+    for result in results:
+        result.share_of_limit = result.tokens_per_second / roofline.tokens_per_second(result, workload)
+    device = blueprint.target.device
+    hardware = (
+        torch.cuda.get_device_name(device) if device.type == "cuda" else f"{torch.get_num_threads()} threads"
+    )
+    return results, {
+        "model": name,
+        "hardware": hardware,
+        "versions": {"engine": engine.__version__, "torch": torch.__version__},
+        "plan": llm.plan.as_dict() | {"model": name},
+        "load_seconds": load_seconds,
+        "limits": asdict(limits),
+        "workload": asdict(workload),
+        "results": [asdict(result) for result in results],
+    }
+
+
+def generate_exactly(llm: LLM, prompts: list[list[int]], num_tokens: int) -> None:
+    params = SamplingParams(temperature=1, max_tokens=num_tokens, ignore_eos=True)
+    for output in llm.generate(prompts, params, use_tqdm=False):
+        if len((completion := output.outputs[0]).token_ids) != num_tokens:
+            why = completion.stop_reason or "Raise max_model_len, or shorten the workload."
+            raise EngineError(
+                f"A sequence ended after {len(completion.token_ids)} of {num_tokens} tokens. {why}"
+            )

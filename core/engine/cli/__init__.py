@@ -1,0 +1,1 @@
+"""The `engine` command. A command imports torch only once it runs, so that help is immediate."""

@@ -1,0 +1,121 @@
+"""Makes flags of declared options and of sampling parameters. Their declarations check the values."""
+
+from __future__ import annotations
+
+import argparse
+import typing
+from collections.abc import Collection, Iterator
+from typing import TYPE_CHECKING, Any
+
+from engine.api.sampling_params import SamplingParams
+from engine.errors import OptionError
+from engine.plugin import CoreOptions
+from engine.plugin.core_options import IGNORED_OPTIONS, IGNORED_SWITCHES
+
+if TYPE_CHECKING:
+    from pydantic import BaseModel
+    from pydantic.fields import FieldInfo
+
+    from engine.plugin.host import PluginHost
+
+_OPTION, _SAMPLING = "option:", "sampling:"
+
+
+def add_engine_flags(
+    parser: argparse.ArgumentParser, host: PluginHost, model_help: str | None = None
+) -> None:
+    parser.add_argument("model", nargs="?", help=model_help or CoreOptions.model_fields["model"].description)
+    _add_fields(parser.add_argument_group("engine options"), CoreOptions, _OPTION)
+    for plugin in host.plugins:
+        if plugin.info.options:
+            _add_fields(parser.add_argument_group(f"options of {plugin.name}"), plugin.info.options, _OPTION)
+    for name in IGNORED_OPTIONS:
+        action: Any = argparse.BooleanOptionalAction if name in IGNORED_SWITCHES else "store"
+        parser.add_argument(
+            _flag(name), dest=_OPTION + name, action=action, default=argparse.SUPPRESS, help=argparse.SUPPRESS
+        )
+
+
+def add_sampling_flags(parser: argparse.ArgumentParser, leave_out: Collection[str] = ()) -> None:
+    group = parser.add_argument_group(
+        "sampling", "The defaults are those of the model's generation_config.json."
+    )
+    # The engine's --seed seeds every request.
+    _add_fields(group, SamplingParams, _SAMPLING, {"seed", "output_kind", *leave_out}, shows_defaults=False)
+
+
+def engine_options(arguments: argparse.Namespace) -> dict[str, Any]:
+    options = _given(arguments, _OPTION)
+    if (arguments.model is None) == ("model" not in options):
+        raise OptionError("Name the model once: as the first argument, or with --model.")
+    return {"model": arguments.model} | options
+
+
+def sampling_values(arguments: argparse.Namespace) -> dict[str, Any]:
+    """The parameters given. They are checked here as well, so that a slip shows before the model loads."""
+    values = _given(arguments, _SAMPLING)
+    if str(values.get("max_tokens")).lower() == "none" and "max_tokens" in values:
+        values["max_tokens"] = None
+    with_defaults(SamplingParams(), values, max_tokens=None)
+    return values
+
+
+def with_defaults(defaults: SamplingParams, values: dict[str, Any], max_tokens: int | None) -> SamplingParams:
+    """Given values, over the model's defaults, over a length that suits the command."""
+    return SamplingParams(**{"max_tokens": max_tokens, **defaults.model_dump(exclude_unset=True), **values})
+
+
+def _given(arguments: argparse.Namespace, prefix: str) -> dict[str, Any]:
+    return {
+        name.removeprefix(prefix): value for name, value in vars(arguments).items() if name.startswith(prefix)
+    }
+
+
+def _flag(name: str) -> str:
+    return f"--{name.replace('_', '-')}"
+
+
+def _add_fields(
+    group: argparse._ArgumentGroup,
+    declaration: type[BaseModel],
+    prefix: str,
+    leave_out: Collection[str] = (),
+    shows_defaults: bool = True,
+) -> None:
+    for name, field in declaration.model_fields.items():
+        if name in leave_out:
+            continue
+        short = field.json_schema_extra.get("flag") if isinstance(field.json_schema_extra, dict) else None
+        text = field.description or ""
+        if (
+            shows_defaults
+            and not field.is_required()
+            and field.default is not None
+            and not field.default_factory
+        ):
+            text += f" Default: {field.default}."
+        group.add_argument(
+            *([str(short)] if short else []),
+            _flag(name),
+            dest=prefix + name,
+            default=argparse.SUPPRESS,
+            help=text.replace("%", "%%"),
+            **_shape(field),
+        )
+
+
+def _shape(field: FieldInfo) -> dict[str, Any]:
+    parts = list(_parts(field.annotation))
+    if bool in parts:
+        return {"action": argparse.BooleanOptionalAction}
+    metavar = "JSON" if dict in parts else "N" if int in parts else "X" if float in parts else "TEXT"
+    if choices := [part for part in parts if isinstance(part, str)]:
+        metavar = f"{{{','.join(choices)}}}"
+    return {"metavar": metavar} | ({"action": "extend", "nargs": "+"} if list in parts else {})
+
+
+def _parts(annotation: object) -> Iterator[object]:
+    """Every type and literal that an annotation is built from."""
+    yield typing.get_origin(annotation) or annotation
+    for argument in typing.get_args(annotation):
+        yield from _parts(argument)

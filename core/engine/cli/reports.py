@@ -1,0 +1,98 @@
+"""`engine plan`, `engine plugins` and `engine matrix`, each as text or as JSON."""
+
+import argparse
+import json
+from collections.abc import Sequence
+
+from engine.cli import flags
+from engine.plugin import Component, Settings
+from engine.plugin.host import PluginHost
+from engine.plugin.matrix import Cell, build_matrix
+
+_KIND_ORDER = ("format", "feature", "model", "device", "dtype")
+
+
+def configure_plan(parser: argparse.ArgumentParser, host: PluginHost) -> None:
+    _add_json_flag(parser)
+    flags.add_engine_flags(parser, host)
+    parser.set_defaults(run=_show_plan)
+
+
+def configure_plugins(parser: argparse.ArgumentParser, host: PluginHost) -> None:
+    _add_json_flag(parser)
+    parser.set_defaults(run=_show_plugins)
+
+
+def configure_matrix(parser: argparse.ArgumentParser, host: PluginHost) -> None:
+    _add_json_flag(parser)
+    parser.set_defaults(run=_show_matrix)
+
+
+def _add_json_flag(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--json", action="store_true", help="Write JSON.")
+
+
+def _show_plan(arguments: argparse.Namespace) -> int:
+    settings = Settings(flags.engine_options(arguments), arguments.host.options)
+
+    from engine.loading.planner import draw_up
+
+    plan = draw_up(arguments.host, settings).plan
+    print(json.dumps(plan.as_dict(), indent=2) if arguments.json else plan)
+    return 0
+
+
+def _show_plugins(arguments: argparse.Namespace) -> int:
+    host: PluginHost = arguments.host
+    entries = [
+        {
+            "name": plugin.name,
+            "status": "unavailable" if plugin.missing_modules else "ready",
+            "detail": plugin.how_to_install if plugin.missing_modules else plugin.info.summary,
+            "provides": [str(component) for component in plugin.info.provides],
+            "options": list(plugin.info.options.model_fields) if plugin.info.options else [],
+            "hooks": list(plugin.hooks),
+        }
+        for plugin in host.plugins
+    ]
+    entries += [{"name": name, "status": "broken", "detail": cause} for name, cause in host.broken.items()]
+    rows = [[str(entry[column]) for column in ("name", "status", "detail")] for entry in entries]
+    print(
+        json.dumps(entries, indent=2) if arguments.json else _table([["Plugin", "Status", "Detail"], *rows])
+    )
+    return 0
+
+
+def _show_matrix(arguments: argparse.Namespace) -> int:
+    host: PluginHost = arguments.host
+    components = sorted(
+        [*host.components, *host.architectures()], key=lambda part: _KIND_ORDER.index(part.kind)
+    )
+    cells = build_matrix(components)
+    if arguments.json:
+        print(json.dumps([_cell_as_json(cell) for cell in cells], indent=2))
+    else:
+        print(_matrix_as_text(components, cells))
+    return 0
+
+
+def _cell_as_json(cell: Cell) -> dict[str, object]:
+    pair = [{"kind": part.kind, "name": part.name} for part in (cell.first, cell.second)]
+    return {"pair": pair, "verdict": cell.verdict, "reason": cell.reason}
+
+
+def _matrix_as_text(components: Sequence[Component], cells: Sequence[Cell]) -> str:
+    """Formats and features make the columns. Every reason is listed, also of pairs outside the table."""
+    columns = [part for part in components if part.kind in _KIND_ORDER[:2]]
+    verdicts = {frozenset((cell.first, cell.second)): cell.verdict for cell in cells}
+    rows = [
+        [f"{row.kind} {row.name}", *(verdicts.get(frozenset((row, column)), "-") for column in columns)]
+        for row in components
+    ]
+    reasons = [f"{cell.verdict}: {cell.reason}" for cell in cells if cell.reason]
+    return "\n".join([_table([["", *(column.name for column in columns)], *rows]), "", *reasons])
+
+
+def _table(rows: Sequence[Sequence[str]]) -> str:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)

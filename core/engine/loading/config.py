@@ -1,0 +1,37 @@
+"""A model's config.json, as transformers understands it. No code from the checkpoint runs."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from transformers import CONFIG_MAPPING, PreTrainedConfig
+
+from engine.errors import CheckpointError
+from engine.loading.files import CONFIG, Files
+
+
+def read_config(files: Files, overrides: Mapping[str, Any]) -> PreTrainedConfig:
+    entries = files.read_json(CONFIG)
+    if entries is None or not isinstance(overrides.get("model_type", entries.get("model_type")), str):
+        raise CheckpointError(
+            f"{files.name} has no {CONFIG} with a model_type. Give the folder of a Hugging Face model."
+        )
+    entries = _override(entries, overrides)
+    # A type that transformers lacks may still be known to a plugin; the registry refuses the rest.
+    known = entries["model_type"] in CONFIG_MAPPING
+    try:
+        return (CONFIG_MAPPING[entries["model_type"]] if known else PreTrainedConfig).from_dict(entries)
+    except Exception as error:
+        cause = " ".join(str(error).split())
+        raise CheckpointError(f"The {CONFIG} of {files.name} is not valid: {cause}") from error
+
+
+def _override(entries: dict[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
+    """Apply overrides so that either spelling of a setting replaces both."""
+    if "torch_dtype" in overrides:
+        entries.pop("dtype", None)
+    if isinstance(rope := entries.get("rope_parameters"), dict) and "rope_theta" in rope:
+        entries["rope_theta"] = rope.pop("rope_theta")
+    if overrides.keys() & {"rope_scaling", "rope_parameters"}:
+        entries.pop("rope_scaling", None)
+        entries.pop("rope_parameters", None)
+    return entries | dict(overrides)

@@ -1,0 +1,53 @@
+"""The core's own plugin: safetensors, dense weights and the built-in models use the hooks like any other.
+
+Hooks import what they need when called, so that listing plugins and flags does not load torch.
+"""
+
+import sys
+from collections.abc import Generator, Iterable
+
+from engine.loading.capabilities import CORE_COMPONENTS
+from engine.models.registry import ARCHITECTURES
+from engine.plugin import (
+    API_VERSION,
+    Architecture,
+    Checkpoint,
+    Module,
+    PluginInfo,
+    Settings,
+    WeightSpec,
+    hookimpl,
+)
+from engine.plugin.host import PluginHost
+
+
+def create_host(plugins: Iterable[object] = ()) -> PluginHost:
+    return PluginHost(sys.modules[__name__], plugins)
+
+
+@hookimpl
+def engine_plugin_info() -> PluginInfo:
+    summary = "Safetensors checkpoints, dense weights and the built-in models"
+    return PluginInfo(api_version=API_VERSION, summary=summary, provides=CORE_COMPONENTS)
+
+
+@hookimpl
+def engine_architectures() -> Iterable[Architecture]:
+    return ARCHITECTURES
+
+
+@hookimpl(trylast=True)
+def engine_open_checkpoint(settings: Settings) -> Checkpoint:
+    from engine.loading.checkpoints import open_checkpoint
+
+    return open_checkpoint(settings.core)
+
+
+@hookimpl(wrapper=True)
+def engine_load_weight(
+    module: Module, checkpoint: Checkpoint
+) -> Generator[None, list[WeightSpec], list[WeightSpec]]:
+    from engine.loading.dense import DenseSpec
+
+    claims = yield
+    return claims or [DenseSpec(module, checkpoint)]

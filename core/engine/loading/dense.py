@@ -1,0 +1,50 @@
+"""Unquantized weights, as one more format."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from engine.loading.capabilities import DENSE
+from engine.plugin import Checkpoint, Module, Shard, Target, Weight, WeightSpec
+
+
+@dataclass(frozen=True, eq=False)
+class DenseWeight(Weight):
+    def dequantize(self) -> Tensor:
+        return self.tensors["weight"].to(self.target.compute_dtype)
+
+    def apply(self, x: Tensor) -> Tensor:
+        return self.target.kernels.linear(x, self.tensors["weight"], self.target.exact)
+
+    def lookup(self, token_ids: Tensor) -> Tensor:
+        return self.tensors["weight"].index_select(0, token_ids).to(self.target.compute_dtype)
+
+    def join(self, others: Sequence[Weight]) -> Weight | None:
+        parts = [weight.tensors["weight"] for weight in (self, *others) if isinstance(weight, DenseWeight)]
+        if len(parts) <= len(others) or len({part.dtype for part in parts}) > 1:
+            return None
+        return self.with_tensors({"weight": self.target.kernels.store_weight(torch.cat(parts))})
+
+
+class DenseSpec(WeightSpec):
+    format = DENSE
+
+    def __init__(self, module: Module, checkpoint: Checkpoint) -> None:
+        self._checkpoint = checkpoint
+        self._stored = checkpoint.expect(f"{module.name}.weight", (module.rows, module.columns))
+
+    def nbytes(self, shard: Shard, target: Target) -> int:
+        return len(shard.rows) * len(shard.columns) * self._dtype(target).itemsize
+
+    def load(self, shard: Shard, target: Target) -> Weight:
+        matrix = self._checkpoint.read(self._stored.name, target.device)
+        matrix = matrix[shard.rows.start : shard.rows.stop, shard.columns.start : shard.columns.stop]
+        matrix = matrix.to(self._dtype(target), copy=matrix.shape != self._stored.shape)
+        return DenseWeight({"weight": target.kernels.store_weight(matrix)}, target)
+
+    def _dtype(self, target: Target) -> torch.dtype:
+        # CPU kernels widen weights as they read them, so float32 loses nothing by keeping 16 bits.
+        keeps_stored = target.device.type == "cpu" and target.exact and self._stored.dtype.itemsize == 2
+        return self._stored.dtype if keeps_stored else target.dtype

@@ -1,0 +1,88 @@
+"""Chooses the device, the dtype and the kernels, and tells how much memory there is."""
+
+import os
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import psutil
+import torch
+from transformers import PreTrainedConfig
+
+from engine.errors import OptionError
+from engine.loading import capabilities
+from engine.plugin import Component, CoreOptions, Target, traits
+from engine.plugin.discovery import is_importable
+
+_FIRST_TRITON_CAPABILITY = (8, 0)
+
+
+@dataclass(frozen=True)
+class Hardware:
+    target: Target
+    components: tuple[Component, Component]
+    """The device and the dtype."""
+    memory_bytes: int
+    """All of a GPU's memory, or what is available of the host's."""
+
+
+def choose_hardware(options: CoreOptions, config: PreTrainedConfig) -> Hardware:
+    device = _choose_device(options.device)
+    if device.type == "cpu":
+        component, memory_bytes = capabilities.CPU, available_host_bytes()
+    else:
+        properties = torch.cuda.get_device_properties(device)
+        is_old = (properties.major, properties.minor) < _FIRST_TRITON_CAPABILITY
+        component, memory_bytes = (
+            capabilities.OLD_CUDA if is_old else capabilities.CUDA,
+            properties.total_memory,
+        )
+
+    kernels = _choose_kernels(options.kernels, component)
+    if kernels == "torch":
+        component = replace(component, traits=component.traits - {traits.GRAPH_SAFE})
+    dtype_name = options.dtype if options.dtype != "auto" else _natural_dtype(config, component)
+    dtype = getattr(torch, dtype_name)
+    target = Target(device, dtype, torch.float32 if device.type == "cpu" else dtype, kernels)
+    return Hardware(target, (component, capabilities.DTYPES[dtype_name]), memory_bytes)
+
+
+def available_host_bytes() -> int:
+    available = psutil.virtual_memory().available
+    # psutil reports the whole machine, also inside a container with a limit of its own.
+    with suppress(OSError, ValueError):
+        limit = int(Path("/sys/fs/cgroup/memory.max").read_text())
+        return min(available, limit - psutil.Process().memory_info().rss)
+    return available
+
+
+def _choose_device(name: str) -> torch.device:
+    num_gpus = 0 if name == "cpu" or not torch.cuda.is_available() else torch.cuda.device_count()
+    if name == "cpu" or (name == "auto" and not num_gpus):
+        return torch.device("cpu")
+    index = name.partition(":")[2]
+    if int(index or 0) >= num_gpus:
+        raise OptionError(
+            f"There is no device {name}: torch {torch.__version__} sees {num_gpus} GPUs. "
+            "Check the driver and CUDA_VISIBLE_DEVICES, or pass device='cpu'."
+        )
+    return torch.device("cuda", int(index) if index else torch.cuda.current_device())
+
+
+def _choose_kernels(name: str, device: Component) -> str:
+    has_triton = is_importable("triton")
+    if device is capabilities.CPU:
+        interpreted = has_triton and os.environ.get("TRITON_INTERPRET") == "1"
+        usable = ["numba", "torch", *(["triton"] if interpreted else [])]
+    else:
+        usable = ["triton", "torch"] if has_triton and device is capabilities.CUDA else ["torch"]
+    if name not in ("auto", *usable):
+        raise OptionError(f"The {name} kernels cannot run on this {device}. Use {' or '.join(usable)}.")
+    return usable[0] if name == "auto" else name
+
+
+def _natural_dtype(config: PreTrainedConfig, device: Component) -> str:
+    stated = str(config.dtype).removeprefix("torch.")
+    if device.name == capabilities.CPU.name:
+        return stated if stated in capabilities.DTYPES else "float32"
+    return "bfloat16" if stated != "float16" and traits.BFLOAT16 in device.traits else "float16"

@@ -1,0 +1,150 @@
+"""A model's files, in a folder or on the Hugging Face hub."""
+
+import json
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import huggingface_hub as hub
+from huggingface_hub import errors as hub_errors
+from safetensors import SafetensorError, safe_open
+
+from engine.errors import CheckpointError, first_line
+
+Header = dict[str, tuple[tuple[int, ...], str]]
+"""The shape and the dtype's code of each tensor in a safetensors file."""
+CONFIG = "config.json"
+_LFS_POINTER = b"version https://git-lfs"
+
+
+class Files(ABC):
+    def __init__(self, name: str) -> None:
+        self.name = name
+
+    @abstractmethod
+    def find(self, filename: str) -> Path | None:
+        """A file on this machine, downloaded if need be, or None if the model has no such file."""
+
+    def require(self, filename: str) -> Path:
+        if (path := self.find(filename)) is None:
+            raise CheckpointError(f"{self.name} has no {filename}. Download or export the model again.")
+        return path
+
+    def read_header(self, filename: str) -> Header | None:
+        path = self.find(filename)
+        return None if path is None else read_local_header(path)
+
+    def read_json(self, filename: str) -> dict[str, Any] | None:
+        if (path := self.find(filename)) is None:
+            return None
+        try:
+            # Given bytes, json recognizes byte order marks and UTF-16.
+            content = json.loads(path.read_bytes())
+        except (OSError, ValueError, RecursionError) as error:
+            raise CheckpointError(f"{path} is not readable JSON: {error}. Mend or replace it.") from error
+        if not isinstance(content, dict):
+            raise CheckpointError(f"{path} should hold a JSON object. Mend or replace it.")
+        return content
+
+
+class Folder(Files):
+    def __init__(self, path: Path) -> None:
+        super().__init__(str(path))
+        self.path = path
+
+    def find(self, filename: str) -> Path | None:
+        return self.path / filename if (self.path / filename).is_file() else None
+
+
+class HubRepository(Files):
+    def __init__(self, name: str, revision: str | None, cache_dir: str | None) -> None:
+        super().__init__(name)
+        self.revision, self.cache_dir = revision, cache_dir
+        if (config := self.find(CONFIG)) is None:
+            raise self._not_found()
+        # Pinned to one commit, all files belong together, and cached ones need no further request.
+        self.revision = config.parent.name
+
+    def find(self, filename: str) -> Path | None:
+        if self._cached(filename) is hub._CACHED_NO_EXIST:
+            return None
+        with self._explained():
+            try:
+                path = hub.hf_hub_download(
+                    self.name, filename, revision=self.revision, cache_dir=self.cache_dir
+                )
+            except hub_errors.EntryNotFoundError:
+                return None
+        return Path(path)
+
+    def read_header(self, filename: str) -> Header | None:
+        if self._cached(filename) is not None or hub.is_offline_mode():
+            return super().read_header(filename)
+        with self._explained():
+            try:
+                remote = hub.parse_safetensors_file_metadata(self.name, filename, revision=self.revision)
+            except hub_errors.HfHubHTTPError as error:
+                if error.response.status_code == 404:
+                    return None
+                raise
+        return {name: (tuple(info.shape), info.dtype) for name, info in remote.tensors.items()}
+
+    def _cached(self, filename: str) -> object:
+        with self._explained():
+            return hub.try_to_load_from_cache(self.name, filename, self.cache_dir, self.revision)
+
+    def _not_found(self) -> CheckpointError:
+        at = f" at revision {self.revision!r}" if self.revision else ""
+        return CheckpointError(
+            f"Model {self.name!r} is not a folder, and no {CONFIG} was found for it{at} on the Hugging Face "
+            "hub. Check the name and the connection; for a private model, run `hf auth login`."
+        )
+
+    @contextmanager
+    def _explained(self) -> Iterator[None]:
+        try:
+            yield
+        except hub_errors.GatedRepoError as error:
+            raise CheckpointError(
+                f"{self.name} is gated. Ask for access on its hub page, then run `hf auth login`."
+            ) from error
+        except (
+            hub_errors.RepositoryNotFoundError,
+            hub_errors.RevisionNotFoundError,
+            hub_errors.HFValidationError,
+        ) as error:
+            raise self._not_found() from error
+        except Exception as error:
+            # The HTTP library's errors share no base, and it differs between the hub client's versions.
+            raise CheckpointError(
+                f"Downloading {self.name} failed: {first_line(error)}. Check the connection and the disk."
+            ) from error
+
+
+def locate(reference: str, revision: str | None, cache_dir: str | None) -> Folder | HubRepository:
+    path = Path(reference).expanduser()
+    if path.is_dir():
+        return Folder(path)
+    if path.is_file():
+        raise CheckpointError(
+            f"No installed plugin opens the file {path}. Give the folder that holds {CONFIG}."
+        )
+    if path.is_absolute() or reference.startswith("."):
+        raise CheckpointError(f"There is no folder {path}. Check the path, or give a name on the hub.")
+    return HubRepository(reference, revision, cache_dir and str(Path(cache_dir).expanduser()))
+
+
+def read_local_header(path: Path) -> Header:
+    try:
+        with safe_open(path, "pt") as file:
+            slices = {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118
+            return {name: (tuple(part.get_shape()), part.get_dtype()) for name, part in slices.items()}
+    except OSError as error:
+        raise CheckpointError(f"{path} cannot be read: {error}.") from error
+    except SafetensorError as error:
+        with path.open("rb") as start:
+            if start.read(len(_LFS_POINTER)) == _LFS_POINTER:
+                raise CheckpointError(f"{path} is a Git LFS pointer. Run `git lfs pull` there.") from None
+        raise CheckpointError(f"{path} is truncated or damaged ({error}). Download it again.") from error

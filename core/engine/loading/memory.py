@@ -1,0 +1,60 @@
+"""Gives out memory in order: weights, activations, and the rest to the KV cache."""
+
+from dataclasses import replace
+
+from engine.errors import InsufficientMemoryError
+from engine.plugin import CoreOptions, Plan
+from engine.plugin.plan import format_bytes
+
+# The host's memory is shared with everything else, so unless told otherwise the cache takes little of it.
+_CPU_KV_BYTES = 4 * 2**30
+
+
+def size_kv_cache(plan: Plan, options: CoreOptions, total_bytes: int, free_bytes: int) -> Plan:
+    """The plan with its KV cache and context length fitted to a device that had this much memory free."""
+    is_explicit = options.num_gpu_blocks_override or options.kv_cache_memory_bytes
+    share = 1 if is_explicit or plan.device == "cpu" else options.gpu_memory_utilization
+    budget_bytes = min(int(share * total_bytes), free_bytes)
+    spare_bytes = budget_bytes - plan.weight_bytes - plan.activation_bytes
+    needed_blocks = -(-(options.max_model_len or 2) // plan.block_size)
+    if options.num_gpu_blocks_override is not None:
+        num_blocks, setting = options.num_gpu_blocks_override, "num_gpu_blocks_override"
+    elif options.kv_cache_memory_bytes is not None:
+        num_blocks, setting = options.kv_cache_memory_bytes // plan.block_bytes, "kv_cache_memory_bytes"
+    elif plan.device == "cpu":
+        num_blocks, setting = (
+            max(min(_CPU_KV_BYTES, spare_bytes // 2) // plan.block_bytes, needed_blocks),
+            None,
+        )
+    else:
+        num_blocks, setting = max(spare_bytes // plan.block_bytes, needed_blocks), None
+
+    if num_blocks < needed_blocks:
+        wanted = f"max_model_len={options.max_model_len}" if options.max_model_len else "one request"
+        raise InsufficientMemoryError(
+            f"{setting} gives a KV cache of {num_blocks * plan.block_size} tokens, but {wanted} needs "
+            f"{needed_blocks} blocks ({format_bytes(needed_blocks * plan.block_bytes)}). "
+            f"Raise it{', or lower max_model_len' if options.max_model_len else ''}."
+        )
+    if num_blocks * plan.block_bytes > spare_bytes:
+        error = _explain_shortfall(replace(plan, num_blocks=num_blocks), budget_bytes, setting)
+        if budget_bytes < free_bytes:
+            error += f", or raise gpu_memory_utilization (now {share})"
+        raise InsufficientMemoryError(f"{error}.")
+    max_model_len = options.max_model_len or min(plan.model_max_len, num_blocks * plan.block_size)
+    return replace(plan, num_blocks=num_blocks, max_model_len=max_model_len)
+
+
+def _explain_shortfall(plan: Plan, budget_bytes: int, setting: str | None) -> str:
+    fitting_blocks = (budget_bytes - plan.weight_bytes - plan.activation_bytes) // plan.block_bytes
+    if fitting_blocks > 0:
+        fix = f"lower {setting or 'max_model_len'} ({fitting_blocks * plan.block_size} tokens would fit)"
+    elif plan.weight_bytes < budget_bytes:
+        fix = "lower max_num_batched_tokens and max_num_seqs"
+    else:
+        fix = "use a smaller model"
+    return (
+        f"{plan.model} needs {format_bytes(plan.weight_bytes)} for weights, "
+        f"{format_bytes(plan.activation_bytes)} for activations and {format_bytes(plan.kv_bytes)} for the KV "
+        f"cache, but {format_bytes(max(budget_bytes, 0))} is available on {plan.device}. To run, {fix}"
+    )

@@ -1,0 +1,103 @@
+"""Loads a planned model: read each weight, join it with its neighbours, then wrap sites and blocks."""
+
+import itertools
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import TypeVar
+
+import torch
+from torch import Tensor
+from tqdm.auto import tqdm
+
+from engine.loading.planner import Blueprint
+from engine.loading.skeleton import DeclaredSite, DeclaredStage
+from engine.plugin import Apply, Batch, Forward, Segment, Site, Stage, State, Weight, Wrapper
+
+T = TypeVar("T")
+
+
+def load_model(blueprint: Blueprint) -> Forward:
+    """Fill the model's slots, and return its forward from `(token ids,)` to `(hidden,)`."""
+    skeleton, device = blueprint.skeleton, blueprint.target.device
+    for info, slot in skeleton.vectors:
+        slot.value = blueprint.checkpoint.read(info.name, device).float()
+    for tensor, slot in skeleton.constants:
+        slot.value = tensor.to(device)
+
+    sites: dict[str, Site] = {}
+    total = sum(spec.nbytes(module.whole, blueprint.target) for module, spec in skeleton.specs.items())
+    with tqdm(
+        desc="Loading weights", total=total, unit="B", unit_scale=True, leave=False, disable=None
+    ) as bar:
+        for declared in skeleton.sites:
+            if declared.tied_to is None:
+                weights = _load_weights(blueprint, declared)
+                bar.update(sum(tensor.nbytes for weight in weights for tensor in weight.tensors.values()))
+            else:
+                weights = sites[declared.tied_to].weights
+            sites[declared.modules[0].name] = _bind_site(blueprint, declared, weights)
+
+    for block in skeleton.blocks:
+        _bind_stage(
+            blueprint, block, [site for name, site in sites.items() if name.startswith(f"{block.name}.")]
+        )
+
+    model = blueprint.model
+
+    def forward(state: State, batch: Batch) -> State:
+        return (model.forward(state[0], batch),)
+
+    return _bind_stage(blueprint, DeclaredStage("model", "model", forward), list(sites.values()))
+
+
+def _load_weights(blueprint: Blueprint, declared: DeclaredSite) -> tuple[Weight, ...]:
+    specs = blueprint.skeleton.specs
+    first, *others = (specs[module].load(module.whole, blueprint.target) for module in declared.modules)
+    joined = first.join(others) if others else None
+    return (first, *others) if joined is None else (joined,)
+
+
+def _bind_site(blueprint: Blueprint, declared: DeclaredSite, weights: tuple[Weight, ...]) -> Site:
+    modules, target = declared.modules, blueprint.target
+    offsets = itertools.accumulate((module.rows for module in modules[:-1]), initial=0)
+    segments = tuple(Segment(m, m.whole, offset) for m, offset in zip(modules, offsets, strict=True))
+    site = Site(modules[0].kind, segments, weights, target)
+    with blueprint.host.hooks() as hooks:
+        wrappers = hooks.engine_wrap_site(site=site, plan=blueprint.plan, settings=blueprint.settings)
+    apply = _wrap(blueprint, _apply_weights(site), wrappers)
+    if declared.biases:
+        biases = [blueprint.checkpoint.read(bias.name, target.device) for bias in declared.biases]
+        apply = partial(_add_bias, apply, torch.cat(biases).to(target.compute_dtype))
+    declared.slot.value = apply
+    return site
+
+
+def _apply_weights(site: Site) -> Apply:
+    parts = [weight.lookup if site.kind == "embedding" else weight.apply for weight in site.weights]
+    if len(parts) > 1:
+        return lambda x, batch: torch.cat([part(x) for part in parts], dim=1)
+    whole = parts[0]
+    return lambda x, batch: whole(x)
+
+
+def _add_bias(apply: Apply, bias: Tensor, x: Tensor, batch: Batch) -> Tensor:
+    return apply(x, batch) + bias
+
+
+def _bind_stage(blueprint: Blueprint, declared: DeclaredStage, sites: Sequence[Site]) -> Forward:
+    stage = Stage(declared.kind, declared.name, tuple(sites), blueprint.target)
+    with blueprint.host.hooks() as hooks:
+        wrappers = hooks.engine_wrap_forward(stage=stage, plan=blueprint.plan, settings=blueprint.settings)
+    declared.slot.value = _wrap(blueprint, declared.forward, wrappers)
+    return declared.slot.value
+
+
+def _wrap(
+    blueprint: Blueprint, inner: Callable[[T, Batch], T], wrappers: Sequence[Wrapper[T]]
+) -> Callable[[T, Batch], T]:
+    for wrapper in sorted(wrappers, key=lambda wrapper: (wrapper.order, wrapper.feature)):
+        # A wrapper of an undeclared feature would have escaped negotiation.
+        blueprint.host.provider("feature", wrapper.feature)
+        if wrapper.feature in blueprint.plan.features:
+            inner = partial(wrapper.call, inner)
+    return inner

@@ -1,0 +1,156 @@
+"""Start-up as far as it goes without weights: open the checkpoint, negotiate, and plan."""
+
+import math
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import torch
+
+from engine.errors import OptionError, UnsupportedError
+from engine.loading.devices import Hardware, choose_hardware
+from engine.loading.memory import size_kv_cache
+from engine.loading.skeleton import Skeleton
+from engine.models.registry import find_architecture
+from engine.plugin import Checkpoint, Component, CoreOptions, Feature, Format, Model, Plan, Settings, Target
+from engine.plugin.capabilities import Agreement, negotiate
+from engine.plugin.host import PluginHost
+
+_LARGE_GPU_BYTES = 70 * 2**30
+
+
+@dataclass(frozen=True)
+class Blueprint:
+    """A plan, with the objects that it was made from and that loading needs."""
+
+    plan: Plan
+    host: PluginHost
+    settings: Settings
+    checkpoint: Checkpoint
+    target: Target
+    skeleton: Skeleton
+    model: Model
+    agreement: Agreement
+
+
+def draw_up(host: PluginHost, settings: Settings) -> Blueprint:
+    options = settings.core
+    with host.hooks() as hooks:
+        checkpoint: Checkpoint = hooks.engine_open_checkpoint(settings=settings)
+    architecture = find_architecture(checkpoint.config, host.architectures())
+    named_formats = _named_formats(host, checkpoint, options)
+    hardware = choose_hardware(options, checkpoint.config)
+
+    skeleton = Skeleton(checkpoint, host, settings)
+    # The process may have another default device, and constants are computed here.
+    with torch.device("cpu"):
+        model = architecture.build(checkpoint.config, skeleton)
+    skeleton.check_complete()
+    formats = {spec.format for spec in skeleton.specs.values()}
+    if unused := named_formats - {format_.name for format_ in formats}:
+        raise UnsupportedError(
+            f"No weight of {checkpoint.name} is in the {' or '.join(sorted(unused))} format. "
+            "Leave quantization unset, so that the format is detected."
+        )
+
+    features = _wanted_features(host, settings)
+    agreement = negotiate([*hardware.components, architecture, *formats, *features])
+    _refuse(conflict.with_fix() for conflict in agreement.refusals)
+
+    max_num_seqs, max_num_tokens = _batch_limits(options, hardware)
+    kv_features = sum(2 * cache.num_kv_heads * cache.head_size for cache in skeleton.caches)
+    unsized = Plan(
+        model=checkpoint.name,
+        architecture=architecture.name,
+        device=str(hardware.target.device),
+        dtype=hardware.components[1].name,
+        kernels=hardware.target.kernel_set,
+        formats=_weight_bytes(skeleton, hardware.target),
+        features=tuple(part.name for part in agreement.active if isinstance(part, Feature)),
+        fallbacks={name: str(conflict) for name, conflict in agreement.fallbacks.items()},
+        max_num_seqs=max_num_seqs,
+        max_num_batched_tokens=max_num_tokens,
+        max_model_len=_context_limit(options, model),
+        model_max_len=model.max_positions,
+        activation_bytes=_estimate_activations(
+            skeleton, model, hardware.target, max_num_seqs, max_num_tokens
+        ),
+        block_size=options.block_size,
+        block_bytes=options.block_size * kv_features * hardware.target.dtype.itemsize,
+        num_blocks=0,
+    )
+    plan = size_kv_cache(unsized, options, hardware.memory_bytes, hardware.memory_bytes)
+    with host.hooks() as hooks:
+        _refuse(hooks.engine_check_plan(plan=plan, settings=settings))
+    return Blueprint(plan, host, settings, checkpoint, hardware.target, skeleton, model, agreement)
+
+
+def _refuse(reasons: Iterable[str]) -> None:
+    if lines := [f"\n  - {reason}" for reason in reasons]:
+        raise UnsupportedError("This combination cannot run:" + "".join(lines))
+
+
+def _named_formats(host: PluginHost, checkpoint: Checkpoint, options: CoreOptions) -> set[str]:
+    """The formats that the user and the config ask for, once it is clear that a plugin reads each."""
+    formats = [part for part in host.components if isinstance(part, Format)]
+    by_spelling = {spelling: part.name for part in formats for spelling in (part.name, *part.aliases)}
+    stated = getattr(checkpoint.config, "quantization_config", None)
+    method = stated.get("quant_method") if isinstance(stated, dict) else None
+    spellings = [str(spelling).lower() for spelling in (options.quantization, method) if spelling]
+    for spelling in spellings:
+        if spelling not in by_spelling:
+            broken = f" These plugins failed to load: {', '.join(host.broken)}." if host.broken else ""
+            raise UnsupportedError(
+                f"No installed plugin reads the {spelling!r} format; they read "
+                f"{', '.join(part.name for part in formats)}. Install one that does.{broken}"
+            )
+        host.provider("format", by_spelling[spelling]).check_available()
+    return {by_spelling[spelling] for spelling in spellings}
+
+
+def _wanted_features(host: PluginHost, settings: Settings) -> list[Component]:
+    wanted: list[Component] = [p for p in host.components if isinstance(p, Feature) and p.wanted(settings)]
+    for feature in wanted:
+        host.provider("feature", feature.name).check_available()
+    return wanted
+
+
+def _context_limit(options: CoreOptions, model: Model) -> int:
+    if options.max_model_len and options.max_model_len > model.max_positions:
+        raise OptionError(
+            f"max_model_len={options.max_model_len} is past the model's {model.max_positions} positions. "
+            "Lower it, or extend the model's RoPE scaling through hf_overrides."
+        )
+    return options.max_model_len or model.max_positions
+
+
+def _batch_limits(options: CoreOptions, hardware: Hardware) -> tuple[int, int]:
+    if hardware.target.device.type == "cpu":
+        num_sequences, num_tokens = 128, 1024
+    elif hardware.memory_bytes >= _LARGE_GPU_BYTES:
+        num_sequences, num_tokens = 1024, 8192
+    else:
+        num_sequences, num_tokens = 256, 2048
+    num_sequences = options.max_num_seqs or num_sequences
+    num_tokens = options.max_num_batched_tokens or max(num_tokens, num_sequences)
+    return min(num_sequences, num_tokens), num_tokens
+
+
+def _weight_bytes(skeleton: Skeleton, target: Target) -> dict[str, int]:
+    by_format: Counter[str] = Counter()
+    for module, spec in skeleton.specs.items():
+        by_format[spec.format.name] += spec.nbytes(module.whole, target)
+    num_biases = sum(math.prod(bias.shape) for site in skeleton.sites for bias in site.biases)
+    by_format["dense"] += num_biases * target.compute_dtype.itemsize
+    by_format["dense"] += sum(math.prod(info.shape) for info, _ in skeleton.vectors) * torch.float32.itemsize
+    return dict(by_format)
+
+
+def _estimate_activations(
+    skeleton: Skeleton, model: Model, target: Target, num_sequences: int, num_tokens: int
+) -> int:
+    linears = [site.modules for site in skeleton.sites if site.modules[0].kind == "linear"]
+    widest = max(sum(module.rows for module in modules) + modules[0].columns for modules in linears)
+    # Twice the widest site's input and output; and the logits, a copy for logprobs and room to score it.
+    forward_bytes = 2 * num_tokens * widest * target.compute_dtype.itemsize
+    return forward_bytes + 3 * num_sequences * model.vocab_size * torch.float32.itemsize

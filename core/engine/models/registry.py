@@ -1,0 +1,46 @@
+"""The built-in architectures, and finding the one for a config. A family is imported when it is used."""
+
+from __future__ import annotations
+
+import pkgutil
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from engine.errors import PluginError, UnsupportedError
+from engine.plugin import Architecture, Model, ModelBuilder, traits
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedConfig
+
+
+def _family(model_type: str, *class_names: str) -> Architecture:
+    def build(config: PreTrainedConfig, builder: ModelBuilder) -> Model:
+        model: Model = pkgutil.resolve_name(f"engine.models.{model_type}:build")(config, builder)
+        return model
+
+    provided = frozenset({traits.GRAPH_SAFE, traits.PREFIX_SAFE})
+    return Architecture(name=model_type, class_names=class_names, traits=provided, build=build)
+
+
+ARCHITECTURES = (_family("llama", "LlamaForCausalLM", "LLaMAForCausalLM"),)
+
+
+def find_architecture(config: PreTrainedConfig, registry: Sequence[Architecture]) -> Architecture:
+    class_names = config.architectures or []
+    matches = [
+        architecture
+        for architecture in registry
+        if architecture.name == config.model_type
+        and (not class_names or set(class_names) & set(architecture.class_names))
+    ]
+    if len(matches) > 1:
+        raise PluginError(
+            f"Two plugins provide model type {config.model_type!r}. Leave one out with plugins=['no:NAME']."
+        )
+    if not matches:
+        known = ", ".join(sorted(architecture.class_names[0] for architecture in registry))
+        raise UnsupportedError(
+            f"Architecture {', '.join(class_names) or '(unnamed)'} of model type {config.model_type!r} is "
+            f"not supported. Use one of {known}, or install a plugin that adds it."
+        )
+    return matches[0]

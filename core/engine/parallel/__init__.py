@@ -1,0 +1,1 @@
+"""Workers, in this process or in their own, behind one interface."""

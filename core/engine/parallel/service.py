@@ -1,0 +1,57 @@
+"""A worker process's side of the conversation: a `LocalWorker` behind a connection."""
+
+import logging
+import traceback
+from contextlib import suppress
+from multiprocessing.connection import Connection
+from typing import Any
+
+from engine.errors import EngineError, WorkerError, first_line
+from engine.loading.core_plugin import create_host
+from engine.loading.planner import draw_up
+from engine.parallel.worker import LocalWorker
+from engine.plugin import Settings
+
+_QUESTIONS = ("wait_ready", "collect")
+
+
+def serve(connection: Connection) -> None:
+    """Only questions are answered. After a failure, calls are skipped until a question can report it."""
+    # The front has said all that start-up has to say.
+    logging.getLogger("engine").setLevel(logging.ERROR)
+    service = _Service()
+    failure: EngineError | None = None
+    with suppress(EOFError, ConnectionError):
+        while True:
+            method, argument = connection.recv()
+            answer = None
+            if failure is None:
+                try:
+                    answer = service.call(method, argument)
+                except Exception as error:
+                    failure = _portable(error)
+            if method in _QUESTIONS:
+                connection.send((argument, failure or answer))
+                failure = None
+
+
+class _Service:
+    _worker: LocalWorker
+
+    def call(self, method: str, argument: Any) -> object:
+        if method == "configure":
+            values, plugins = argument
+            host = create_host(plugins)
+            self._worker = LocalWorker(draw_up(host, Settings(values, host.options)))
+            return None
+        call = getattr(self._worker, method)
+        return call() if method in _QUESTIONS else call(argument)
+
+
+def _portable(error: Exception) -> EngineError:
+    """An error that is sure to unpickle in the front."""
+    if isinstance(error, EngineError) and type(error).__module__ == EngineError.__module__:
+        return error
+    portable = WorkerError(f"The worker failed with {type(error).__name__}: {first_line(error)}")
+    portable.add_note("".join(traceback.format_exception(error)))
+    return portable

@@ -1,0 +1,74 @@
+"""What the front asks of a worker, and the worker that lives in the front's process."""
+
+import gc
+import traceback
+from typing import Protocol
+
+import torch
+
+from engine.errors import InsufficientMemoryError, first_line
+from engine.loading.planner import Blueprint
+from engine.plugin import Plan
+from engine.runtime.messages import Sampled, Sampling, Step
+from engine.runtime.runner import Runner
+from engine.runtime.startup import start_runner
+
+
+class Worker(Protocol):
+    """Only `wait_ready` and `collect` wait, and a failure of `forward` or `sample` may surface there."""
+
+    def wait_ready(self) -> Plan:
+        """Finish loading, and return the plan as measured."""
+
+    def forward(self, step: Step) -> None: ...
+
+    def sample(self, sampling: Sampling) -> None: ...
+
+    def collect(self) -> Sampled:
+        """The results of the last `sample`."""
+
+    def close(self) -> None:
+        """Give all memory back. It may be called again."""
+
+
+class LocalWorker:
+    runner: Runner
+
+    def __init__(self, blueprint: Blueprint) -> None:
+        # The blueprint's slots will hold the weights, so nothing else may keep it.
+        self._blueprint = blueprint
+        self._device = blueprint.target.device
+
+    def wait_ready(self) -> Plan:
+        try:
+            self.runner, plan = start_runner(self._blueprint)
+        except torch.OutOfMemoryError as error:
+            traceback.clear_frames(error.__traceback__)
+            raise InsufficientMemoryError(
+                f"{self._device} ran out of memory during start-up ({first_line(error).split('. GPU')[0]}). "
+                "Close other programs on it, or lower gpu_memory_utilization or max_num_batched_tokens."
+            ) from None
+        return plan
+
+    def forward(self, step: Step) -> None:
+        self.runner.forward(step)
+
+    def sample(self, sampling: Sampling) -> None:
+        self.runner.sample(sampling)
+
+    def collect(self) -> Sampled:
+        return self.runner.collect()
+
+    def close(self) -> None:
+        if "_blueprint" not in vars(self):
+            return
+        if self._device.type == "cuda":
+            torch.cuda.synchronize(self._device)
+        # A kept exception's traceback can still reach these objects, so they are emptied, not only dropped.
+        self._blueprint.skeleton.clear()
+        if hasattr(self, "runner"):
+            vars(self.runner).clear()
+        del self._blueprint
+        gc.collect()
+        if self._device.type == "cuda":
+            torch.cuda.empty_cache()

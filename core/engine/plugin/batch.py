@@ -1,0 +1,22 @@
+"""The one object that carries a step's state to the layers."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from engine.kernels import Kernels, PagedCache, TokenLayout
+
+
+@dataclass(frozen=True, slots=True)
+class Batch:
+    kernels: Kernels
+    layout: TokenLayout
+    caches: Sequence[PagedCache]
+    """One for each call of `ModelBuilder.kv_cache`."""
+    output_rows: Tensor | None = None
+    """At the head, which runs on a few rows only: the row of `layout` that each one came from."""

@@ -1,0 +1,124 @@
+"""The core's options. Their names, defaults and meanings are vLLM's wherever it has them."""
+
+import re
+from typing import Annotated, Literal, TypeAlias
+
+from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveInt, field_validator
+
+from engine.plugin.options import AnyCase, Bytes, JsonObject, Options, Text, Tokens
+
+LogprobsMode: TypeAlias = Literal["raw_logprobs", "raw_logits", "processed_logprobs", "processed_logits"]
+
+# Accepted so that vLLM's scripts run. None of them can change a result; the last ones, only at one value.
+IGNORED_SWITCHES = (
+    "disable_custom_all_reduce",
+    "disable_log_requests",
+    "disable_log_stats",
+    "enable_chunked_prefill",
+    "language_model_only",
+)
+IGNORED_ONLY_AT = {"task": "generate", "tokenizer_mode": "auto"}
+IGNORED_OPTIONS = (
+    *IGNORED_SWITCHES,
+    "attention_backend",
+    "limit_mm_per_prompt",
+    "swap_space",
+    *IGNORED_ONLY_AT,
+)
+
+
+def _dtype_name(value: object) -> str:
+    name = str(value).lower().removeprefix("torch.")
+    return {"half": "float16", "float": "float32"}.get(name, name)
+
+
+class CoreOptions(Options):
+    model: Text
+    """A folder, or a name on the Hugging Face hub."""
+    tokenizer: Text | None = None
+    """Take the tokenizer from this folder or hub name instead."""
+    skip_tokenizer_init: bool = False
+    """Load no tokenizer: prompts and results are token ids."""
+    trust_remote_code: bool = False
+    """Let the checkpoint's own tokenizer code run."""
+    revision: Text | None = None
+    """A branch, tag or commit on the hub."""
+    download_dir: Text | None = None
+    """Where downloads are kept, instead of the hub's cache."""
+    load_format: Annotated[Text, AnyCase] = "auto"
+    """How to read weights: auto, safetensors, or dummy for random ones."""
+    quantization: Annotated[Text, AnyCase] | None = Field(None, json_schema_extra={"flag": "-q"})
+    """The weights' format. It is detected; naming it checks that."""
+    hf_overrides: JsonObject | None = None
+    """Entries that replace those of config.json."""
+    chat_template: Text | None = None
+    """A Jinja chat template, or a file holding one."""
+    generation_config: Text = "auto"
+    """Where default sampling parameters come from: "auto" (the model), "vllm" (nowhere) or a folder."""
+
+    device: str = "auto"
+    """One of cpu, cuda and cuda:N, or auto for a GPU if there is one."""
+    dtype: Annotated[Literal["auto", "bfloat16", "float16", "float32"], BeforeValidator(_dtype_name)] = "auto"
+    """Precision of weights and KV cache. float32 never rounds activations."""
+    kernels: Annotated[Literal["auto", "triton", "numba", "torch"], AnyCase] = "auto"
+    """The kernel set. "torch" is the slow reference."""
+    seed: int | None = 0
+    """Seeds requests that have no seed of their own. None seeds from the system."""
+
+    max_model_len: Tokens | None = None
+    """The longest sequence, prompt included. Unset, as long as the model and memory allow."""
+    gpu_memory_utilization: float = Field(0.92, gt=0, le=1)
+    """The share of the GPU's memory that this engine may take."""
+    kv_cache_memory_bytes: Bytes | None = None
+    """The KV cache's size, instead of what memory is left."""
+    num_gpu_blocks_override: PositiveInt | None = None
+    """The KV cache's size in blocks, on any device."""
+    block_size: int = Field(16, gt=0, le=1024)
+    """Tokens in a block of the KV cache."""
+    kv_cache_dtype: Annotated[Literal["auto"], AnyCase] = "auto"
+    """The KV cache has the model's dtype."""
+    enable_prefix_caching: bool = True
+    """Reuse the KV cache of prompts that start alike."""
+
+    max_num_seqs: PositiveInt | None = None
+    """The most sequences in a step. The default depends on the device."""
+    max_num_batched_tokens: Tokens | None = None
+    """The most tokens in a step. The default depends on the device."""
+    long_prefill_token_threshold: NonNegativeInt = 0
+    """The most tokens of one prompt in a step, or 0 for no limit."""
+    async_scheduling: bool | None = None
+    """Launch each step before reading the last one's tokens. On by default on a GPU."""
+    enforce_eager: bool = False
+    """Do without CUDA graphs."""
+    max_logprobs: int = Field(20, ge=-1)
+    """The most logprobs that a request may ask for per token, or -1 for no limit."""
+    logprobs_mode: Annotated[LogprobsMode, AnyCase] = "raw_logprobs"
+    """Report values before ("raw") or after ("processed") penalties, temperature and filters."""
+
+    distributed_executor_backend: Annotated[Literal["uni", "mp"], AnyCase] | None = None
+    """Keep the worker in this process ("uni", LLM's default) or in its own ("mp", AsyncLLM's)."""
+    tensor_parallel_size: int = Field(1, json_schema_extra={"flag": "-tp"})
+    """Must be 1."""
+    pipeline_parallel_size: int = Field(1, json_schema_extra={"flag": "-pp"})
+    """Must be 1."""
+    data_parallel_size: int = Field(1, json_schema_extra={"flag": "-dp"})
+    """Must be 1."""
+
+    @field_validator("device", mode="before")
+    @classmethod
+    def _name_device(cls, device: object) -> str:
+        if not re.fullmatch(r"auto|cpu|cuda(:\d+)?", name := str(device).lower()):
+            raise ValueError("should be 'auto', 'cpu', 'cuda' or 'cuda:N'")
+        return name
+
+    @field_validator("max_model_len", mode="before")
+    @classmethod
+    def _allow_auto(cls, length: object) -> object:
+        return None if str(length) in ("auto", "-1") else length
+
+    @field_validator("tensor_parallel_size", "pipeline_parallel_size", "data_parallel_size")
+    @classmethod
+    def _one_rank(cls, size: int) -> int:
+        if size != 1:
+            raise ValueError("should be 1, because this version runs on one device")
+        return size

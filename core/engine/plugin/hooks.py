@@ -1,0 +1,80 @@
+"""The hooks. They run at start-up and return objects that the engine then calls directly.
+
+A *front* hook runs where requests are admitted, a *worker* hook where the weights live. Each process builds
+its own plugins, so a hook marked *both* must give the same answer in each.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import pluggy
+
+from engine.plugin.capabilities import Component
+from engine.plugin.checkpoint import Checkpoint
+from engine.plugin.models import Architecture
+from engine.plugin.options import Options
+from engine.plugin.plan import Plan
+from engine.plugin.settings import Settings
+from engine.plugin.sites import Site, Stage, State, Wrapper
+from engine.plugin.weights import Module, WeightSpec
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+API_VERSION = 1
+hookspec = pluggy.HookspecMarker("engine")
+hookimpl = pluggy.HookimplMarker("engine")
+
+
+@dataclass(frozen=True, kw_only=True)
+class PluginInfo:
+    api_version: int
+    """The number that the plugin was written for. Write it out; do not import it."""
+    summary: str = ""
+    options: type[Options] | None = None
+    provides: tuple[Component, ...] = ()
+    """Its formats and features."""
+    needs_modules: tuple[str, ...] = ()
+    """Modules that the plugin imports only once it is used. Without them it is listed as unavailable."""
+    pip_requirement: str = ""
+    """What to install to get those modules, if that is not simply their names."""
+
+
+@hookspec
+def engine_plugin_info() -> PluginInfo:
+    """Both; required. Declare the plugin's version, options and capabilities, without importing torch."""
+    raise NotImplementedError
+
+
+@hookspec
+def engine_architectures() -> Iterable[Architecture]:
+    """Both. Add architectures to the model registry."""
+    raise NotImplementedError
+
+
+@hookspec(firstresult=True)
+def engine_open_checkpoint(settings: Settings) -> Checkpoint | None:
+    """Both. Open `settings.core.model` if it is this plugin's kind of file, reading only headers."""
+
+
+@hookspec
+def engine_load_weight(module: Module, checkpoint: Checkpoint, settings: Settings) -> WeightSpec | None:
+    """Both. Claim a module, calling `checkpoint.expect` for each tensor used. Unclaimed ones are dense."""
+
+
+@hookspec
+def engine_check_plan(plan: Plan, settings: Settings) -> str | None:
+    """Both. Veto the plan before any weight is read, by returning the reason and the setting to change."""
+
+
+@hookspec
+def engine_wrap_site(site: Site, plan: Plan, settings: Settings) -> Wrapper[Tensor] | None:
+    """Worker. Wrap the application of a weight, to add to its output or to replace it."""
+
+
+@hookspec
+def engine_wrap_forward(stage: Stage, plan: Plan, settings: Settings) -> Wrapper[State] | None:
+    """Worker. Wrap the forward of a block or of the whole model."""

@@ -1,0 +1,137 @@
+"""One engine's plugins: registered, checked, and called by hook name."""
+
+import logging
+import shlex
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import pluggy
+
+from engine.errors import EngineError, PluginError, first_line, suggest
+from engine.plugin import hooks
+from engine.plugin.capabilities import Component
+from engine.plugin.core_options import CoreOptions
+from engine.plugin.discovery import discover, is_importable
+from engine.plugin.hooks import API_VERSION, PluginInfo
+from engine.plugin.models import Architecture
+from engine.plugin.options import Options
+
+logger = logging.getLogger(__name__)
+_HOOK_NAMES = [name for name in vars(hooks) if name.startswith("engine_")]
+
+
+@dataclass(frozen=True)
+class Plugin:
+    name: str
+    info: PluginInfo
+    hooks: tuple[str, ...]
+    missing_modules: tuple[str, ...]
+
+    @property
+    def how_to_install(self) -> str:
+        requirements = [self.info.pip_requirement] if self.info.pip_requirement else self.missing_modules
+        return f"needs {', '.join(self.missing_modules)}: pip install {shlex.join(requirements)}"
+
+    def check_available(self) -> None:
+        if self.missing_modules:
+            raise PluginError(f"Plugin {self.name!r} {self.how_to_install}")
+
+
+class PluginHost:
+    def __init__(self, core: object, requested: Iterable[object] = ()) -> None:
+        self._manager = pluggy.PluginManager("engine")
+        self._manager.add_hookspecs(hooks)
+        self.plugins: list[Plugin] = []
+        self.broken: dict[str, str] = {}
+        self._register("core", core)
+        for candidate in discover(requested):
+            try:
+                self._register(candidate.name, candidate.load())
+            except Exception as error:
+                cause = first_line(error)
+                cause = cause if isinstance(error, EngineError) else f"{type(error).__name__}: {cause}"
+                if candidate.required:
+                    raise PluginError(f"Plugin {candidate.name!r} cannot be used. {cause}") from error
+                self.broken[candidate.name] = cause
+                logger.warning("Plugin %r is left out. %s", candidate.name, cause)
+
+    @property
+    def options(self) -> list[type[Options]]:
+        return [plugin.info.options for plugin in self.plugins if plugin.info.options]
+
+    @property
+    def components(self) -> list[Component]:
+        return [component for plugin in self.plugins for component in plugin.info.provides]
+
+    def architectures(self) -> list[Architecture]:
+        with self.hooks() as relay:
+            return [architecture for provided in relay.engine_architectures() for architecture in provided]
+
+    def provider(self, kind: str, name: str) -> Plugin:
+        for plugin in self.plugins:
+            if any((part.kind, part.name) == (kind, name) for part in plugin.info.provides):
+                return plugin
+        raise PluginError(f"A plugin uses {kind} {name!r} without listing it in its PluginInfo.provides.")
+
+    @contextmanager
+    def hooks(self) -> Iterator[pluggy.HookRelay]:
+        """The hooks, called so that an unavailable plugin's failed import tells what to install."""
+        try:
+            yield self._manager.hook
+        except ModuleNotFoundError as error:
+            for plugin in self.plugins:
+                if (error.name or "").partition(".")[0] in plugin.missing_modules:
+                    plugin.check_available()
+            raise
+
+    def _register(self, name: str, plugin: object) -> None:
+        if self._manager.is_registered(plugin):
+            return
+        if self._manager.has_plugin(name):
+            raise PluginError("Another plugin has the same name.")
+        # The version comes first, because a plugin for another one may not even fit the hooks.
+        info = _read_info(plugin)
+        self._check_declarations(info)
+        try:
+            self._manager.register(plugin, name)
+            implemented = self._check_hooks(plugin)
+            self._manager.check_pending()
+        except (pluggy.PluginValidationError, PluginError) as error:
+            self._manager.unregister(plugin)
+            raise PluginError(" ".join(str(error).split())) from error
+        missing = tuple(module for module in info.needs_modules if not is_importable(module))
+        self.plugins.append(Plugin(name, info, implemented, missing))
+
+    def _check_hooks(self, plugin: object) -> tuple[str, ...]:
+        callers = self._manager.get_hookcallers(plugin) or []
+        implemented = tuple(caller.name for caller in callers)
+        for caller in callers:
+            optional = all(hook.optionalhook for hook in caller.get_hookimpls())
+            if not caller.has_spec() and not optional:
+                raise PluginError(f"There is no hook {caller.name!r}.{suggest(caller.name, _HOOK_NAMES)}")
+        for name in _HOOK_NAMES:
+            if hasattr(plugin, name) and name not in implemented:
+                raise PluginError(f"Its {name} lacks the @hookimpl decorator.")
+        return implemented
+
+    def _check_declarations(self, info: PluginInfo) -> None:
+        known: list[type[Options]] = [CoreOptions, *self.options]
+        taken = {f"option {name!r}" for options in known for name in options.model_fields}
+        taken |= {str(component) for component in self.components}
+        declared = [f"option {name!r}" for name in (info.options.model_fields if info.options else ())]
+        if clashes := [name for name in (*declared, *map(str, info.provides)) if name in taken]:
+            raise PluginError(f"It declares {', '.join(clashes)}, as the core or another plugin does.")
+
+
+def _read_info(plugin: object) -> PluginInfo:
+    describe = getattr(plugin, "engine_plugin_info", None)
+    if describe is None or not isinstance(info := describe(), PluginInfo):
+        raise PluginError("It needs an engine_plugin_info hook that returns a PluginInfo.")
+    if info.api_version != API_VERSION:
+        older = "plugin" if info.api_version < API_VERSION else "engine"
+        raise PluginError(
+            f"It is written for plugin API {info.api_version}, and this engine has {API_VERSION}. "
+            f"Upgrade the {older}."
+        )
+    return info

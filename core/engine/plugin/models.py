@@ -1,0 +1,67 @@
+"""What an architecture implements. One definition serves every format and placement."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Generic, Protocol, TypeVar
+
+from engine.plugin.batch import Batch
+from engine.plugin.capabilities import Component, Kind
+from engine.plugin.sites import Apply, Forward
+
+if TYPE_CHECKING:
+    from torch import Tensor
+    from transformers import PreTrainedConfig
+
+T = TypeVar("T")
+
+
+class Slot(Generic[T]):
+    """A part that a model declares while it is planned, and that is filled when it is loaded."""
+
+    __slots__ = ("value",)
+    value: T
+
+
+class ModelBuilder(Protocol):
+    """A model declares its parts here, by their Hugging Face names. No weight is read until later."""
+
+    def embedding(self, name: str, rows: int, columns: int) -> Apply: ...
+
+    def linear(self, rows: Mapping[str, int], columns: int, *, bias: bool = False) -> Apply:
+        """Modules that share an input, each with its number of rows. Their outputs lie side by side."""
+
+    def head(self, name: str, rows: int, columns: int, *, tied_to: str | None = None) -> Apply: ...
+
+    def vector(self, name: str, size: int) -> Slot[Tensor]:
+        """A small tensor, such as a norm's weight, in float32."""
+
+    def constant(self, tensor: Tensor) -> Slot[Tensor]:
+        """A tensor computed from the config, moved to the device."""
+
+    def kv_cache(self, num_kv_heads: int, head_size: int) -> int:
+        """A paged cache for one layer, as its index in `Batch.caches`."""
+
+    def block(self, name: str, forward: Forward) -> Forward:
+        """Open a block's forward to wrappers. Its sites are those whose modules lie under `name`."""
+
+
+class Model(Protocol):
+    vocab_size: int
+    max_positions: int
+
+    def forward(self, token_ids: Tensor, batch: Batch) -> Tensor:
+        """The final hidden state of every token."""
+
+    def logits(self, hidden: Tensor, batch: Batch) -> Tensor: ...
+
+
+@dataclass(frozen=True, kw_only=True)
+class Architecture(Component):
+    """An entry of the model registry. Its name is the `model_type` of the configs that it serves."""
+
+    kind: Kind = "model"
+    class_names: tuple[str, ...]
+    """What such a config may list under `architectures`."""
+    build: Callable[[PreTrainedConfig, ModelBuilder], Model]

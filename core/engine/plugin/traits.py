@@ -1,0 +1,10 @@
+"""The traits that the core defines. A plugin may add its own, under a prefix of its own."""
+
+GRAPH_SAFE = "engine.graph_safe"
+"""Can be captured in a CUDA graph: fixed addresses, no waiting for the device, no Python at run time."""
+
+PREFIX_SAFE = "engine.prefix_safe"
+"""The KV cache depends on nothing but the tokens and the request's salt, so prefixes can be shared."""
+
+BFLOAT16 = "engine.bfloat16"
+"""The device computes in bfloat16."""

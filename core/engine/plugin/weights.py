@@ -1,0 +1,109 @@
+"""What a weight format implements: a `WeightSpec` made from headers, and the `Weight` that it loads."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import TYPE_CHECKING, Literal, Self, TypeAlias
+
+from engine.kernels import Kernels, load_kernels
+
+if TYPE_CHECKING:
+    import torch
+    from torch import Tensor
+
+    from engine.plugin.capabilities import Format
+
+SiteKind: TypeAlias = Literal["linear", "embedding", "head"]
+
+
+@dataclass(frozen=True)
+class Target:
+    """Where and in what precision the model computes. Never infer this from where a weight lies."""
+
+    device: torch.device
+    dtype: torch.dtype
+    """Of dense weights and of the KV cache."""
+    compute_dtype: torch.dtype
+    """Of activations: float32 on a CPU, `dtype` on a GPU."""
+    kernel_set: str
+
+    @cached_property
+    def kernels(self) -> Kernels:
+        return load_kernels(self.kernel_set)
+
+    @cached_property
+    def exact(self) -> bool:
+        """Whether activations must never be rounded."""
+        return self.dtype.itemsize == 4
+
+
+@dataclass(frozen=True)
+class Shard:
+    """A rectangle of a weight: rows are output features (or tokens), columns input features."""
+
+    rows: range
+    columns: range
+
+
+@dataclass(frozen=True)
+class Module:
+    """A matrix that the model needs, by its Hugging Face name, such as `model.layers.0.mlp.up_proj`."""
+
+    name: str
+    kind: SiteKind
+    rows: int
+    columns: int
+
+    @property
+    def whole(self) -> Shard:
+        return Shard(range(self.rows), range(self.columns))
+
+
+@dataclass(frozen=True, eq=False)
+class Weight(ABC):
+    """Immutable named tensors. Subclasses are frozen dataclasses, with any metadata as further fields.
+
+    Only `dequantize` is required; the rest works through it, slowly. Nothing may be cached or repacked
+    later, so that the tensors can be moved without knowing the format.
+    """
+
+    tensors: Mapping[str, Tensor]
+    target: Target
+
+    @abstractmethod
+    def dequantize(self) -> Tensor:
+        """The `[rows, columns]` matrix in Hugging Face order, in the target's compute dtype."""
+
+    def apply(self, x: Tensor) -> Tensor:
+        """`x @ matrix.T`, as a new tensor."""
+        return x @ self.dequantize().T
+
+    def lookup(self, token_ids: Tensor) -> Tensor:
+        """Rows of the matrix, as a new tensor."""
+        return self.dequantize().index_select(0, token_ids)
+
+    def join(self, others: Sequence[Weight]) -> Weight | None:
+        """This weight with the others' rows below it, or None to have the parts applied one by one."""
+        return None
+
+    def with_tensors(self, tensors: Mapping[str, Tensor]) -> Self:
+        """The same weight, held in other memory."""
+        return replace(self, tensors=tensors)
+
+
+class WeightSpec(ABC):
+    """A format's claim on one module, made without reading its weights."""
+
+    format: Format
+    """One that the plugin declares. A variant that supports less uses a copy with fewer traits."""
+
+    @abstractmethod
+    def nbytes(self, shard: Shard, target: Target) -> int:
+        """Exactly the bytes in the tensors that `load` returns."""
+
+    @abstractmethod
+    def load(self, shard: Shard, target: Target) -> Weight:
+        """Read and repack a shard onto the target's device. On one device the shard is the whole weight."""

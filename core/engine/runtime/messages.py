@@ -1,0 +1,89 @@
+"""The plain data that passes between the front and a worker. A step is a `Step`, then a `Sampling`."""
+
+from dataclasses import dataclass
+from typing import TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+Ints: TypeAlias = NDArray[np.int32]
+Floats: TypeAlias = NDArray[np.float32]
+
+KNOBS = np.dtype(
+    [("temperature", "f4"), ("min_p", "f4"), ("top_p", "f4"), ("top_k", "i4"), ("noise_key", "u8")]
+)
+FAILED_TOKEN = -1
+"""Drawn from logits that hold NaN or +inf, or that allow no token."""
+
+
+@dataclass(frozen=True, slots=True)
+class Step:
+    """Runs of tokens, one per sequence, end to end."""
+
+    token_ids: Ints
+    """`~i` stands for the previous step's sample `i`, which the front has not seen yet."""
+    first_positions: Ints
+    lengths: Ints
+    blocks: Ints
+    """The sequences' block tables, end to end."""
+    table_starts: Ints
+
+
+@dataclass(frozen=True, slots=True)
+class Cells:
+    """Values for single logits, each addressed as `sample * vocabulary size + token id`."""
+
+    indices: NDArray[np.int64]
+    values: Floats
+
+
+@dataclass(frozen=True, slots=True)
+class Edits:
+    """Changes to the logits, applied in this order."""
+
+    restricted_samples: NDArray[np.int64]
+    """These may draw only the tokens in `allowed`."""
+    allowed: NDArray[np.int64]
+    biases: Cells
+    repetition_penalties: Cells
+    offsets: Cells
+    """Presence and frequency penalties, and -inf for a ban."""
+
+
+@dataclass(frozen=True, slots=True)
+class Scoring:
+    """Asks for the logprobs of given tokens, and of the most likely ones, at some rows."""
+
+    rows: Ints
+    token_ids: Ints
+    """`[rows, tokens]`."""
+    num_top: int
+
+
+@dataclass(frozen=True, slots=True)
+class Sampling:
+    rows: Ints
+    """The step's rows to draw a token from."""
+    knobs: NDArray[np.void]
+    """One `KNOBS` record per sample."""
+    edits: Edits | None = None
+    sample_scoring: Scoring | None = None
+    """Its rows count samples, and each one's first token is replaced with the drawn one."""
+    prompt_scoring: Scoring | None = None
+    """Its rows are the step's."""
+
+
+@dataclass(frozen=True, slots=True)
+class Scores:
+    """The given tokens of each row, then its most likely ones."""
+
+    token_ids: Ints
+    values: Floats
+    ranks: Ints
+
+
+@dataclass(frozen=True, slots=True)
+class Sampled:
+    token_ids: list[int]
+    sample_scores: Scores | None = None
+    prompt_scores: Scores | None = None

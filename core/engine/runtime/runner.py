@@ -1,0 +1,81 @@
+"""Runs steps on one device. It holds weights and caches, and knows nothing of requests."""
+
+from functools import partial
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from engine.kernels import PagedCache
+from engine.loading.pipeline import load_model
+from engine.loading.planner import Blueprint
+from engine.plugin import Batch
+from engine.runtime.graphs import Graphs
+from engine.runtime.messages import Sampled, Sampling, Step
+from engine.runtime.sampler import PendingSamples, Sampler
+from engine.runtime.staging import Shape, Staging
+from engine.runtime.torch_state import isolated
+
+
+class Runner:
+    """`forward` and `sample` only launch work, so the next forward may come before `collect`."""
+
+    def __init__(self, blueprint: Blueprint) -> None:
+        self.target = blueprint.target
+        self.pool: list[tuple[Tensor, Tensor]] = []
+        self._model_forward = load_model(blueprint)
+        self._cache_shapes = [
+            (cache.num_kv_heads, blueprint.plan.block_size, cache.head_size)
+            for cache in blueprint.skeleton.caches
+        ]
+        # Measuring may still lengthen a context that the estimate cut short.
+        context = blueprint.settings.core.max_model_len or blueprint.plan.model_max_len
+        self._staging = Staging(blueprint.plan, context, blueprint.model.vocab_size, self.target.device)
+        self._sampler = Sampler(blueprint.model, self.target, blueprint.settings.core.logprobs_mode)
+        self._graphs: Graphs | None = None
+        self._graph_batches: dict[Shape, Batch] = {}
+        self._unsampled: tuple[Tensor, Batch] | None = None
+        self._pending = PendingSamples()
+
+    def allocate_pool(self, num_blocks: int) -> None:
+        """The memory is left unwritten, so a CPU's pages cost nothing until they are used."""
+        empty = partial(torch.empty, dtype=self.target.dtype, device=self.target.device)
+        self.pool = [(empty(num_blocks, *shape), empty(num_blocks, *shape)) for shape in self._cache_shapes]
+
+    def capture_graphs(self, shapes: list[Shape]) -> None:
+        self._graphs = Graphs(self.target.device)
+        nothing = np.empty(0, np.int32)
+        for shape in sorted(shapes, reverse=True):
+            self._staging.fill(Step(nothing, nothing, nothing, nothing, nothing), shape)
+            token_ids, self._graph_batches[shape] = self._bind(shape)
+            self._graphs.capture(shape, partial(self._run, token_ids, self._graph_batches[shape]))
+
+    def forward(self, step: Step) -> None:
+        with isolated(self.target):
+            padded = self._graphs.shape_for(step) if self._graphs else None
+            shape = self._staging.fill(step, padded)
+            if self._graphs and padded:
+                self._unsampled = self._graphs.replay(shape), self._graph_batches[shape]
+            else:
+                token_ids, batch = self._bind(shape)
+                self._unsampled = self._run(token_ids, batch), batch
+
+    def sample(self, sampling: Sampling) -> None:
+        assert self._unsampled, "sample follows forward"
+        (hidden, batch), self._unsampled = self._unsampled, None
+        with isolated(self.target):
+            token_ids, self._pending = self._sampler.sample(hidden, batch, sampling)
+            if token_ids is not None:
+                self._staging.keep_samples(token_ids)
+
+    def collect(self) -> Sampled:
+        """Wait for the results of the last `sample`."""
+        return self._pending.wait()
+
+    def _bind(self, shape: Shape) -> tuple[Tensor, Batch]:
+        inputs = self._staging.view(shape)
+        caches = [PagedCache(keys, values, inputs.blocks, inputs.table_starts) for keys, values in self.pool]
+        return inputs.token_ids, Batch(self.target.kernels, inputs.layout, caches)
+
+    def _run(self, token_ids: Tensor, batch: Batch) -> Tensor:
+        return self._model_forward((self._staging.resolve(token_ids),), batch)[0]

@@ -1,0 +1,69 @@
+"""A worker's start-up: load the weights, measure, allocate the KV pool, capture graphs."""
+
+from dataclasses import replace
+
+import torch
+
+from engine.loading.capabilities import CUDA_GRAPHS
+from engine.loading.memory import size_kv_cache
+from engine.loading.planner import Blueprint
+from engine.plugin import Plan
+from engine.runtime.graphs import graph_shapes
+from engine.runtime.runner import Runner
+from engine.runtime.torch_state import isolated
+from engine.runtime.warm_up import warm_up
+
+# Left free on the device for the driver, and for the allocator's fragments.
+_MARGIN_BYTES = 256 * 2**20
+# The driver's memory for the kernels in one graph, for each site of the model.
+_GRAPH_BYTES_PER_SITE = 24 * 2**10
+
+
+def start_runner(blueprint: Blueprint) -> tuple[Runner, Plan]:
+    """A runner that is ready for requests, and the plan with measured memory in place of estimates."""
+    with isolated(blueprint.target):
+        if blueprint.target.device.type == "cuda":
+            return _start_on_gpu(blueprint)
+        runner = _load(blueprint)
+        warm_up(runner, blueprint.plan)
+        runner.allocate_pool(blueprint.plan.num_blocks)
+        return runner, blueprint.plan
+
+
+def _load(blueprint: Blueprint) -> Runner:
+    # Formats and libraries create tensors of their own while loading, and expect the usual default.
+    with torch.device("cpu"):
+        runner = Runner(blueprint)
+    runner.allocate_pool(1)
+    return runner
+
+
+def _start_on_gpu(blueprint: Blueprint) -> tuple[Runner, Plan]:
+    plan, options = blueprint.plan, blueprint.settings.core
+    torch.cuda.empty_cache()
+    free_bytes, total_bytes = torch.cuda.mem_get_info()
+    # Other programs may hold memory that the front, which sees only the card's size, counted on.
+    size_kv_cache(plan, options, total_bytes, free_bytes - _MARGIN_BYTES)
+
+    reserved_before = torch.cuda.memory_reserved()
+    runner = _load(blueprint)
+    torch.cuda.empty_cache()
+    reserved_loaded = torch.cuda.memory_reserved()
+    warm_up(runner, plan)
+    # The allocator keeps what the warm-up needed, so this is its peak, fragments included.
+    taken_bytes = torch.cuda.memory_reserved() - reserved_before
+    free_bytes = torch.cuda.mem_get_info()[0] + taken_bytes
+
+    shapes = graph_shapes(plan) if CUDA_GRAPHS.name in plan.features else []
+    if shapes:
+        step_bytes = torch.cuda.memory_reserved() - reserved_loaded
+        taken_bytes += step_bytes * shapes[-1].num_tokens // plan.max_num_batched_tokens
+        taken_bytes += len(shapes) * len(blueprint.skeleton.sites) * _GRAPH_BYTES_PER_SITE
+    measured = replace(plan, activation_bytes=taken_bytes - plan.weight_bytes)
+    plan = size_kv_cache(measured, options, total_bytes, free_bytes - _MARGIN_BYTES)
+
+    torch.cuda.empty_cache()
+    runner.allocate_pool(plan.num_blocks)
+    if shapes:
+        runner.capture_graphs(shapes)
+    return runner, plan

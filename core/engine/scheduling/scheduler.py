@@ -1,0 +1,146 @@
+"""Decides what each step computes: first come, first served, within a token budget."""
+
+from collections import OrderedDict
+from dataclasses import dataclass, field
+from typing import Generic, TypeVar
+
+from engine.scheduling.kv_manager import KVManager
+from engine.scheduling.sequence import Sequence
+
+S = TypeVar("S", bound=Sequence)
+
+
+@dataclass(slots=True)
+class Schedule(Generic[S]):
+    """One step: `lengths[i]` tokens of `sequences[i]`, from position `starts[i]`."""
+
+    sequences: list[S] = field(default_factory=list)
+    starts: list[int] = field(default_factory=list)
+    lengths: list[int] = field(default_factory=list)
+    token_ids: list[int] = field(default_factory=list)
+    """Those tokens, end to end. `~i` stands for sample `i` of the step in flight."""
+    sampled: list[S] = field(default_factory=list)
+    """The sequences that reach their last known token, and so get a new one."""
+    sampled_rows: list[int] = field(default_factory=list)
+    """Where in `token_ids` each of those ends."""
+
+
+class Scheduler(Generic[S]):
+    """Steps are recorded in order, and one more may be scheduled while one is in flight.
+
+    Every sequence must fit the pool by itself. No step looks at more of the queue than it could admit.
+    """
+
+    def __init__(self, kv: KVManager, max_sequences: int, max_tokens: int, max_chunk_tokens: int = 0) -> None:
+        self.kv = kv
+        self.waiting: OrderedDict[S, None] = OrderedDict()
+        self.running: dict[S, None] = {}
+        self.num_preemptions = 0
+        self._max_sequences = max_sequences
+        self._max_tokens = max_tokens
+        self._max_chunk_tokens = max_chunk_tokens or max_tokens
+        self._num_steps_in_flight = 0
+
+    def add(self, sequence: S) -> None:
+        self.waiting[sequence] = None
+
+    def finish(self, sequence: S) -> None:
+        """End a sequence, for whatever reason. Its blocks are freed once no step in flight uses them."""
+        sequence.finished = True
+        self.waiting.pop(sequence, None)
+        if sequence in self.running:
+            del self.running[sequence]
+            if not sequence.num_steps_in_flight:
+                self.kv.release(sequence)
+
+    def schedule(self) -> Schedule[S] | None:
+        """The next step, or None if there is nothing to do before the step in flight is recorded."""
+        if not self._make_room():
+            return None
+        schedule: Schedule[S] = Schedule()
+        budget = self._max_tokens
+        for sequence in self.running:
+            budget -= self._advance(sequence, budget, schedule)
+        self._admit(budget, schedule)
+        if not schedule.sequences:
+            return None
+        self._num_steps_in_flight += 1
+        return schedule
+
+    def record(self, schedule: Schedule[S], token_ids: list[int]) -> None:
+        """Take in a step that has run, with a token for each of its sampled sequences."""
+        self._num_steps_in_flight -= 1
+        for sequence, token_id in zip(schedule.sampled, token_ids, strict=True):
+            if not sequence.finished:
+                sequence.token_ids.append(token_id)
+                if sequence.num_steps_in_flight == 1:
+                    sequence.pending_sample = None
+        for sequence, start, length in zip(
+            schedule.sequences, schedule.starts, schedule.lengths, strict=True
+        ):
+            sequence.num_steps_in_flight -= 1
+            if not sequence.finished:
+                self.kv.publish(sequence, start + length)
+            elif not sequence.num_steps_in_flight:
+                self.kv.release(sequence)
+
+    def _make_room(self) -> bool:
+        """Give a block to each running sequence that has outgrown its own, preempting the youngest."""
+        pool, block_size = self.kv.pool, self.kv.block_size
+        cramped = [s for s in self.running if len(s.blocks) * block_size < s.num_known_tokens < s.max_len]
+        while len(cramped) > pool.num_available:
+            if self._num_steps_in_flight:
+                # That step may free blocks, and preempting a sequence of it would free none.
+                return False
+            victim, _ = self.running.popitem()
+            if victim is cramped[-1]:
+                cramped.pop()
+            self.kv.release(victim)
+            self._put_first(victim)
+            self.num_preemptions += 1
+        for sequence in cramped:
+            sequence.blocks.append(pool.allocate())
+        return True
+
+    def _admit(self, budget: int, schedule: Schedule[S]) -> None:
+        # These wait a step or two for a prefix that another sequence is computing, and keep their places.
+        deferred: list[S] = []
+        while self.waiting and budget and len(self.running) + len(deferred) < self._max_sequences:
+            sequence = next(iter(self.waiting))
+            if (prefix := self.kv.find_prefix(sequence)) is None:
+                deferred.append(sequence)
+            # A spare block for each running sequence keeps a newcomer from being preempted at once.
+            elif self.kv.admit(sequence, prefix, num_spare=len(self.running)):
+                if sequence.num_cached_tokens is None:
+                    sequence.num_cached_tokens = sequence.num_scheduled_tokens
+                self.running[sequence] = None
+                budget -= self._advance(sequence, budget, schedule)
+            else:
+                break
+            del self.waiting[sequence]
+        for sequence in reversed(deferred):
+            self._put_first(sequence)
+
+    def _advance(self, sequence: S, budget: int, schedule: Schedule[S]) -> int:
+        num_known, start = sequence.num_known_tokens, sequence.num_scheduled_tokens
+        length = min(num_known - start, budget, self._max_chunk_tokens)
+        if length == 0 or num_known >= sequence.max_len:
+            return 0
+        if sequence.pending_sample is None:
+            schedule.token_ids += sequence.token_ids[start : start + length]
+        else:
+            schedule.token_ids.append(~sequence.pending_sample)
+        if start + length == num_known:
+            sequence.pending_sample = len(schedule.sampled)
+            schedule.sampled.append(sequence)
+            schedule.sampled_rows.append(len(schedule.token_ids) - 1)
+        schedule.sequences.append(sequence)
+        schedule.starts.append(start)
+        schedule.lengths.append(length)
+        sequence.num_scheduled_tokens += length
+        sequence.num_steps_in_flight += 1
+        return length
+
+    def _put_first(self, sequence: S) -> None:
+        self.waiting[sequence] = None
+        self.waiting.move_to_end(sequence, last=False)
