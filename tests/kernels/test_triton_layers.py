@@ -10,7 +10,7 @@ from tests.kernels.batches import Heads, copy_to, make_cache, make_layout, randn
 
 # Two roundings of a 16-bit result; for float32, sums in another order.
 TOLERANCE = {torch.float32: 1e-5, torch.float16: 2**-10, torch.bfloat16: 2**-7}
-MIXED_RUNS = [(0, 1), (0, 70), (300, 1), (61, 3), (127, 6), (90, 17), (63, 1), (64, 1)]
+MIXED_RUNS = [(0, 1), (0, 66), (150, 1), (61, 3), (30, 6), (57, 17), (64, 1)]
 
 
 def assert_close(actual, expected, dtype):
@@ -43,7 +43,7 @@ def test_gated_activation(triton_kernels, activation, width):
 
 
 @pytest.mark.parametrize("rows", [1, 2, 16, 17, 70])
-@pytest.mark.parametrize(("outputs", "inputs"), [(75, 2048), (130, 1096), (33, 7)])
+@pytest.mark.parametrize(("outputs", "inputs"), [(75, 1096), (131, 2120), (33, 7)])
 def test_linear(triton_kernels, rows, outputs, inputs):
     dtype = triton_kernels.dtype
     x, weight = randn(rows, inputs, dtype=dtype), randn(outputs, inputs, seed=1, dtype=dtype) / inputs**0.5
@@ -90,12 +90,12 @@ def check_rope(kernels, qkv, frequencies, cache, layout):
     ("heads", "block_size", "window", "soft_cap"),
     [
         (Heads(8, 2, 128), 16, None, None),
-        (Heads(2, 2, 64), 32, 100, None),
+        (Heads(2, 2, 64), 32, 64, None),
         (Heads(3, 1, 96), 8, 1, None),
         (Heads(5, 1, 80), 7, 37, None),
         (Heads(7, 1, 16), 256, None, 3.0),
-        (Heads(2, 1, 256), 16, 70, 50.0),
-        (Heads(16, 1, 8), 1, None, None),
+        (Heads(2, 1, 256), 16, 45, 50.0),
+        (Heads(16, 1, 24), 1, None, None),
     ],
     ids=str,
 )
@@ -104,12 +104,23 @@ def test_attention_on_a_mixed_step(triton_kernels, heads, block_size, window, so
     check_attention(triton_kernels, MIXED_RUNS, layout, heads, block_size, window, soft_cap)
 
 
-@pytest.mark.parametrize("window", [None, 2, 129, 1000])
 @pytest.mark.parametrize(
-    "runs", [[(0, 1)], [(1500, 1)], [(254, 4)], [(700, 2), (3, 1)], [(200, 65)]], ids=str
+    ("runs", "window"),
+    [
+        ([(0, 1)], None),
+        ([(1300, 1)], None),
+        ([(1500, 1)], 1000),
+        ([(254, 4)], None),
+        ([(254, 4)], 2),
+        ([(700, 2), (3, 1)], 129),
+        ([(200, 65)], 129),
+        ([(1010, 20)], None),
+        ([(1100, 20)], 1020),
+    ],
+    ids=str,
 )
-def test_attention_on_few_tiles(triton_kernels, runs, window):
-    check_attention(triton_kernels, runs, make_layout(runs), Heads(8, 2, 128), 16, window, None)
+def test_attention_split_over_the_context(triton_kernels, runs, window):
+    check_attention(triton_kernels, runs, make_layout(runs), Heads(3, 1, 128), 16, window, None)
 
 
 def check_attention(kernels, runs, layout, heads, block_size, window, soft_cap):

@@ -71,6 +71,28 @@ def test_a_replayed_graph_equals_separate_launches(kernels, runs):
         assert torch.equal(replayed, forward(Synchronized(kernels)))
 
 
+def test_an_overlapping_launch_waits_for_a_copy_on_another_stream(kernels):
+    x, weight, copies = on_card(1, HIDDEN), on_card(HIDDEN, HIDDEN), torch.cuda.Stream()
+    host_weight, gain = weight.cpu().pin_memory(), torch.ones(HIDDEN, device="cuda")
+
+    def forward():
+        weight.zero_()
+        copies.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(copies):
+            weight.copy_(host_weight, non_blocking=True)
+        normed = kernels.rms_norm(x, gain, 1e-5)
+        torch.cuda.current_stream().wait_stream(copies)
+        return kernels.linear(normed, weight, False)
+
+    expected = kernels.linear(kernels.rms_norm(x, gain, 1e-5), weight, False)
+    assert torch.equal(forward(), expected)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        replayed = forward()
+    graph.replay()
+    assert torch.equal(replayed, expected)
+
+
 def test_a_sequence_far_into_the_pool_equals_one_at_its_start(kernels):
     runs = [(30, 70), (500, 1)]
     near = copy_to("cuda", make_cache(runs, HEADS, 16, torch.bfloat16)[0])
@@ -82,6 +104,22 @@ def test_a_sequence_far_into_the_pool_equals_one_at_its_start(kernels):
     far = replace(near, keys=keys, values=values, blocks=near.blocks + skipped)
     qkv, frequencies, layout = on_card(71, QKV), randn(64).cuda(), copy_to("cuda", make_layout(runs))
     assert torch.equal(*(attend(kernels, qkv, frequencies, cache, layout) for cache in (near, far)))
+
+
+@pytest.mark.parametrize("rows", [1, 2, 16, 17, 32, 33])
+def test_linear_with_a_weight_that_fills_the_card(kernels, rows):
+    x, weight = on_card(rows, 2120), on_card(4099, 2120, seed=1) / 46
+    actual = kernels.linear(x, weight, False)
+    torch.testing.assert_close(actual.double(), x.double() @ weight.double().T, rtol=2**-7, atol=2**-7)
+
+
+def test_cutoffs_repeat_whatever_the_batch(kernels):
+    logits, ones = on_card(300, 128_256, dtype=torch.float32), torch.ones(300, device="cuda")
+    together = kernels.cutoffs(logits, ones, 0 * ones, None, 0.9 * ones)
+    alone = kernels.cutoffs(logits[-1:], ones[-1:], 0 * ones[-1:], None, 0.9 * ones[-1:])
+    assert torch.equal(together[-1:], alone)
+    kept_mass = (logits.double().softmax(1) * (logits >= together[:, None])).sum(1)
+    torch.testing.assert_close(kept_mass, torch.full_like(kept_mass, 0.9), rtol=0, atol=2e-5)
 
 
 def test_float32_stays_exact_when_torch_allows_tf32(kernels):

@@ -8,7 +8,7 @@ import torch
 from engine.kernels import reference
 from tests.kernels.batches import randn
 
-VOCAB_SIZE = 40_003
+VOCAB_SIZE = 20_003
 # Temperature, min_p, top_k, top_p.
 FILTERS = [
     (1.0, 0.0, 0, 1.0),
@@ -16,9 +16,10 @@ FILTERS = [
     (0.7, 0.05, 0, 1.0),
     (1.0, 1.0, 7, 0.9),
     (1.0, 0.0, 1, 1.0),
-    (1.0, 0.0, 30_000, 1.0),
+    (1.0, 0.0, 15_000, 1.0),
     (1.0, 0.0, 2**31 - 1, 1.0),
     (1.0, 0.0, 0, 1e-9),
+    (1e-42, 0.0, 0, 0.5),
     (0.6, 0.0, 0, 0.9),
     (5.0, 0.0, 0, 0.4),
     (1.3, 0.001, 50, 0.83),
@@ -78,7 +79,7 @@ def test_draw(triton_sampler, vocab_size):
 
 def test_greedy_takes_the_first_maximum(triton_sampler):
     logits = torch.full((2, VOCAB_SIZE), -1.0)
-    logits[0, [5000, 5001, 39_000]] = torch.tensor([-0.0, 0.0, 0.0])
+    logits[0, [5000, 5001, 19_000]] = torch.tensor([-0.0, 0.0, 0.0])
     tokens = triton_sampler.draw(logits, torch.zeros(2), torch.full((2,), -torch.inf), noise_keys(2))
     assert tokens.tolist() == [5000, 0]
 

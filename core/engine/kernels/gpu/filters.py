@@ -1,9 +1,11 @@
 """The min-p, top-k and top-p cutoffs, without sorting.
 
 Top-k and top-p both ask for the largest bound such that the logits that reach it weigh enough: each logit
-weighs 1, or its probability. One program per row narrows a bracket round that bound, a quarter for each pass
-over the row, until the logits left inside fit in registers. Sums have a fixed order, so results repeat.
+weighs 1, or its probability. One program per row narrows a bracket round that bound, to an eighth with each
+pass over the row, until the logits left inside fit in registers. Sums have a fixed order, so results repeat.
 """
+
+import math
 
 import triton
 import triton.language as tl
@@ -11,10 +13,14 @@ from torch import Tensor
 
 from engine.kernels.gpu.launch import ceil_power_of_2
 
-_MAX_LANES = 4096
+_MAX_LANES = 2048
+_LANES_PER_WARP = 256
+_STAGES = tl.constexpr(6)
+_PIVOTS = tl.constexpr(8)
 # Evenly spaced pivots suit real logits. Later passes space them by rank, which ends the search on any input.
-_EVEN_PASSES = tl.constexpr(6)
+_EVEN_PASSES = tl.constexpr(4)
 _USUAL_SPREAD = tl.constexpr(24.0)
+_LOG2_E = tl.constexpr(math.log2(math.e))
 
 
 def cutoffs(
@@ -22,7 +28,7 @@ def cutoffs(
 ) -> Tensor:
     rows, vocab_size = logits.shape
     out = logits.new_empty(rows)
-    lanes = min(max(ceil_power_of_2(vocab_size), 128), _MAX_LANES)
+    lanes = min(max(ceil_power_of_2(vocab_size), _LANES_PER_WARP), _MAX_LANES)
     _cutoff_kernel[(rows,)](
         logits.contiguous(),
         temperature.contiguous(),
@@ -32,7 +38,7 @@ def cutoffs(
         out,
         VOCAB_SIZE=vocab_size,
         LANES=lanes,
-        num_warps=max(lanes // 256, 1),
+        num_warps=lanes // _LANES_PER_WARP,
     )
     return out
 
@@ -55,16 +61,17 @@ def _cutoff_kernel(
     top_p = 1.0 if top_ps is None else tl.load(top_ps + row)
     cutoff = tl.full([], -float("inf"), tl.float32)
     if (temperature != 0) & ((min_p > 0) | (top_k > 0) | (top_p < 1)):
-        peaks = tl.full([LANES], -float("inf"), tl.float32)
-        for start in tl.range(0, VOCAB_SIZE, LANES, num_stages=4):
+        peaks = tl.full([1, LANES], -float("inf"), tl.float32)
+        for start in tl.range(0, VOCAB_SIZE, LANES, num_stages=_STAGES):
             peaks = tl.maximum(peaks, _load_logits(logits, start, VOCAB_SIZE, LANES))
         peak = tl.max(peaks)
         if tl.abs(peak) < float("inf"):
             cutoff = peak + temperature * tl.log(min_p)
             if top_ks is not None and top_k > 0:
-                cutoff = _search(logits, cutoff, peak, top_k.to(tl.float32), None, VOCAB_SIZE, LANES)
+                cutoff = _search(logits, cutoff, peak, tl.cast(top_k, tl.float32), None, VOCAB_SIZE, LANES)
             if top_ps is not None and top_p < 1:
-                cutoff = _search(logits, cutoff, peak, top_p, 1 / temperature, VOCAB_SIZE, LANES)
+                sharpness = _LOG2_E / tl.maximum(temperature, 1e-37)
+                cutoff = _search(logits, cutoff, peak, top_p, sharpness, VOCAB_SIZE, LANES)
     tl.store(out + row, cutoff)
 
 
@@ -78,80 +85,90 @@ def _search(
     VOCAB_SIZE: tl.constexpr,
     LANES: tl.constexpr,
 ) -> tl.tensor:
-    """The largest bound from `floor` up that keeps `wanted` logits, or with a sharpness that share of mass."""
+    """The largest bound from `floor` up that keeps `wanted` logits or, given a sharpness, share of mass."""
     # The bound's rank is in [low, high), and the logits from `high` up weigh `above`.
     low, high = _rank(floor), _rank(peak) + 1
     above, goal = tl.zeros([], tl.float32), wanted
-    # Each lane holds the last four logits that it saw inside the bracket.
-    held_1 = tl.full([LANES], -float("inf"), tl.float32)
+    held_1 = tl.full([1, LANES], -float("inf"), tl.float32)
     held_2, held_3, held_4 = held_1, held_1, held_1
     passes, overflowed = 0, True
     while overflowed & (high - low > 1):
-        bottom, top = _unrank(low), _unrank(high)
-        pivot_1 = _pivot(low, high, 1, passes)
-        pivot_2 = _pivot(low, high, 2, passes)
-        pivot_3 = _pivot(low, high, 3, passes)
-        total = tl.zeros([LANES], tl.float32)
-        tally_1, tally_2, tally_3 = total, total, total
-        held_1 = tl.full([LANES], -float("inf"), tl.float32)
-        held_2, held_3, held_4, dropped = held_1, held_1, held_1, held_1
-        for start in tl.range(0, VOCAB_SIZE, LANES, num_stages=4):
-            values = _load_logits(logits, start, VOCAB_SIZE, LANES)
-            weights = _weigh(values, peak, sharpness)
-            total += tl.where(values >= floor, weights, 0.0)
-            tally_1 += tl.where(values >= _unrank(pivot_1), weights, 0.0)
-            tally_2 += tl.where(values >= _unrank(pivot_2), weights, 0.0)
-            tally_3 += tl.where(values >= _unrank(pivot_3), weights, 0.0)
-            is_inside = (values > bottom) & (values < top)
-            dropped = tl.where(is_inside, held_4, dropped)
-            held_4 = tl.where(is_inside, held_3, held_4)
-            held_3 = tl.where(is_inside, held_2, held_3)
-            held_2 = tl.where(is_inside, held_1, held_2)
-            held_1 = tl.where(is_inside, values, held_1)
+        pivots = _pivots(low, high, passes)
+        tallies = tl.zeros([_PIVOTS, LANES], tl.float32)
+        for start in tl.range(0, VOCAB_SIZE, LANES, num_stages=_STAGES):
+            tallies += _tally(_load_logits(logits, start, VOCAB_SIZE, LANES), pivots, peak, sharpness)
+        weights = tl.sum(tallies, 1, keep_dims=True)
         if sharpness is not None:
-            goal = wanted * tl.sum(total)
-        low, high, above = _narrow(low, high, above, pivot_1, tl.sum(tally_1), goal)
-        low, high, above = _narrow(low, high, above, pivot_2, tl.sum(tally_2), goal)
-        low, high, above = _narrow(low, high, above, pivot_3, tl.sum(tally_3), goal)
-        passes, overflowed = passes + 1, tl.max(dropped) > -float("inf")
+            goal = tl.where(passes == 0, wanted * tl.max(weights), goal)
+        low, high = _narrow(low, high, pivots, weights >= goal)
+        above = tl.max(tl.where(pivots >= high, weights, above))
+        inside = tl.max(tl.where(pivots >= low, weights, above)) - above
+        # Every logit inside weighs at least as much as one at `low`, which bounds their number.
+        if inside <= _weigh(_unrank(low), peak, sharpness) * (LANES // 4):
+            held_1, held_2, held_3, held_4, overflowed = _collect(logits, low, high, VOCAB_SIZE, LANES)
+        passes += 1
 
-    held = tl.join(tl.join(held_1, held_2), tl.join(held_3, held_4))
-    held_weights = tl.where(held < _unrank(high), _weigh(held, peak, sharpness), 0.0)
     while high - low > 1:
-        middle = (low + high) >> 1
-        weight = above + tl.sum(tl.sum(tl.sum(tl.where(held >= _unrank(middle), held_weights, 0.0), 2), 1))
-        low, high, _ = _narrow(low, high, above, middle, weight, goal)
+        pivots = _pivots(low, high, passes + _EVEN_PASSES)
+        tallies = _tally(held_1, pivots, peak, sharpness) + _tally(held_2, pivots, peak, sharpness)
+        tallies += _tally(held_3, pivots, peak, sharpness) + _tally(held_4, pivots, peak, sharpness)
+        low, high = _narrow(low, high, pivots, above + tl.sum(tallies, 1, keep_dims=True) >= goal)
     return _unrank(low)
 
 
 @triton.jit
-def _pivot(low: tl.tensor, high: tl.tensor, QUARTERS: tl.constexpr, passes: tl.tensor) -> tl.tensor:
+def _pivots(low: tl.tensor, high: tl.tensor, passes: tl.tensor) -> tl.tensor:
+    """A column of ranks inside the bracket, rising from `low`."""
+    steps = tl.arange(0, _PIVOTS)[:, None]
     top = _unrank(high - 1)
-    even = _rank(top - tl.minimum(top - _unrank(low), _USUAL_SPREAD) * (1 - QUARTERS / 4))
-    pivot = tl.where(passes < _EVEN_PASSES, even, low + (high - low) * QUARTERS // 4)
-    return tl.minimum(tl.maximum(pivot, low + 1), high - 1)
+    even = _rank(top - tl.minimum(top - _unrank(low), _USUAL_SPREAD) * (1 - steps / _PIVOTS))
+    pivots = tl.where(passes < _EVEN_PASSES, even, low + (high - low) * steps // _PIVOTS)
+    return tl.where(steps == 0, low, tl.minimum(tl.maximum(pivots, low), high - 1))
 
 
 @triton.jit
 def _narrow(
-    low: tl.tensor, high: tl.tensor, above: tl.tensor, pivot: tl.tensor, weight: tl.tensor, goal: tl.tensor
-) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """The bracket after learning that the logits from `pivot` up have this weight."""
-    raises, lowers = (pivot < high) & (weight >= goal), (pivot < high) & (weight < goal)
-    return tl.where(raises, pivot, low), tl.where(lowers, pivot, high), tl.where(lowers, weight, above)
+    low: tl.tensor, high: tl.tensor, pivots: tl.tensor, keeps_enough: tl.tensor
+) -> tuple[tl.tensor, tl.tensor]:
+    return tl.max(tl.where(keeps_enough, pivots, low)), tl.min(tl.where(keeps_enough, high, pivots))
+
+
+@triton.jit
+def _collect(
+    logits: tl.tensor, low: tl.tensor, high: tl.tensor, VOCAB_SIZE: tl.constexpr, LANES: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
+    """The last four logits strictly inside the bracket that each lane saw, and whether any saw more."""
+    bottom, top = _unrank(low), _unrank(high)
+    dropped = tl.full([1, LANES], -float("inf"), tl.float32)
+    held_1, held_2, held_3, held_4 = dropped, dropped, dropped, dropped
+    for start in tl.range(0, VOCAB_SIZE, LANES, num_stages=_STAGES):
+        values = _load_logits(logits, start, VOCAB_SIZE, LANES)
+        is_inside = (values > bottom) & (values < top)
+        dropped = tl.where(is_inside, held_4, dropped)
+        held_4 = tl.where(is_inside, held_3, held_4)
+        held_3 = tl.where(is_inside, held_2, held_3)
+        held_2 = tl.where(is_inside, held_1, held_2)
+        held_1 = tl.where(is_inside, values, held_1)
+    return held_1, held_2, held_3, held_4, tl.max(dropped) > -float("inf")
 
 
 @triton.jit
 def _load_logits(
     logits: tl.tensor, start: tl.tensor, VOCAB_SIZE: tl.constexpr, LANES: tl.constexpr
 ) -> tl.tensor:
-    tokens = start + tl.arange(0, LANES)
+    tokens = start + tl.arange(0, LANES)[None, :]
     return tl.load(logits + tokens, tokens < VOCAB_SIZE, -float("inf"))
 
 
 @triton.jit
+def _tally(values: tl.tensor, pivots: tl.tensor, peak: tl.tensor, sharpness: tl.tensor) -> tl.tensor:
+    # A product rather than a selection, which runs at half the rate.
+    return (values >= _unrank(pivots)).to(tl.float32) * _weigh(values, peak, sharpness)
+
+
+@triton.jit
 def _weigh(values: tl.tensor, peak: tl.tensor, sharpness: tl.tensor) -> tl.tensor:
-    return 1.0 if sharpness is None else tl.exp((values - peak) * sharpness)
+    return 1.0 if sharpness is None else tl.exp2((values - peak) * sharpness)
 
 
 @triton.jit

@@ -12,12 +12,15 @@ from engine.kernels import layout
 from engine.kernels.gpu.launch import await_inputs
 
 MAX_SPLITS = tl.constexpr(64)
+_SPLITS_AT_ONCE = tl.constexpr(16)
+# The logarithm follows a slot's features, padded to keep slots aligned.
+SLOT_TAIL = tl.constexpr(4)
 _TILE_FIELDS = tl.constexpr(layout.TILE_FIELDS)
 # Finite, so that a row that has seen no key yet does not compute inf - inf.
 _NO_SCORE = tl.constexpr(-1e30)
 
 
-@triton.jit(do_not_specialize=["blocks", "table_starts", "tiles", "window", "least_keys"])
+@triton.jit(do_not_specialize=["blocks", "table_starts", "tiles", "window", "grain"])
 def attend_kernel(
     q: tl.tensor,
     out: tl.tensor,
@@ -30,7 +33,7 @@ def attend_kernel(
     scale: tl.tensor,
     soft_cap: tl.tensor,
     window: tl.tensor,
-    least_keys: tl.tensor,
+    grain: tl.tensor,
     KV_HEADS: tl.constexpr,
     GROUP: tl.constexpr,
     HEAD_SIZE: tl.constexpr,
@@ -45,16 +48,9 @@ def attend_kernel(
     kv_head, first_pair = tl.program_id(0) % KV_HEADS, tl.program_id(0) // KV_HEADS * ROWS
     tile, split, splits = tl.program_id(1), tl.program_id(2), tl.num_programs(2)
     first_row, num_tokens, sequence, first_position = _read_tile(tiles, tile)
-    earliest = first_position + first_pair // GROUP
-    latest = first_position + tl.minimum((first_pair + ROWS - 1) // GROUP, num_tokens - 1)
-    start, end = _context(sequence, earliest, latest, window)
-    used_splits = 1
-    if partials is not None:
-        # All of a tile's programs must cut the context at the same places.
-        start, end = _context(sequence, first_position, first_position + num_tokens - 1, window)
-        span, used_splits = _cut_context(end - start, splits, least_keys, KEYS)
-        start += split * span
-        end = tl.minimum(end, start + span)
+    start, end, span, used_splits = _cut_context(num_tokens, sequence, first_position, window, splits, grain)
+    start += split * span
+    end = tl.minimum(end, start + span)
     if (first_pair >= num_tokens * GROUP) | (split >= used_splits):
         return
 
@@ -70,20 +66,22 @@ def attend_kernel(
     peak = tl.full([ROWS], _NO_SCORE, tl.float32)
     mass = tl.zeros([ROWS], tl.float32)
     result = tl.zeros([ROWS, FEATURES], tl.float32)
+    # Block ids are read an iteration ahead: left to Triton, that read would stall the pipeline of keys.
+    upcoming = _look_up(table, start, end, BLOCK_SIZE, KEYS)
     for first_key in range(start, end, KEYS):
-        seen = (first_key + tl.arange(0, KEYS)).to(tl.uint32)
-        is_written = first_key + tl.arange(0, KEYS) < end
-        block = tl.load(table + seen // BLOCK_SIZE, is_written, 0).to(tl.int64)
-        slots = ((block * KV_HEADS + kv_head) * BLOCK_SIZE + seen % BLOCK_SIZE)[:, None] * HEAD_SIZE
-        k = tl.load(keys + slots + features, is_written[:, None] & in_head, 0.0)
-        v = tl.load(values + slots + features, is_written[:, None] & in_head, 0.0)
+        block, upcoming = upcoming.to(tl.int64), _look_up(table, first_key + KEYS, end, BLOCK_SIZE, KEYS)
+        seen = first_key + tl.arange(0, KEYS)
+        slots = ((block * KV_HEADS + kv_head) * BLOCK_SIZE + seen.to(tl.uint32) % BLOCK_SIZE) * HEAD_SIZE
+        is_written = (seen < end)[:, None] & in_head
+        k = tl.load(keys + slots[:, None] + features, is_written, 0.0)
+        v = tl.load(values + slots[:, None] + features, is_written, 0.0)
 
         scores = tl.dot(queries, tl.trans(k), input_precision="ieee")
         factor = scale
         if soft_cap is not None:
             scores, factor = 2 * tl.sigmoid(scores * (2 * scale / soft_cap)) - 1, soft_cap
         # A branch rather than separate loops for the edges, which would each refill the load pipeline.
-        if (first_key + KEYS - 1 > earliest) | (first_key <= latest - window):
+        if (first_key + KEYS - 1 > first_position) | (first_key < first_position + num_tokens - window):
             distance = (first_position + tokens - first_key)[:, None] - tl.arange(0, KEYS)[None, :]
             scores = tl.where((distance >= 0) & (distance < window), scores, -float("inf"))
 
@@ -98,44 +96,52 @@ def attend_kernel(
     result *= (1 / mass)[:, None]
     if used_splits == 1:
         tl.store(out + offsets, result, is_live & in_head)
-    elif partials is not None:
+    else:
         pair_ids = (tile * TILE_TOKENS + tokens) * (KV_HEADS * GROUP) + heads
         partial = _partial(partials, pair_ids * splits + split, FEATURES)[:, None]
         tl.store(partial + features, result, is_live)
         tl.store(partial + FEATURES, (peak + tl.log2(mass))[:, None], is_live)
 
 
-@triton.jit(do_not_specialize=["tiles", "window", "least_keys", "splits"])
+@triton.jit(do_not_specialize=["tiles", "tile_tokens", "window", "grain", "splits"])
 def merge_kernel(
     out: tl.tensor,
     partials: tl.tensor,
     tiles: tl.tensor,
+    tile_tokens: tl.tensor,
     window: tl.tensor,
-    least_keys: tl.tensor,
+    grain: tl.tensor,
     splits: tl.tensor,
     HEAD_SIZE: tl.constexpr,
-    TILE_TOKENS: tl.constexpr,
-    KEYS: tl.constexpr,
     FEATURES: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
     await_inputs(OVERLAP)
     head, heads, tile = tl.program_id(0), tl.num_programs(0), tl.program_id(1)
     first_row, num_tokens, sequence, first_position = _read_tile(tiles, tile)
-    start, end = _context(sequence, first_position, first_position + num_tokens - 1, window)
-    _, used_splits = _cut_context(end - start, splits, least_keys, KEYS)
+    _, _, _, used_splits = _cut_context(num_tokens, sequence, first_position, window, splits, grain)
     if used_splits == 1:
         return
 
-    split, features = tl.arange(0, MAX_SPLITS), tl.arange(0, FEATURES)
-    is_used = split < used_splits
-    for token in range(num_tokens):
-        partial = _partial(partials, ((tile * TILE_TOKENS + token) * heads + head) * splits + split, FEATURES)
-        log_mass = tl.load(partial + FEATURES, is_used, -float("inf"))
-        results = tl.load(partial[:, None] + features[None, :], is_used[:, None], 0.0)
-        mass = tl.exp2(log_mass - tl.max(log_mass))
+    features = tl.arange(0, FEATURES)
+    for token in range(tl.program_id(2), num_tokens, tl.num_programs(2)):
+        first_slot = ((tile * tile_tokens + token) * heads + head) * splits
+        every = tl.arange(0, MAX_SPLITS)
+        log_masses = _load_log_mass(partials, first_slot + every, every < used_splits, FEATURES)
+        peak = tl.max(log_masses)
+        sums = tl.zeros([_SPLITS_AT_ONCE, FEATURES], tl.float32)
+        for first_split in range(0, used_splits, _SPLITS_AT_ONCE):
+            some = first_split + tl.arange(0, _SPLITS_AT_ONCE)[:, None]
+            results = tl.load(
+                _partial(partials, first_slot + some, FEATURES) + features, some < used_splits, 0.0
+            )
+            sums += results * tl.exp2(
+                _load_log_mass(partials, first_slot + some, some < used_splits, FEATURES) - peak
+            )
         target = out + ((first_row + token).to(tl.int64) * heads + head) * HEAD_SIZE
-        tl.store(target + features, tl.sum(results * mass[:, None], 0) / tl.sum(mass), features < HEAD_SIZE)
+        tl.store(
+            target + features, tl.sum(sums, 0) / tl.sum(tl.exp2(log_masses - peak)), features < HEAD_SIZE
+        )
 
 
 @triton.jit
@@ -145,24 +151,37 @@ def _read_tile(tiles: tl.tensor, tile: tl.tensor) -> tuple[tl.tensor, tl.tensor,
 
 
 @triton.jit
-def _context(
-    sequence: tl.tensor, earliest: tl.tensor, latest: tl.tensor, window: tl.tensor
-) -> tuple[tl.tensor, tl.tensor]:
-    """The range of keys that queries at these positions see, which is empty for padding."""
-    start = tl.maximum(earliest - window + 1, 0)
-    return start, tl.where(sequence >= 0, latest + 1, start)
+def _look_up(
+    table: tl.tensor, first_key: tl.tensor, end: tl.tensor, BLOCK_SIZE: tl.constexpr, KEYS: tl.constexpr
+) -> tl.tensor:
+    positions = first_key + tl.arange(0, KEYS)
+    return tl.load(table + positions.to(tl.uint32) // BLOCK_SIZE, positions < end, 0)
 
 
 @triton.jit
 def _cut_context(
-    length: tl.tensor, splits: tl.tensor, least_keys: tl.tensor, KEYS: tl.constexpr
-) -> tuple[tl.tensor, tl.tensor]:
-    """The keys in each split, and the number of splits that this takes."""
-    span = tl.maximum(tl.cdiv(length, splits * KEYS) * KEYS, least_keys)
-    return span, tl.maximum(tl.cdiv(length, span), 1)
+    num_tokens: tl.tensor,
+    sequence: tl.tensor,
+    first_position: tl.tensor,
+    window: tl.tensor,
+    splits: tl.tensor,
+    grain: tl.tensor,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
+    """The range of keys that a tile sees, the keys in each split of it, and the splits that this takes."""
+    start = tl.maximum(first_position - window + 1, 0)
+    end = tl.where(sequence >= 0, first_position + num_tokens, start)
+    length = tl.maximum(end - start, 1)
+    span = tl.cdiv(length, splits * grain) * grain
+    return start, end, span, tl.cdiv(length, span)
+
+
+@triton.jit
+def _load_log_mass(
+    partials: tl.tensor, slot: tl.tensor, is_used: tl.tensor, FEATURES: tl.constexpr
+) -> tl.tensor:
+    return tl.load(_partial(partials, slot, FEATURES) + FEATURES, is_used, -float("inf"))
 
 
 @triton.jit
 def _partial(partials: tl.tensor, slot: tl.tensor, FEATURES: tl.constexpr) -> tl.tensor:
-    # The logarithm follows the features, padded to keep slots aligned.
-    return partials + slot * (FEATURES + 4)
+    return partials + slot * (FEATURES + SLOT_TAIL)

@@ -1,4 +1,4 @@
-"""Drawing tokens by the Gumbel trick: chunks of a row each name their best token, and the best of them wins."""
+"""Drawing by the Gumbel trick: each chunk of a row names its best token, and the best of those wins."""
 
 import torch
 import triton

@@ -12,7 +12,7 @@ from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 @dataclass(frozen=True, slots=True)
 class Card:
     multiprocessors: int
-    shared_memory: int  # the most bytes that one program may use
+    is_large: bool  # a program may use an H100's 227 KB of shared memory, rather than 99 KB
     overlaps_launches: bool  # programmatic dependent launch
 
     @property
@@ -24,12 +24,16 @@ class Card:
 @cache
 def card_of(device: torch.device) -> Card:
     if device.type == "cpu":
-        return Card(multiprocessors=2, shared_memory=99 << 10, overlaps_launches=False)
+        # The interpreter runs programs one by one; this is just enough for it to take every path.
+        return Card(multiprocessors=8, is_large=True, overlaps_launches=False)
     driver = triton.runtime.driver.active
     properties = driver.utils.get_device_properties(device.index)
     target = driver.get_current_target()
-    overlaps_launches = target.backend == "cuda" and target.arch >= 90
-    return Card(properties["multiprocessor_count"], properties["max_shared_mem"], overlaps_launches)
+    return Card(
+        multiprocessors=properties["multiprocessor_count"],
+        is_large=properties["max_shared_mem"] >= 227 << 10,
+        overlaps_launches=target.backend == "cuda" and target.arch >= 90,
+    )
 
 
 @triton.jit

@@ -7,14 +7,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from engine.kernels.gpu.flash import MAX_SPLITS, attend_kernel, merge_kernel
+from engine.kernels.gpu.flash import MAX_SPLITS, SLOT_TAIL, attend_kernel, merge_kernel
 from engine.kernels.gpu.launch import card_of, ceil_div, ceil_power_of_2
 from engine.kernels.layout import LONG_TILE_TOKENS, SHORT_TILE_TOKENS, PagedCache, TokenLayout
 
 _NO_WINDOW = 1 << 30
-_LARGE_SHARED_MEMORY = 200 << 10
-# Enough splits that one long context among short ones does not hold up the step. Unused ones exit at once.
-_PROGRAMS_PER_MULTIPROCESSOR = 16
 
 
 class Blocking(NamedTuple):
@@ -24,11 +21,11 @@ class Blocking(NamedTuple):
     stages: int
 
 
-# By the bytes in a padded head of 16-bit features.
-_SHORT = {128: Blocking(64, 64, 4, 3), 256: Blocking(64, 64, 4, 3), 512: Blocking(32, 32, 4, 3)}
-_LONG = {128: Blocking(128, 64, 4, 3), 256: Blocking(128, 32, 8, 3), 512: Blocking(64, 32, 8, 2)}
-_LONG_LARGE = {128: Blocking(128, 64, 4, 3), 256: Blocking(128, 64, 8, 3), 512: Blocking(128, 32, 8, 3)}
-# Also for float32, which gets no tensor cores.
+# For 16-bit types, by the head size rounded up to a power of two.
+_SHORT = {64: Blocking(16, 64, 4, 3), 128: Blocking(16, 64, 4, 2), 256: Blocking(16, 32, 4, 2)}
+_LONG = {64: Blocking(128, 64, 4, 3), 128: Blocking(128, 32, 8, 3), 256: Blocking(64, 16, 4, 3)}
+_LONG_LARGE = {64: Blocking(128, 64, 4, 3), 128: Blocking(128, 64, 8, 3), 256: Blocking(128, 32, 8, 3)}
+# For larger heads, and for float32, which gets no tensor cores.
 _SMALLEST = Blocking(16, 16, 4, 2)
 
 
@@ -63,14 +60,15 @@ def _attend(
     _, kv_heads, block_size, _ = cache.keys.shape
     num_tiles, group = tiles.shape[0], heads // kv_heads
     features = max(16, ceil_power_of_2(head_size))
-    blocking = _blocking(tile_tokens, group, features, q.element_size(), card.shared_memory)
+    blocking = _blocking(tile_tokens, group, features, q.element_size(), card.is_large)
     programs_per_tile = kv_heads * ceil_div(tile_tokens * group, blocking.rows)
 
-    splits, least_keys, partials = 1, blocking.keys, None
     if tile_tokens == SHORT_TILE_TOKENS:
-        splits, least_keys = _splitting(num_tiles * kv_heads, blocking.keys, card.multiprocessors)
-        slots = num_tiles * tile_tokens * heads * splits if splits > 1 else 1
-        partials = q.new_empty(slots * (features + 4), dtype=torch.float32)
+        splits, grain = _split_short(num_tiles * kv_heads, blocking.keys, card.multiprocessors)
+    else:
+        splits, grain = _split_long(num_tiles * programs_per_tile, blocking.keys, card.multiprocessors)
+    slots = num_tiles * tile_tokens * heads * splits if splits > 1 else 1
+    partials = q.new_empty(slots * (features + SLOT_TAIL.value), dtype=torch.float32)
 
     attend_kernel[(programs_per_tile, num_tiles, splits)](
         q,
@@ -84,7 +82,7 @@ def _attend(
         scale * math.log2(math.e),
         None if soft_cap is None else soft_cap * math.log2(math.e),
         window,
-        least_keys,
+        grain,
         KV_HEADS=kv_heads,
         GROUP=group,
         HEAD_SIZE=head_size,
@@ -98,32 +96,32 @@ def _attend(
         **card.overlap,
     )
     if splits > 1:
-        merge_kernel[(heads, num_tiles)](
-            out,
-            partials,
-            tiles,
-            window,
-            least_keys,
-            splits,
-            HEAD_SIZE=head_size,
-            TILE_TOKENS=tile_tokens,
-            KEYS=blocking.keys,
-            FEATURES=features,
-            **card.overlap,
+        merge_kernel[(heads, num_tiles, tile_tokens // SHORT_TILE_TOKENS)](
+            out, partials, tiles, tile_tokens, window, grain, splits, head_size, features, **card.overlap
         )
 
 
 @cache
-def _blocking(tile_tokens: int, group: int, features: int, element_size: int, shared_memory: int) -> Blocking:
+def _blocking(tile_tokens: int, group: int, features: int, element_size: int, is_large: bool) -> Blocking:
     if element_size > 2:
         return _SMALLEST
-    long = _LONG_LARGE if shared_memory >= _LARGE_SHARED_MEMORY else _LONG
-    table = _SHORT if tile_tokens == SHORT_TILE_TOKENS else long
-    blocking = table.get(max(128, features * element_size), _SMALLEST)
-    return blocking._replace(rows=min(blocking.rows, max(16, ceil_power_of_2(tile_tokens * group))))
+    table = _SHORT if tile_tokens == SHORT_TILE_TOKENS else _LONG_LARGE if is_large else _LONG
+    blocking = table.get(max(features, 64), _SMALLEST)
+    rows = max(16, ceil_power_of_2(tile_tokens * group))
+    return blocking._replace(rows=rows, warps=4) if rows < blocking.rows else blocking
 
 
-def _splitting(programs: int, block_keys: int, multiprocessors: int) -> tuple[int, int]:
-    """The most splits of a context, and the fewest keys that are worth a split."""
-    splits = min(max(_PROGRAMS_PER_MULTIPROCESSOR * multiprocessors // programs, 1), MAX_SPLITS.value)
+def _split_short(programs: int, block_keys: int, multiprocessors: int) -> tuple[int, int]:
+    """The most splits of a context, and the number of keys that they are multiples of.
+
+    There are far more splits than it takes to fill the card, lest one long context among short ones hold up
+    the step. The grain grows with the batch, so that short contexts use few; the others exit at once.
+    """
+    splits = min(max(16 * multiprocessors // programs, 1), MAX_SPLITS.value)
     return splits, block_keys * ceil_div(4 * programs, multiprocessors)
+
+
+def _split_long(programs: int, block_keys: int, multiprocessors: int) -> tuple[int, int]:
+    """The same for long tiles, whose partial results are large: this is for a few tokens on a long prefix."""
+    splits = 2 * multiprocessors // programs if 2 * programs <= multiprocessors else 1
+    return min(splits, MAX_SPLITS.value), 16 * block_keys

@@ -8,7 +8,7 @@ from engine.kernels.gpu.launch import await_inputs, card_of, ceil_div, ceil_powe
 from engine.kernels.layout import PagedCache, TokenLayout
 
 # The heads of one program share their sines and cosines.
-_FEATURES_PER_PROGRAM = 2048
+_FEATURES_PER_PROGRAM = 1024
 
 
 def rope_and_cache(
@@ -68,6 +68,7 @@ def _rope_kernel(
     table = blocks + tl.load(table_starts + sequence, is_real, 0)
     block = tl.load(table + position // BLOCK_SIZE, is_real, 0).to(tl.int64)
 
+    # Query, key and value heads differ only in where they go, and in that values do not turn.
     heads = tl.program_id(1) * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS)[:, None]
     is_query, is_value = heads < HEADS, heads >= HEADS + KV_HEADS
     kv_head = heads - tl.where(is_value, HEADS + KV_HEADS, HEADS)
