@@ -114,8 +114,8 @@ def test_attention_on_a_mixed_step(triton_kernels, heads, block_size, window, so
         ([(254, 4)], 2),
         ([(700, 2), (3, 1)], 129),
         ([(200, 65)], 129),
-        ([(1010, 20)], None),
-        ([(1100, 20)], 1020),
+        ([(2040, 20)], None),
+        ([(2100, 17)], 2040),
     ],
     ids=str,
 )

@@ -39,6 +39,7 @@ def cutoffs(
         VOCAB_SIZE=vocab_size,
         LANES=lanes,
         num_warps=lanes // _LANES_PER_WARP,
+        enable_fp_fusion=True,
     )
     return out
 

@@ -32,8 +32,11 @@ def draw(logits: Tensor, temperature: Tensor, cutoffs: Tensor, noise_keys: Tenso
         VOCAB_SIZE=vocab_size,
         CHUNKS=chunks,
         CHUNK=_CHUNK,
+        enable_fp_fusion=True,
     )
-    _elect_kernel[(rows,)](scores, candidates, tokens, chunks, ceil_power_of_2(chunks), num_warps=1)
+    _elect_kernel[(rows,)](
+        scores, candidates, tokens, chunks, ceil_power_of_2(chunks), num_warps=1, enable_fp_fusion=True
+    )
     return tokens
 
 

@@ -16,9 +16,10 @@ class Card:
     overlaps_launches: bool  # programmatic dependent launch
 
     @property
-    def overlap(self) -> dict[str, bool]:
+    def options(self) -> dict[str, bool]:
         """Launch arguments for a kernel that calls `await_inputs`."""
-        return {"OVERLAP": self.overlaps_launches, "launch_pdl": self.overlaps_launches}
+        overlaps = self.overlaps_launches
+        return {"OVERLAP": overlaps, "launch_pdl": overlaps, "enable_fp_fusion": True}
 
 
 @cache

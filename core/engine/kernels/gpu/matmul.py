@@ -65,7 +65,7 @@ def _multiply(x: Tensor, weight: Tensor, blocking: Blocking) -> Tensor:
         BLOCK_INPUTS=blocking.inputs,
         num_stages=blocking.stages,
         num_warps=blocking.warps,
-        **card_of(x.device).overlap,
+        **card_of(x.device).options,
     )
     return out
 

@@ -93,11 +93,11 @@ def _attend(
         FEATURES=features,
         num_warps=blocking.warps,
         num_stages=blocking.stages,
-        **card.overlap,
+        **card.options,
     )
     if splits > 1:
         merge_kernel[(heads, num_tiles, tile_tokens // SHORT_TILE_TOKENS)](
-            out, partials, tiles, tile_tokens, window, grain, splits, head_size, features, **card.overlap
+            out, partials, tiles, tile_tokens, window, grain, splits, head_size, features, **card.options
         )
 
 
@@ -124,4 +124,4 @@ def _split_short(programs: int, block_keys: int, multiprocessors: int) -> tuple[
 def _split_long(programs: int, block_keys: int, multiprocessors: int) -> tuple[int, int]:
     """The same for long tiles, whose partial results are large: this is for a few tokens on a long prefix."""
     splits = 2 * multiprocessors // programs if 2 * programs <= multiprocessors else 1
-    return min(splits, MAX_SPLITS.value), 16 * block_keys
+    return min(splits, MAX_SPLITS.value), 32 * block_keys

@@ -35,7 +35,7 @@ def rope_and_cache(
         BLOCK_SIZE=block_size,
         PAIRS=frequencies.shape[0],
         BLOCK_HEADS=block_heads,
-        **card_of(q.device).overlap,
+        **card_of(q.device).options,
     )
     return q
 

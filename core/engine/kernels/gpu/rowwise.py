@@ -23,7 +23,7 @@ def gated_activation(gate_up: Tensor, activation: Activation) -> Tensor:
     rows, width = gate_up.shape[0], gate_up.shape[1] // 2
     out = gate_up.new_empty((rows, width))
     _gated_kernel[(rows * ceil_div(width, _GATED_BLOCK),)](
-        gate_up.contiguous(), out, width, activation, _GATED_BLOCK, **card_of(out.device).overlap
+        gate_up.contiguous(), out, width, activation, _GATED_BLOCK, **card_of(out.device).options
     )
     return out
 
@@ -44,7 +44,7 @@ def _normalize(
         WIDTH=width,
         BLOCK=block,
         num_warps=min(max(block // 512, 1), 16),
-        **card_of(x.device).overlap,
+        **card_of(x.device).options,
     )
     return out
 
