@@ -116,7 +116,8 @@ def _run_batch(
 
 def _record(output: RequestOutput) -> dict[str, Any]:
     fields = asdict(output)
-    record = {"outputs": [{k: v for k, v in choice.items() if v is not None} for choice in fields["outputs"]]}
+    choices = [{key: value for key, value in each.items() if value is not None} for each in fields["outputs"]]
+    record: dict[str, Any] = {"outputs": choices}
     if output.prompt_logprobs is not None:
         record |= {"prompt_token_ids": output.prompt_token_ids, "prompt_logprobs": fields["prompt_logprobs"]}
     errors = [choice.stop_reason for choice in output.outputs if choice.finish_reason == "error"]

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
 from torch import Tensor
 
@@ -91,8 +91,9 @@ class Skeleton:
 
     def clear(self) -> None:
         """Empty every slot, which frees the weights."""
-        slots = [*(site.slot for site in self.sites), *(block.slot for block in self.blocks)]
-        for slot in (*slots, *(slot for _, slot in (*self.vectors, *self.constants))):
+        slots: list[Slot[Any]] = [*(site.slot for site in self.sites), *(block.slot for block in self.blocks)]
+        slots += [slot for _, slot in self.vectors] + [slot for _, slot in self.constants]
+        for slot in slots:
             with suppress(AttributeError):
                 del slot.value
 

@@ -17,6 +17,8 @@ from engine.runtime.staging import Shape
 # Past these sizes a step takes longer on the device than launching its kernels takes on the host.
 _MAX_DECODE_TOKENS = 1024
 _MAX_PREFILL_TOKENS = 512
+# Attention splits a long context according to the number of tiles, which a graph's padding hides.
+_MAX_PREFILL_CONTEXT = 16384
 _capturing = threading.Lock()
 
 
@@ -61,6 +63,8 @@ class Graphs:
 
     def shape_for(self, step: Step) -> Shape | None:
         num_tokens, has_long_run = len(step.token_ids), step.lengths.max() > SHORT_RUN_TOKENS
+        if has_long_run and step.first_positions.max() > _MAX_PREFILL_CONTEXT:
+            return None
         for shape in self._shapes:
             if shape.num_tokens >= num_tokens and (shape.num_long_tiles or not has_long_run):
                 return shape

@@ -1,0 +1,113 @@
+"""What only a GPU can show: graphs, measured memory, and that requests neither compile nor wait."""
+
+import random
+
+import pytest
+import torch
+
+from engine import LLM, InsufficientMemoryError, SamplingParams
+from engine.bench.shapes import model_for
+from engine.runtime.graphs import Graphs
+from tests.support.reference import assert_matches, poison_pool
+from tests.support.tiny import TinyModel, generate, open_engine, random_prompts, scored
+
+pytestmark = pytest.mark.gpu
+DUMMY = {"load_format": "dummy", "skip_tokenizer_init": True, "device": "cuda"}
+
+
+@pytest.mark.parametrize("eager", [False, True], ids=["graphs", "eager"])
+def test_steps_of_every_size_match_transformers(eager, tiny, monkeypatch):
+    replayed, replay = set(), Graphs.replay
+    monkeypatch.setattr(Graphs, "replay", lambda self, shape: replayed.add(shape) or replay(self, shape))
+    rng = random.Random(0)
+    options = {"max_num_seqs": 70, "max_num_batched_tokens": 700, "num_gpu_blocks_override": 900}
+    with open_engine(tiny.path, device="cuda", enforce_eager=eager, **options) as llm:
+        poison_pool(llm)
+        prompts = random_prompts(*(rng.choice([1, 5, 16, 17, 70, 150]) for _ in range(90)))
+        outputs = generate(llm, prompts, [scored(rng.randint(1, 40), logprobs=5) for _ in prompts])
+    assert_matches(tiny.model, outputs)
+    assert {bool(shape.num_long_tiles) for shape in replayed} == (set() if eager else {False, True})
+
+
+@pytest.mark.parametrize("eager", [False, True], ids=["graphs", "eager"])
+def test_requests_neither_compile_nor_wait_for_the_device(eager, tmp_path, monkeypatch):
+    import triton
+
+    TinyModel(tmp_path, stored_dtype=torch.bfloat16, head_dim=32, vocab_size=5003, hidden_size=192)
+    compiled = []
+    rng = random.Random(0)
+    asks = [{}, {"top_k": 5}, {"top_p": 0.5}, {"min_p": 0.1}, {"logprobs": 2, "prompt_logprobs": 1}]
+    asks += [
+        {"repetition_penalty": 1.2, "logit_bias": {4: 1}, "allowed_token_ids": [4, 5, 6], "min_tokens": 1}
+    ]
+    with open_engine(
+        tmp_path, device="cuda", dtype="auto", enforce_eager=eager, max_num_batched_tokens=600
+    ) as llm:
+        monkeypatch.setattr(
+            triton.knobs.runtime, "jit_cache_hook", lambda **about: compiled.append(about["repr"])
+        )
+        torch.cuda.set_sync_debug_mode("error")
+        try:
+            for count in [*range(1, 20)] * 2:
+                prompts = random_prompts(*(rng.randint(1, 120) for _ in range(count)), seed=rng.random())
+                generate(llm, prompts, SamplingParams(**rng.choice(asks), max_tokens=3))
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+    assert compiled == []
+
+
+def test_a_sequence_beyond_element_2_to_the_31_of_the_pool(tmp_path):
+    tiny = TinyModel(tmp_path, stored_dtype=torch.float16, num_hidden_layers=1, head_dim=128)
+    first_far_block = 2**31 // (2 * 16 * 128)
+    options = {"num_gpu_blocks_override": first_far_block + 20, "enable_prefix_caching": False}
+    with open_engine(tiny.path, device="cuda", dtype="auto", **options) as llm:
+        (near,) = generate(llm, random_prompts(100), scored())
+        pool = llm._front.loop.scheduler.kv.pool
+        while pool.num_available > 20:
+            pool.allocate()
+        (far,) = generate(llm, random_prompts(100), scored())
+    assert far.outputs == near.outputs
+
+
+def test_the_pool_takes_what_is_allowed_the_fullest_step_fits_and_close_gives_it_back():
+    total = torch.cuda.mem_get_info()[1]
+    allowed = 6 * 2**30
+    options = {"gpu_memory_utilization": allowed / total, "max_num_seqs": 128, "max_num_batched_tokens": 2048}
+    reserved = []
+    with model_for("llama-3.2-1b") as model:
+        # The first engine leaves cuBLAS's workspaces behind; the second must leave nothing.
+        for _ in range(2):
+            torch.cuda.empty_cache()
+            reserved.append(torch.cuda.memory_reserved())
+            torch.cuda.reset_peak_memory_stats()
+            with LLM(model, **DUMMY, **options) as llm:
+                params = SamplingParams(
+                    top_p=0.9, logprobs=5, prompt_logprobs=1, presence_penalty=1, max_tokens=20
+                )
+                generate(llm, random_prompts(*[40] * 200, 3000), params)
+                assert 0.9 * allowed < torch.cuda.max_memory_reserved() - reserved[-1] <= allowed
+    assert torch.cuda.memory_reserved() <= reserved[1] < reserved[0] + 200 * 2**20
+
+
+def test_too_little_memory_is_refused_with_the_setting_to_change():
+    with (
+        model_for("llama-3-8b") as model,
+        pytest.raises(InsufficientMemoryError, match="gpu_memory_utilization"),
+    ):
+        LLM(model, **DUMMY, gpu_memory_utilization=0.05)
+
+
+def test_running_out_while_loading_is_one_error_and_frees_the_device():
+    torch.cuda.empty_cache()
+    before = torch.cuda.memory_reserved()
+    torch.cuda.set_per_process_memory_fraction((before + 2**30) / torch.cuda.mem_get_info()[1])
+    try:
+        with (
+            model_for("llama-3.2-1b") as model,
+            pytest.raises(InsufficientMemoryError, match="ran out") as kept,
+        ):
+            LLM(model, **DUMMY, num_gpu_blocks_override=8)
+    finally:
+        torch.cuda.set_per_process_memory_fraction(1.0)
+    assert kept.value.__traceback__
+    assert torch.cuda.memory_reserved() <= before

@@ -1,0 +1,75 @@
+"""The engine runs whatever other libraries have done to torch, and leaves it as found."""
+
+from contextlib import contextmanager
+
+import pytest
+import torch
+
+from engine import SamplingParams
+from tests.support.reference import assert_matches
+from tests.support.tiny import generate, open_engine
+
+PROMPTS = ["the quick brown", "a model reads", "the lazy dog sleeps in", "small weights are " * 20]
+
+
+@contextmanager
+def setting(setter, value, usual):
+    setter(value)
+    try:
+        yield
+    finally:
+        setter(usual)
+
+
+PATCHES = {
+    "meta device": lambda device: setting(torch.set_default_device, "meta", None),
+    "own device": lambda device: setting(torch.set_default_device, device, None),
+    "float64": lambda device: setting(torch.set_default_dtype, torch.float64, torch.float32),
+    "bfloat16": lambda device: setting(torch.set_default_dtype, torch.bfloat16, torch.float32),
+    "fast matmul": lambda device: setting(torch.set_float32_matmul_precision, "medium", "highest"),
+    "no grad": lambda device: torch.no_grad(),
+    "inference": lambda device: torch.inference_mode(),
+    "autocast": lambda device: torch.autocast(device, torch.bfloat16),
+}
+
+
+def snapshot(device):
+    return (
+        torch.get_default_device(),
+        torch.get_default_dtype(),
+        torch.is_grad_enabled(),
+        torch.is_inference_mode_enabled(),
+        torch.is_autocast_enabled(device),
+        torch.get_float32_matmul_precision(),
+        torch.get_num_threads(),
+        torch.get_rng_state().tolist(),
+        device == "cuda" and (torch.cuda.current_stream(), torch.cuda.get_rng_state().tolist()),
+    )
+
+
+@pytest.mark.parametrize("patch", PATCHES)
+def test_a_patched_torch(patch, tiny, device):
+    params = SamplingParams(
+        temperature=0.8, top_p=0.95, logprobs=5, prompt_logprobs=1, repetition_penalty=1.1
+    )
+    with PATCHES[patch](device):
+        before = snapshot(device)
+        with open_engine(tiny.path, device=device, tensor_parallel_size=1, gpu_memory_utilization=0.9) as llm:
+            outputs = generate(llm, PROMPTS, params)
+            for _ in llm.stream(PROMPTS[0], SamplingParams(max_tokens=2)):
+                assert snapshot(device) == before
+        assert snapshot(device) == before
+    assert_matches(tiny.model, outputs)
+
+
+@pytest.mark.gpu
+def test_a_cpu_engine_under_a_cuda_default_and_a_gpu_engine_on_changing_streams(tiny):
+    params = SamplingParams(logprobs=5, ignore_eos=True, output_kind=0)
+    with setting(torch.set_default_device, "cuda", None), open_engine(tiny.path, device="cpu") as llm:
+        outputs = generate(llm, PROMPTS, params)
+    with open_engine(tiny.path, device="cuda") as llm:
+        stream = llm.stream(PROMPTS[-1], params)
+        for _ in range(params.max_tokens):
+            with torch.cuda.stream(torch.cuda.Stream()):
+                output = next(stream)
+    assert_matches(tiny.model, [*outputs, output])
