@@ -11,7 +11,7 @@ from engine.kernels.cpu.codegen import inlined, routine
 from engine.kernels.cpu.launch import Kernel
 from engine.kernels.cpu.paging import locate
 from engine.kernels.cpu.pointers import Floats, Ints, pointer_to
-from engine.kernels.cpu.products import STRIP, Matrix, corner, multiply
+from engine.kernels.cpu.products import ROW_PADDING, STRIP, Matrix, corner, multiply
 from engine.kernels.cpu.queries import (
     LOWEST_SCORE,
     Call,
@@ -28,7 +28,6 @@ from engine.kernels.cpu.workers import Worker, claim, reject
 from engine.kernels.layout import LONG_TILE_TOKENS
 
 _CHUNK = 96  # keys per softmax update
-_PADDING = 16  # keeps a column of values from falling into a few cache sets
 
 
 class _Strip(NamedTuple):
@@ -41,7 +40,7 @@ class _Strip(NamedTuple):
 
 def scratch_size(group: int, head_size: int) -> int:
     strips = -(-LONG_TILE_TOKENS * group // STRIP)
-    return _CHUNK * (STRIP + 2 * (head_size + _PADDING)) + strips * STRIP * (2 * head_size + 3)
+    return _CHUNK * (STRIP + 2 * (head_size + ROW_PADDING)) + strips * STRIP * (2 * head_size + 3)
 
 
 @inlined
@@ -106,7 +105,7 @@ def _widen(call: Call, queries: Queries, start: int, count: int, keys: Matrix, v
 
 @routine
 def _attend(call: Call, queries: Queries, first_query: int, end_query: int, scratch: Floats) -> None:
-    size, stride = call.pages.head_size, call.pages.head_size + _PADDING
+    size, stride = call.pages.head_size, call.pages.head_size + ROW_PADDING
     scores, keys = Matrix(scratch, STRIP), Matrix(scratch + _CHUNK * STRIP, stride)
     values, strips = corner(keys, _CHUNK, 0), keys.start + 2 * _CHUNK * stride
     for query in range(first_query, end_query, STRIP):

@@ -10,7 +10,14 @@ from torch.nn import functional
 from engine.kernels.cpu.codegen import inlined, routine
 from engine.kernels.cpu.launch import Kernel
 from engine.kernels.cpu.pointers import Floats, Stored
-from engine.kernels.cpu.products import TILE_COLUMNS, TILE_ROWS, Matrix, corner, multiply_transposed
+from engine.kernels.cpu.products import (
+    ROW_PADDING,
+    TILE_COLUMNS,
+    TILE_ROWS,
+    Matrix,
+    corner,
+    multiply_transposed,
+)
 from engine.kernels.cpu.target import LANES, MULTIPLIES_BFLOAT16
 from engine.kernels.cpu.tensors import FLOAT, address
 from engine.kernels.cpu.vector_math import copy
@@ -18,8 +25,8 @@ from engine.kernels.cpu.workers import Worker, claim, count_workers
 
 _CHUNK = 1024  # the most depth at a time: a tile's widened weights then fit the first-level cache
 _BLOCK_FLOATS = 1 << 16  # of activations at a time, which fit the second
-_PANEL_COLUMNS = 256  # the most in a task
-_TASKS_PER_WORKER = 4
+_PANEL_COLUMNS = 512  # the most in a task
+_TASKS_PER_WORKER = 2
 _PRODUCTS_PER_WORKER = 1 << 15
 _FEW_ROWS = (TILE_COLUMNS - 1) * TILE_ROWS
 _ONEDNN_ROWS = 32
@@ -37,7 +44,7 @@ def linear(x: Tensor, weight: Tensor, exact: bool) -> Tensor:
         return functional.linear(x.bfloat16(), weight).float()
     out = x.new_empty(rows, columns)
     workers = count_workers(rows * columns * depth, _PRODUCTS_PER_WORKER)
-    scratch = 0 if rows <= _FEW_ROWS else TILE_COLUMNS * _CHUNK
+    scratch = 0 if rows <= _FEW_ROWS else TILE_COLUMNS * (_CHUNK + ROW_PADDING)
     _multiply(
         workers,
         out.data_ptr(),
@@ -79,7 +86,7 @@ def _reuse(
     """Many rows wait on arithmetic: widen a tile's weights once for all of them."""
     for k in range(0, depth, chunk):
         size = min(chunk, depth - k)
-        left, wide = corner(x, 0, k), Matrix(scratch, chunk)
+        left, wide = corner(x, 0, k), Matrix(scratch, _CHUNK + ROW_PADDING)
         for column in range(0, columns, TILE_COLUMNS):
             width = min(TILE_COLUMNS, columns - column)
             for index in range(width):

@@ -13,6 +13,8 @@ from engine.kernels.cpu.tiles import Tile, add_multiples, add_products, store_su
 # The largest tile that leaves registers for its operands.
 TILE_ROWS, TILE_COLUMNS = 3 if REGISTERS == 16 else 6, 4
 STRIP = TILE_COLUMNS * LANES
+# Floats between the rows of a scratch matrix, which keep a column from falling into a few cache sets.
+ROW_PADDING = CACHE_LINE // 4
 
 
 class Matrix(NamedTuple):
@@ -60,7 +62,8 @@ def multiply_transposed(
                 upcoming = Matrix(corner(ahead, column + done % TILE_COLUMNS, offset).start, pace)
             else:
                 upcoming = Matrix(corner(ahead, column, done * share).start, pace)
-            if rows - row >= TILE_ROWS:
+            # Four rows go as two pairs: a lone row has too few sums to hide the latency of an addition.
+            if rows - row >= TILE_ROWS and rows - row != 4:
                 _dot_tile(zero_tile(TILE_ROWS, TILE_COLUMNS), target, left, right, depth, add, upcoming)
                 row += TILE_ROWS
             elif rows - row >= 2:
