@@ -25,6 +25,7 @@ from engine.kernels.cpu.workers import Worker, claim, count_workers
 
 _CHUNK = 1024  # the most depth at a time: a tile's widened weights then fit the first-level cache
 _BLOCK_FLOATS = 1 << 16  # of activations at a time, which fit the second
+_SCRATCH = 2 * _BLOCK_FLOATS  # a block and a tile's weights, with room for rounding up and padding
 _PANEL_COLUMNS = 512  # the most in a task
 _TASKS_PER_WORKER = 2
 _PRODUCTS_PER_WORKER = 1 << 15
@@ -44,7 +45,7 @@ def linear(x: Tensor, weight: Tensor, exact: bool) -> Tensor:
         return functional.linear(x.bfloat16(), weight).float()
     out = x.new_empty(rows, columns)
     workers = count_workers(rows * columns * depth, _PRODUCTS_PER_WORKER)
-    scratch = 0 if rows <= _FEW_ROWS else TILE_COLUMNS * (_CHUNK + ROW_PADDING)
+    scratch = 0 if rows <= _FEW_ROWS else _SCRATCH
     _multiply(
         workers,
         out.data_ptr(),
@@ -87,6 +88,11 @@ def _reuse(
     for k in range(0, depth, chunk):
         size = min(chunk, depth - k)
         left, wide = corner(x, 0, k), Matrix(scratch, _CHUNK + ROW_PADDING)
+        if depth > chunk:
+            # Pieces of long rows would evict each other from the cache.
+            left = Matrix(corner(wide, TILE_COLUMNS, 0).start, chunk + ROW_PADDING)
+            for row in range(rows):
+                copy(corner(left, row, 0).start, corner(x, row, k).start, size)
         for column in range(0, columns, TILE_COLUMNS):
             width = min(TILE_COLUMNS, columns - column)
             for index in range(width):
