@@ -21,12 +21,12 @@ class Limits:
 
 
 def measure_limits(target: Target) -> Limits:
-    """The best of a few large reads and square matrix products, in torch."""
+    """The best of a few large reads, by torch and by our own kernel, and of square products in torch."""
     on_gpu = target.device.type == "cuda"
-    values = torch.ones(2**29 if on_gpu else 2**27, dtype=torch.float32, device=target.device)
-    side = 8192 if on_gpu else 2048
+    side, num_rows = (8192, 2**17) if on_gpu else (2048, 2**16)
     generator = torch.Generator(target.device).manual_seed(0)
     matrix = torch.randn(side, side, dtype=target.compute_dtype, device=target.device, generator=generator)
+    large = target.kernels.store_weight(matrix.repeat(num_rows // side, 1))
 
     def best_seconds(operation: Callable[[], object]) -> float:
         best, calls = math.inf, 10 if on_gpu else 1
@@ -39,8 +39,10 @@ def measure_limits(target: Target) -> Limits:
             best = min(best, (time.perf_counter() - start) / calls)
         return best
 
+    by_kernel = best_seconds(lambda: target.kernels.linear(matrix[:1], large, target.exact))
     return Limits(
-        values.nbytes / best_seconds(values.sum), 2 * side**3 / best_seconds(lambda: matrix @ matrix.T)
+        read_bytes_per_second=large.nbytes / min(by_kernel, best_seconds(large.sum)),
+        flops_per_second=2 * side**3 / best_seconds(lambda: matrix @ matrix.T),
     )
 
 

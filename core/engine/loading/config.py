@@ -8,6 +8,17 @@ from transformers import CONFIG_MAPPING, PreTrainedConfig
 from engine.errors import CheckpointError
 from engine.loading.files import CONFIG, Files
 
+_SIZES = (
+    "head_dim",
+    "hidden_size",
+    "intermediate_size",
+    "max_position_embeddings",
+    "num_attention_heads",
+    "num_hidden_layers",
+    "num_key_value_heads",
+    "vocab_size",
+)
+
 
 def read_config(files: Files, overrides: Mapping[str, Any]) -> PreTrainedConfig:
     entries = files.read_json(CONFIG)
@@ -16,6 +27,9 @@ def read_config(files: Files, overrides: Mapping[str, Any]) -> PreTrainedConfig:
             f"{files.name} has no {CONFIG} with a model_type. Give the folder of a Hugging Face model."
         )
     entries = _override(entries, overrides)
+    for name in _SIZES:
+        if isinstance(size := entries.get(name), int) and size < 1:
+            raise CheckpointError(f"The {CONFIG} of {files.name} has {name}={size}. It should be positive.")
     # A type that transformers lacks may still be known to a plugin; the registry refuses the rest.
     known = entries["model_type"] in CONFIG_MAPPING
     try:

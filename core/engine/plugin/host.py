@@ -98,7 +98,8 @@ class PluginHost:
             implemented = self._check_hooks(plugin)
             self._manager.check_pending()
         except (pluggy.PluginValidationError, PluginError) as error:
-            self._manager.unregister(plugin)
+            if self._manager.is_registered(plugin):
+                self._manager.unregister(plugin)
             raise PluginError(" ".join(str(error).split())) from error
         missing = tuple(module for module in info.needs_modules if not is_importable(module))
         self.plugins.append(Plugin(name, info, implemented, missing))

@@ -13,7 +13,7 @@ from engine.runtime.runner import Runner
 from engine.runtime.torch_state import isolated
 from engine.runtime.warm_up import warm_up
 
-# Left free on the device for the driver, and for the allocator's fragments.
+# For cuBLAS's workspaces, and for fragments that other orders of steps leave in the allocator.
 _MARGIN_BYTES = 256 * 2**20
 # The driver's memory for the kernels in one graph, for each site of the model.
 _GRAPH_BYTES_PER_SITE = 24 * 2**10
@@ -43,7 +43,7 @@ def _start_on_gpu(blueprint: Blueprint) -> tuple[Runner, Plan]:
     torch.cuda.empty_cache()
     free_bytes, total_bytes = torch.cuda.mem_get_info()
     # Other programs may hold memory that the front, which sees only the card's size, counted on.
-    size_kv_cache(plan, options, total_bytes, free_bytes - _MARGIN_BYTES)
+    size_kv_cache(plan, options, total_bytes, free_bytes)
 
     reserved_before = torch.cuda.memory_reserved()
     runner = _load(blueprint)
@@ -59,11 +59,12 @@ def _start_on_gpu(blueprint: Blueprint) -> tuple[Runner, Plan]:
         step_bytes = torch.cuda.memory_reserved() - reserved_loaded
         taken_bytes += step_bytes * shapes[-1].num_tokens // plan.max_num_batched_tokens
         taken_bytes += len(shapes) * len(blueprint.skeleton.sites) * _GRAPH_BYTES_PER_SITE
-    measured = replace(plan, activation_bytes=taken_bytes - plan.weight_bytes)
-    plan = size_kv_cache(measured, options, total_bytes, free_bytes - _MARGIN_BYTES)
+    measured = replace(plan, activation_bytes=taken_bytes + _MARGIN_BYTES - plan.weight_bytes)
+    plan = size_kv_cache(measured, options, total_bytes, free_bytes)
 
     torch.cuda.empty_cache()
     runner.allocate_pool(plan.num_blocks)
     if shapes:
         runner.capture_graphs(shapes)
+        torch.cuda.empty_cache()
     return runner, plan

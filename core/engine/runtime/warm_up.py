@@ -1,52 +1,58 @@
 """Made-up steps that compile every kernel, and reach the peak of memory, before any request does."""
 
-import numpy as np
+from collections.abc import Iterator
+from typing import NamedTuple
 
-from engine.kernels.layout import LONG_TILE_TOKENS
+import numpy as np
+from tqdm.auto import tqdm
+
+from engine.kernels.layout import SHORT_RUN_TOKENS
 from engine.plugin import Plan
 from engine.runtime.messages import KNOBS, Cells, Edits, Sampling, Scoring, Step
 from engine.runtime.runner import Runner
 
-_FILTERS = ((0, 1.0), (2, 1.0), (0, 0.5), (2, 0.5))
+# min_p, top_k and top_p, in each combination that has a kernel of its own.
+_FILTERS = ((0.0, 0, 1.0), (0.1, 0, 1.0), (0.0, 2, 1.0), (0.0, 0, 0.5), (0.0, 2, 0.5))
+
+
+class _Rehearsal(NamedTuple):
+    lengths: list[int]
+    filters: tuple[float, int, float] = _FILTERS[0]
+    scored: bool = False
 
 
 def warm_up(runner: Runner, plan: Plan) -> None:
     """Every sequence uses block 0 alone, so a pool of one block will do."""
+    label = "Preparing kernels (slow only the first time)"
+    for rehearsal in tqdm(list(_rehearsals(plan)), label, leave=False, disable=None):
+        _rehearse(runner, plan, rehearsal)
+
+
+def _rehearsals(plan: Plan) -> Iterator[_Rehearsal]:
+    max_sequences, max_tokens = plan.max_num_seqs, plan.max_num_batched_tokens
     if plan.device == "cpu":
-        _rehearse(runner, plan, [1], filters=_FILTERS[-1])
-        _rehearse(runner, plan, [min(LONG_TILE_TOKENS + 6, plan.max_num_batched_tokens)])
+        yield _Rehearsal([1], _FILTERS[-1])
+        yield _Rehearsal([min(SHORT_RUN_TOKENS + 1, max_tokens)])
         return
-    _rehearse_peak(runner, plan)
-    for num_sequences in _doublings(plan.max_num_seqs):
-        for filters in _FILTERS[1:]:
-            _rehearse(runner, plan, [1] * num_sequences, filters)
-    for num_tokens in _doublings(plan.max_num_batched_tokens):
-        _rehearse(runner, plan, [num_tokens])
-
-
-def _rehearse_peak(runner: Runner, plan: Plan) -> None:
-    """The fullest step there can be, with every sampling feature that takes memory."""
-    lengths = [1] * (plan.max_num_seqs - 1) + [plan.max_num_batched_tokens - plan.max_num_seqs + 1]
-    _rehearse(runner, plan, lengths, _FILTERS[-1], scored=True)
+    # The fullest step there can be, with every sampling feature that takes memory.
+    yield _Rehearsal([1] * (max_sequences - 1) + [max_tokens - max_sequences + 1], _FILTERS[-1], scored=True)
+    for num_sequences in _doublings(max_sequences):
+        yield from (_Rehearsal([1] * num_sequences, filters) for filters in _FILTERS[1:])
+    yield from (_Rehearsal([num_tokens]) for num_tokens in _doublings(max_tokens))
 
 
 def _doublings(limit: int) -> list[int]:
     return [*(1 << power for power in range((limit - 1).bit_length())), limit]
 
 
-def _rehearse(
-    runner: Runner,
-    plan: Plan,
-    lengths: list[int],
-    filters: tuple[int, float] = _FILTERS[0],
-    scored: bool = False,
-) -> None:
+def _rehearse(runner: Runner, plan: Plan, rehearsal: _Rehearsal) -> None:
+    lengths, filters, scored = rehearsal
     runs, zeros = np.array(lengths, np.int32), np.zeros(len(lengths), np.int32)
     blocks = np.zeros(-(-max(lengths) // plan.block_size), np.int32)
     runner.forward(Step(np.zeros(sum(lengths), np.int32), zeros, runs, blocks, zeros))
 
     knobs = np.zeros(len(lengths), KNOBS)
-    knobs["temperature"], (knobs["top_k"], knobs["top_p"]) = 1, filters
+    knobs["temperature"], (knobs["min_p"], knobs["top_k"], knobs["top_p"]) = 1, filters
     rows = runs.cumsum(dtype=np.int32) - 1
     if scored:
         cell = Cells(np.zeros(1, np.int64), np.ones(1, np.float32))

@@ -1,0 +1,92 @@
+import asyncio
+import gc
+import threading
+
+import pytest
+
+from engine import AsyncLLM, EngineError, RequestError, RequestOutputKind
+from tests.support.reference import assert_idle, assert_matches
+from tests.support.tiny import OPTIONS, random_prompts, scored
+
+LOCAL = OPTIONS | {"distributed_executor_backend": "uni"}
+
+
+@pytest.fixture(scope="module", params=["uni", None], ids=["in process", "by default"])
+def engine(request, tiny, device):
+    engine = AsyncLLM(tiny.path, **OPTIONS | {"device": device}, distributed_executor_backend=request.param)
+    assert hasattr(engine._front.loop.worker, "pid") == (request.param is None)
+    yield engine
+    engine.shutdown()
+
+
+async def collect(stream):
+    return [output async for output in stream]
+
+
+def test_concurrent_requests_finish_though_they_share_an_id_and_one_is_bad(engine, tiny):
+    async def main():
+        prompts = [*random_prompts(*range(3, 90, 4)), "weights " * 245, "z" * 2100]
+        streams = (collect(engine.generate(prompt, scored(5), "same")) for prompt in prompts)
+        return await asyncio.gather(*streams, return_exceptions=True)
+
+    *streams, bad = asyncio.run(main())
+    assert isinstance(bad, RequestError)
+    for *earlier, last in streams:
+        assert (last.request_id, last.finished) == ("same", True)
+        assert all(last.outputs[0].text.startswith(output.outputs[0].text) for output in earlier)
+    assert_matches(tiny.model, [stream[-1] for stream in streams])
+
+
+def test_a_slow_reader_loses_no_delta(engine):
+    async def main(kind):
+        outputs = []
+        async for output in engine.generate("the dog", scored(20, output_kind=kind)):
+            outputs.append(output.outputs[0].token_ids)
+            await asyncio.sleep(0.01)
+        return outputs
+
+    (whole,) = asyncio.run(main(RequestOutputKind.FINAL_ONLY))
+    assert asyncio.run(main(RequestOutputKind.DELTA)) == [[token] for token in whole]
+
+
+def test_abort_cancel_and_leaving_early_give_everything_back(engine):
+    params = scored(None, n=200, temperature=1, logprobs=None)
+
+    async def main():
+        aborted, cancelled, left = (engine.generate("the dog", params, name) for name in "abc")
+        await anext(left)
+        task = asyncio.create_task(collect(cancelled))
+        reading = asyncio.create_task(collect(aborted))
+        await asyncio.sleep(0)
+        await engine.abort("a")
+        task.cancel()
+        await left.aclose()
+        with pytest.raises(asyncio.CancelledError):
+            await task
+        return (await reading)[-1]
+
+    last = asyncio.run(main())
+    assert last.finished
+    assert {completion.finish_reason for completion in last.outputs} == {"abort"}
+    assert_idle(engine)
+
+
+def test_closing_fails_open_requests_and_later_ones(tiny):
+    async def main():
+        async with AsyncLLM(tiny.path, **LOCAL) as engine:
+            stream = engine.generate("the dog", scored(None, n=200, temperature=1, logprobs=None))
+            await anext(stream)
+        for unfinished in (stream, engine.generate("the dog")):
+            with pytest.raises(EngineError, match="closed"):
+                await collect(unfinished)
+
+    asyncio.run(main())
+
+
+def test_a_dropped_engine_ends_its_thread(tiny):
+    before = set(threading.enumerate())
+    engine = AsyncLLM(tiny.path, **LOCAL)
+    (thread,) = [thread for thread in set(threading.enumerate()) - before if thread.name == "engine-steps"]
+    del engine
+    gc.collect()
+    assert not thread.is_alive()

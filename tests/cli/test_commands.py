@@ -1,0 +1,154 @@
+import io
+import json
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+from engine import SamplingParams
+from engine.api.front import Front
+from engine.cli.main import main
+from tests.support.tiny import generate
+
+EXACT = ["--device", "cpu", "--dtype=float32", "--num_gpu_blocks_override", "64"]
+GREEDY = ["--temperature", "0", "--max-tokens", "7", "--ignore-eos"]
+PARAMS = SamplingParams(temperature=0, max_tokens=7, ignore_eos=True)
+
+
+@pytest.fixture
+def run(capsys):
+    def run(*words, status=0):
+        capsys.readouterr()
+        assert main([str(word) for word in words]) == status
+        return capsys.readouterr()
+
+    return run
+
+
+def records(text):
+    lines = [json.loads(line, parse_constant=pytest.fail) for line in text.split("\n") if line]
+    return sorted(lines, key=lambda record: record["line"])
+
+
+def test_help_and_listings_do_not_import_torch():
+    script = """
+import contextlib, sys, engine
+from engine.cli.main import main
+for words in (["--help"], ["generate", "--help"], ["bench", "--help"], ["plugins"], ["matrix"]):
+    with contextlib.suppress(SystemExit):
+        main(words)
+assert not {"torch", "transformers", "numba"} & set(sys.modules)
+"""
+    shown = subprocess.run([sys.executable, "-c", script], check=True, capture_output=True, text=True).stdout
+    assert "--max-model-len" in shown and "--temperature" in shown
+
+
+def test_one_prompt_streams_as_text(run, tiny, cpu_llm):
+    expected = generate(cpu_llm, "the dog", PARAMS)[0].outputs[0].text
+    assert run("generate", tiny.path, "--prompt", "the dog", *EXACT, *GREEDY).out == expected + "\n"
+    chatted = cpu_llm.chat([{"role": "user", "content": "hi"}], PARAMS, use_tqdm=False)[0].outputs[0].text
+    vllm_flags = ["-tp", "1", "--no-enable-prefix-caching", "--disable-log-stats", "--swap-space", "0"]
+    assert (
+        run("generate", "--model", tiny.path, "--chat", "-p", "hi", *EXACT, *GREEDY, *vllm_flags).out
+        == chatted + "\n"
+    )
+
+
+def test_a_file_gives_a_record_for_every_line_good_or_bad(run, tiny, cpu_llm, tmp_path):
+    lines = [
+        {"id": 7, "prompt": "the dog"},
+        {
+            "messages": [{"role": "user", "content": "東京"}],
+            "max_tokens": 2,
+            "logprobs": 3,
+            "allowed_token_ids": [5],
+        },
+        {"prompt": "z" * 300},
+        {"prompt": "a", "temprature": 1},
+        {"prompt": "a", "top_p": 9},
+    ]
+    (source := tmp_path / "in.jsonl").write_bytes(
+        "\n".join(map(json.dumps, lines)).encode() + b'\n{oops\n"\xff"\n'
+    )
+    words = ["-i", source, "-o", tmp_path / "out.jsonl", "--logprobs-mode", "processed_logprobs"]
+    assert "5 of 7 prompts failed" in run("generate", tiny.path, *words, *EXACT, *GREEDY, status=1).err
+    first, second, *bad = records((tmp_path / "out.jsonl").read_text(encoding="utf-8"))
+    assert (first["extra"], first["prompt"]) == ({"id": 7}, "the dog")
+    assert first["outputs"][0]["text"] == generate(cpu_llm, "the dog", PARAMS)[0].outputs[0].text
+    assert second["outputs"][0]["token_ids"] == [5, 5]
+    causes = ["maximum context length", "'temperature'", "top_p", "not valid JSON", "not valid Unicode"]
+    assert [cause in record["error"] for cause, record in zip(causes, bad, strict=True)] == [True] * 5
+
+
+def test_results_are_on_disk_as_they_finish_and_ctrl_c_keeps_them(run, tiny, tmp_path, monkeypatch):
+    (source := tmp_path / "in.jsonl").write_text('{"prompt": "slow", "max_tokens": 200}\n"quick"\n')
+    destination, step = tmp_path / "out.jsonl", Front.step
+
+    def step_until_written(self, deliver):
+        if destination.read_text(encoding="utf-8"):
+            raise KeyboardInterrupt
+        step(self, deliver)
+
+    monkeypatch.setattr(Front, "step", step_until_written)
+    run("generate", tiny.path, "-i", source, "-o", destination, *EXACT, *GREEDY, status=130)
+    assert [record["prompt"] for record in records(destination.read_text(encoding="utf-8"))] == ["quick"]
+
+
+def test_chat_keeps_the_conversation(run, tiny, cpu_llm, monkeypatch):
+    def answer(*turns):
+        roles = ["system", "user", "assistant", "user"]
+        messages = [
+            {"role": role, "content": turn} for role, turn in zip(roles, ("be", *turns), strict=False)
+        ]
+        return cpu_llm.chat(messages, PARAMS, use_tqdm=False)[0].outputs[0].text
+
+    monkeypatch.setattr(sys, "stdin", io.StringIO(f"hi\n\n{'z' * 300}\nso\n/reset\nso\n"))
+    shown = run("chat", tiny.path, "--system-prompt", "be", *EXACT, *GREEDY)
+    assert shown.out == f"{answer('hi')}\n{answer('hi', answer('hi'), 'so')}\n{answer('so')}\n"
+    assert "maximum context length" in shown.err
+
+
+def test_plan_takes_a_plugins_flags(run, tiny, cpu_llm):
+    words = ["plan", tiny.path, *EXACT, "--plugins", "tests.support.plugins.steer", "--steer-by", "-1.5"]
+    plan = json.loads(run(*words, "--json").out)
+    assert (plan["weight_bytes"], plan["kv_tokens"]) == (cpu_llm.plan.weight_bytes, 1024)
+    assert "prefix_caching, steer" in run(*words).out
+
+
+def test_bench_reports_every_case(run, tiny):
+    sizes = ["--batch-sizes", 1, 3, "--prompt-tokens", 9, "--output-tokens", 30, "--prefill-tokens", 40]
+    report = json.loads(run("bench", tiny.path, *EXACT, *sizes, "--offline-requests", 5, "--repeats", 1).out)
+    cases = [(result["case"], result["sequences"]) for result in report["results"]]
+    assert cases == [("decode", 1), ("decode", 3), ("prefill", 1), ("offline", 5)]
+    assert all(isinstance(result["share_of_limit"], float) for result in report["results"])
+
+
+def test_each_failure_is_one_line(run, tiny, tmp_path):
+    cut = shutil.copytree(tiny.path, tmp_path / "cut")
+    (cut / "model.safetensors").write_bytes((cut / "model.safetensors").read_bytes()[:-9])
+    (prompts := tmp_path / "prompts.txt").write_text("a\n")
+    for words, cause in (
+        ([tmp_path / "absent", "-p", "a"], "There is no folder"),
+        ([cut, "-p", "a", "-o", prompts], "model.safetensors is truncated"),
+        ([tiny.path, "-p", "a", "--hf-overrides", '{"model_type": "novel"}'], "'novel' is not supported"),
+        ([tiny.path, "-p", "a", "--kv-cache-memory-bytes", "900TB"], "lower kv_cache_memory_bytes"),
+        ([tiny.path, "-p", "a", "--top-k", "2.5"], "top_k"),
+        ([tiny.path, "-p", ""], "empty"),
+        ([tiny.path, "-i", tmp_path / "absent.txt"], "cannot be read"),
+        ([tiny.path, "-i", prompts, "-o", prompts], "would overwrite the prompts"),
+        ([tiny.path, "-i", prompts, "-o", tmp_path / "no" / "out"], "cannot be written"),
+        (["-p", "a"], "Name the model"),
+    ):
+        (line,) = run("generate", *words, "--device", "cpu", status=1).err.splitlines()
+        assert line.startswith("engine: error: ") and cause in line
+    assert prompts.read_text() == "a\n"
+
+
+def test_an_unknown_flag_gets_the_nearest(capsys):
+    with pytest.raises(SystemExit, match="2"):
+        main(["generate", "model", "-p", "a", "--max-model-length", "9"])
+    assert (
+        capsys.readouterr().err
+        == "engine: error: Unknown argument '--max-model-length'. Did you mean '--max-model-len'?\n"
+    )

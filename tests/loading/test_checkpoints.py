@@ -1,0 +1,241 @@
+"""Checkpoints as people really have them: they load, or one message says why not."""
+
+import codecs
+import json
+import shutil
+
+import psutil
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from engine import LLM, CheckpointError, InsufficientMemoryError, OptionError, RequestError, UnsupportedError
+from engine.bench.shapes import model_for
+from engine.loading.core_plugin import create_host
+from engine.loading.planner import draw_up
+from engine.plugin import Settings
+from tests.support.reference import assert_matches
+from tests.support.tiny import TinyModel, generate, open_engine, random_prompts, scored, tokens_of
+
+WEIGHTS = "model.safetensors"
+INDEX = "model.safetensors.index.json"
+
+
+@pytest.fixture
+def folder(tiny, tmp_path):
+    return shutil.copytree(tiny.path, tmp_path / "my model")
+
+
+def change_tensors(folder, change):
+    tensors = {name: tensor.clone() for name, tensor in load_file(folder / WEIGHTS).items()}
+    save_file(change(tensors), folder / WEIGHTS)
+
+
+def test_deleting_any_one_tensor_names_it(tmp_path):
+    TinyModel(tmp_path, attention_bias=True, num_hidden_layers=1)
+    tensors = {name: tensor.clone() for name, tensor in load_file(tmp_path / WEIGHTS).items()}
+    for name in tensors:
+        save_file({other: tensors[other] for other in tensors if other != name}, tmp_path / WEIGHTS)
+        with pytest.raises(CheckpointError, match=f"has no tensor {name}"):
+            open_engine(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("extra", "message"),
+    [
+        (
+            {"model.layers.0.mlp.up_proj.bias": torch.ones(136)},
+            "does not account for: model.layers.0.mlp.up_proj.bias",
+        ),
+        ({"model.norm.weight": torch.ones(95)}, r"model.norm.weight .* is \[95\] .* calls for \[96\]"),
+        ({"lm_head.weight": torch.ones(331, 96, dtype=torch.int8)}, "lm_head.weight .* torch.int8"),
+    ],
+)
+def test_tensors_that_do_not_fit_the_config(extra, message, folder):
+    change_tensors(folder, lambda tensors: tensors | extra)
+    with pytest.raises(CheckpointError, match=message):
+        open_engine(folder)
+
+
+def test_old_rotary_buffers_and_a_head_stored_despite_tying(folder, tiny):
+    change_tensors(
+        folder, lambda tensors: tensors | {"model.layers.0.self_attn.rotary_emb.inv_freq": torch.ones(8)}
+    )
+    with open_engine(folder, hf_overrides={"tie_word_embeddings": True}) as llm:
+        assert_matches(tiny.model, generate(llm, "the dog", scored()))
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (lambda path: path.write_bytes(path.read_bytes()[:-1]), "truncated"),
+        (lambda path: path.write_bytes(path.read_bytes()[:20]), "truncated"),
+        (lambda path: path.write_bytes(b""), "truncated"),
+        (lambda path: path.write_text("version https://git-lfs.github.com/spec/v1\n"), "git lfs pull"),
+        (lambda path: path.unlink(), "has no"),
+    ],
+)
+def test_a_damaged_shard_is_named(damage, message, tmp_path):
+    TinyModel(tmp_path, max_shard_size="200KB")
+    shard = sorted(tmp_path.glob("*.safetensors"))[1]
+    damage(shard)
+    with pytest.raises(CheckpointError, match=message) as error:
+        open_engine(tmp_path)
+    assert shard.name in str(error.value)
+
+
+def test_the_index_decides_which_files_count_and_cannot_leave_the_folder(tmp_path):
+    tiny = TinyModel(tmp_path, max_shard_size="200KB")
+    save_file({"other": torch.ones(1)}, tmp_path / "consolidated.safetensors")
+    with open_engine(tmp_path) as llm:
+        assert_matches(tiny.model, generate(llm, "the dog", scored()))
+    (tmp_path / INDEX).write_text(json.dumps({"weight_map": {"x": "../elsewhere.safetensors"}}))
+    with pytest.raises(CheckpointError, match="inside the model's folder"):
+        open_engine(tmp_path)
+
+
+def test_files_saved_on_windows_in_a_home_folder(folder, tiny, monkeypatch):
+    for path in [*folder.glob("*.json"), *folder.glob("*.jinja")]:
+        path.write_bytes(codecs.BOM_UTF8 + path.read_bytes().replace(b"\n", b"\r\n"))
+    monkeypatch.setenv("HOME", str(folder.parent))
+    with open_engine("~/my model/") as llm:
+        outputs = llm.chat([{"role": "user", "content": "the dog"}], scored(), use_tqdm=False)
+    assert outputs[0].prompt == "<s>user: the dog<|end|>assistant:"
+    assert_matches(tiny.model, outputs)
+
+
+@pytest.mark.parametrize(
+    ("overrides", "error", "message"),
+    [
+        (
+            {"model_type": "gpt2", "architectures": ["GPT2LMHeadModel"]},
+            UnsupportedError,
+            "GPT2LMHeadModel.*LlamaFor",
+        ),
+        (
+            {"model_type": "novel", "architectures": None},
+            UnsupportedError,
+            "model type 'novel' is not supported",
+        ),
+        ({"architectures": ["LlamaForSequenceClassification"]}, UnsupportedError, "SequenceClassification"),
+        (
+            {"rope_scaling": {"type": "dynamic", "factor": 2.0}},
+            UnsupportedError,
+            "'dynamic' is not supported",
+        ),
+        ({"partial_rotary_factor": 0.5}, UnsupportedError, "partial_rotary_factor"),
+        ({"hidden_act": "relu"}, UnsupportedError, "hidden_act 'relu'"),
+        ({"hidden_size": "wide"}, CheckpointError, "hidden_size"),
+        ({"num_key_value_heads": 0}, CheckpointError, "num_key_value_heads"),
+        ({"num_hidden_layers": 1}, CheckpointError, "does not account for: model.layers.1.* and 4 more"),
+    ],
+)
+def test_configs_that_are_refused_by_name(overrides, error, message, tiny):
+    with pytest.raises(error, match=message):
+        open_engine(tiny.path, hf_overrides=overrides)
+
+
+@pytest.mark.parametrize(
+    ("filename", "content", "message"),
+    [
+        ("config.json", None, "no config.json"),
+        ("config.json", "{", "config.json is not readable JSON"),
+        ("config.json", "[]", "should hold a JSON object"),
+        (WEIGHTS, None, "no safetensors weights"),
+        ("tokenizer.json", None, "tokenizer=.*skip_tokenizer_init"),
+        ("generation_config.json", '{"top_p": 7}', "top_p.*generation_config='vllm'"),
+    ],
+)
+def test_missing_and_broken_files(filename, content, message, folder):
+    (folder / filename).write_text(content) if content else (folder / filename).unlink()
+    with pytest.raises(CheckpointError, match=message):
+        open_engine(folder)
+
+
+def test_references_that_are_no_model(tiny):
+    for reference, message in (
+        (tiny.path / "absent", "There is no folder"),
+        (tiny.path / WEIGHTS, "Give the folder"),
+        ("not a/valid/name", "is not a folder, and no config.json"),
+    ):
+        with pytest.raises(CheckpointError, match=message):
+            LLM(reference)
+
+
+def test_a_tokenizer_from_elsewhere_or_none(folder, tiny):
+    (folder / "tokenizer.json").unlink()
+    with open_engine(folder, tokenizer=tiny.path) as llm:
+        (with_text,) = generate(llm, "the dog", scored())
+    with open_engine(folder, skip_tokenizer_init=True) as llm:
+        (without,) = generate(llm, with_text.prompt_token_ids, scored())
+        with pytest.raises(RequestError, match="skip_tokenizer_init"):
+            generate(llm, "the dog", scored())
+    assert (without.outputs[0].text, tokens_of([without])) == ("", tokens_of([with_text]))
+
+
+def test_dummy_weights_need_only_a_config_and_are_the_same_each_time(folder, device):
+    (folder / WEIGHTS).unlink()
+    runs = []
+    for _ in range(2):
+        with open_engine(folder, load_format="dummy", device=device) as llm:
+            runs.append(generate(llm, random_prompts(5), scored())[0].outputs[0])
+    assert runs[0] == runs[1]
+    assert runs[0].finish_reason == "length"
+
+
+@pytest.mark.parametrize(
+    ("options", "error", "message"),
+    [
+        ({"max_model_len": 257}, OptionError, "past the model's 256 positions"),
+        (
+            {"max_model_len": 100, "num_gpu_blocks_override": 6},
+            InsufficientMemoryError,
+            "96 tokens.*needs 7 blocks",
+        ),
+        (
+            {"kv_cache_memory_bytes": 9, "num_gpu_blocks_override": None},
+            InsufficientMemoryError,
+            "kv_cache_memory_bytes",
+        ),
+        ({"num_gpu_blocks_override": 10**12}, InsufficientMemoryError, "lower num_gpu_blocks_override"),
+        (
+            {"load_format": "dummy", "hf_overrides": {"vocab_size": 10**11}},
+            InsufficientMemoryError,
+            "smaller model",
+        ),
+        ({"load_format": "npcache"}, OptionError, "load_format 'npcache'"),
+        ({"device": "cuda:99"}, OptionError, "no device cuda:99"),
+        ({"kernels": "triton"}, OptionError, "Use numba or torch"),
+    ],
+)
+def test_settings_that_cannot_be_met(options, error, message, tiny, monkeypatch):
+    monkeypatch.delenv("TRITON_INTERPRET", raising=False)
+    with pytest.raises(error, match=message):
+        open_engine(tiny.path, **options)
+
+
+def test_a_cpus_pool_is_modest_and_untouched_until_used(tiny, cpu_llm):
+    before = psutil.Process().memory_info().rss
+    with open_engine(tiny.path, num_gpu_blocks_override=None) as llm:
+        generate(llm, random_prompts(100), scored())
+        assert psutil.Process().memory_info().rss - before < llm.plan.kv_bytes / 8
+    assert llm.plan.kv_bytes <= 4 * 2**30
+
+
+def test_a_cpu_keeps_sixteen_bit_weights_even_for_float32():
+    with model_for("smollm2-135m") as model:
+        plan = draw_up(
+            create_host(),
+            Settings({"model": model, "load_format": "dummy", "dtype": "float32", "device": "cpu"}),
+        ).plan
+    num_parameters, num_norm_weights = 134_515_008, 61 * 576
+    assert plan.weight_bytes == 2 * num_parameters + 2 * num_norm_weights
+
+
+@pytest.mark.hub
+def test_planning_a_model_on_the_hub_downloads_no_weights(tmp_path):
+    values = {"model": "HuggingFaceTB/SmolLM2-135M-Instruct", "download_dir": tmp_path}
+    assert draw_up(create_host(), Settings(values)).plan.weight_bytes > 2**28
+    assert sum(path.stat().st_size for path in tmp_path.rglob("*") if path.is_file()) < 2**20
+    with pytest.raises(CheckpointError, match=r"no config\.json was found for it at revision 'absent'"):
+        draw_up(create_host(), Settings(values | {"revision": "absent"}))

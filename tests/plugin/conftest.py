@@ -1,0 +1,51 @@
+import sys
+import textwrap
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from engine.loading.checkpoints import SafetensorsCheckpoint
+from tests.support.tiny import TinyModel
+
+
+@pytest.fixture
+def install(tmp_path, monkeypatch):
+    """Installs a module as pip would, with an entry point."""
+    site = tmp_path / "site"
+    site.mkdir()
+    monkeypatch.syspath_prepend(site)
+    modules = []
+
+    def install(name, source):
+        modules.append(module := f"plugin_{name}")
+        (site / f"{module}.py").write_text("from engine.plugin import *\n" + textwrap.dedent(source))
+        (metadata := site / f"{module}-1.0.dist-info").mkdir()
+        (metadata / "METADATA").write_text(f"Name: {module}\nVersion: 1.0\n")
+        (metadata / "entry_points.txt").write_text(f"[engine.plugins]\n{name} = {module}\n")
+        monkeypatch.syspath_prepend(site)
+
+    yield install
+    for module in modules:
+        sys.modules.pop(module, None)
+
+
+@pytest.fixture
+def no_weights_read(monkeypatch):
+    monkeypatch.setattr(SafetensorsCheckpoint, "read", lambda *_: pytest.fail("a weight was read"))
+
+
+@pytest.fixture(scope="session")
+def quantized(tmp_path_factory):
+    """The tiny model in the int8 test format. k stays dense, so q, k and v cannot be joined."""
+    tiny = TinyModel(tmp_path_factory.mktemp("int8"), tie_word_embeddings=True, attention_bias=True)
+    tensors = load_file(tiny.path / "model.safetensors")
+    for name, parameter in tiny.model.named_parameters():
+        if parameter.dim() == 2 and "k_proj" not in name:
+            scales = parameter.detach().abs().amax(1, keepdim=True) / 127
+            codes = (tensors.pop(name) / scales).round().to(torch.int8)
+            tensors |= {name.replace(".weight", ".codes"): codes, name.replace(".weight", ".scales"): scales}
+            parameter.data = codes * scales
+    save_file(tensors, tiny.path / "quantized.safetensors")
+    (tiny.path / "model.safetensors").unlink()
+    return tiny
