@@ -9,28 +9,40 @@ import time
 from pathlib import Path
 
 from safetensors.torch import save_file
+from tokenizers import Tokenizer, models, pre_tokenizers
+from transformers import PreTrainedTokenizerFast
 
 from engine.bench.shapes import model_for
 from engine.loading.core_plugin import create_host
 from engine.loading.planner import draw_up
 from engine.plugin import Settings
 
-_ANSWER = (
-    "import sys, engine; engine.LLM(sys.argv[1], skip_tokenizer_init=True).generate([1, 2], use_tqdm=False)"
-)
+_ANSWER = """
+import sys, engine
+llm = engine.LLM(sys.argv[1])
+llm.generate("1 2 3", use_tqdm=False)
+print(flush=True)
+"""
 
 
-def write_random_weights(folder: str) -> None:
+def write_checkpoint(folder: str) -> None:
+    """Random weights, and a tokenizer as large as the vocabulary."""
     blueprint = draw_up(create_host(), Settings({"model": folder, "load_format": "dummy"}))
     checkpoint, device = blueprint.checkpoint, blueprint.target.device
     tensors = {name: checkpoint.read(name, device).cpu() for name in checkpoint.tensors}
     save_file(tensors, Path(folder, "model.safetensors"))
+    words = {str(index): index for index in range(blueprint.model.vocab_size)}
+    tokenizer = Tokenizer(models.WordLevel(words, unk_token="0"))
+    tokenizer.pre_tokenizer = pre_tokenizers.Whitespace()
+    PreTrainedTokenizerFast(tokenizer_object=tokenizer).save_pretrained(folder)
 
 
 if __name__ == "__main__":
     with model_for(sys.argv[1]) as model:
-        write_random_weights(model)
+        write_checkpoint(model)
         for run in ("first", "second"):
             start = time.perf_counter()
-            subprocess.run([sys.executable, "-c", _ANSWER, model], check=True)
-            print(f"{run} run: {time.perf_counter() - start:.1f} s", flush=True)
+            with subprocess.Popen([sys.executable, "-c", _ANSWER, model], stdout=subprocess.PIPE) as process:
+                if not process.stdout.readline():
+                    sys.exit("The engine did not answer.")
+                print(f"{run} run: {time.perf_counter() - start:.1f} s", flush=True)

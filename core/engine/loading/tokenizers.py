@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from transformers import AutoTokenizer, PreTrainedConfig, PreTrainedTokenizerBase
+from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
 from engine.errors import CheckpointError, first_line
 
@@ -22,6 +22,9 @@ def load_tokenizer(
     revision: str | None = None,
     config: PreTrainedConfig | None = None,
 ) -> PreTrainedTokenizerBase:
+    # This import takes seconds, which workers and refusals need not spend.
+    from transformers import AutoTokenizer
+
     try:
         with _without_byte_order_marks(reference) as source:
             tokenizer: PreTrainedTokenizerBase = AutoTokenizer.from_pretrained(
