@@ -8,7 +8,7 @@ import torch
 from engine import LLM, InsufficientMemoryError, SamplingParams
 from engine.bench.shapes import model_for
 from engine.runtime.graphs import Graphs
-from tests.support.reference import assert_matches, poison_pool
+from tests.support.reference import assert_matches, poison_pool, reference_logits
 from tests.support.tiny import TinyModel, generate, open_engine, random_prompts, scored
 
 pytestmark = pytest.mark.gpu
@@ -111,3 +111,25 @@ def test_running_out_while_loading_is_one_error_and_frees_the_device():
         torch.cuda.set_per_process_memory_fraction(1.0)
     assert kept.value.__traceback__
     assert torch.cuda.memory_reserved() <= before
+
+
+def test_bfloat16_at_a_real_width_stays_as_near_to_float32_as_transformers_does(tmp_path):
+    """Only weights this large take the Triton matrix products that overlap their neighbours."""
+    sizes = {
+        "hidden_size": 2048,
+        "intermediate_size": 5632,
+        "num_attention_heads": 16,
+        "num_key_value_heads": 4,
+    }
+    tiny = TinyModel(tmp_path, stored_dtype=torch.bfloat16, max_position_embeddings=4096, **sizes)
+    options = {"max_num_seqs": 64, "max_num_batched_tokens": 2048, "num_gpu_blocks_override": 600}
+    batches = [[3000], [40] * 7, [9] * 24, [100, 3] * 32]
+    with open_engine(tmp_path, device="cuda", dtype="auto", **options) as llm:
+        poison_pool(llm)
+        outputs = [
+            output for batch in batches for output in generate(llm, random_prompts(*batch), scored(20))
+        ]
+    exact, narrow = tiny.model.cuda(), type(tiny.model).from_pretrained(tmp_path, dtype=torch.bfloat16).cuda()
+    tokens = outputs[0].prompt_token_ids
+    theirs = reference_logits(exact, tokens).log_softmax(1) - reference_logits(narrow, tokens).log_softmax(1)
+    assert_matches(exact, outputs, tolerance=theirs.abs().max())

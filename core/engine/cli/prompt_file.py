@@ -56,11 +56,7 @@ def parse_entries(data: bytes, suffix: str) -> Iterator[Entry]:
     lines = [(number, line.removesuffix("\n").lstrip("\ufeff")) for number, line in numbered]
     lines = [(number, line) for number, line in lines if line.strip()]
 
-    if (
-        suffix in _JSON_SUFFIXES
-        and isinstance(whole := _try_json(text), list | dict)
-        and (isinstance(whole, dict) or suffix == ".json")
-    ):
+    if suffix in _JSON_SUFFIXES and isinstance(whole := _try_json(text), list | dict):
         items = whole if isinstance(whole, list) else [whole]
         yield from (_from_json(number, item) for number, item in enumerate(items, start=1))
     elif suffix in _JSON_SUFFIXES or (
