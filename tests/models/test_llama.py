@@ -45,7 +45,7 @@ PROMPTS = random_prompts(1, 7, 33, 190)
 def test_logprobs_match_transformers(variant, device, tmp_path):
     tiny = TinyModel(tmp_path, **VARIANTS[variant])
     with open_engine(tmp_path, device=device) as llm:
-        assert_matches(tiny.model, generate(llm, PROMPTS, scored(prompt_logprobs=3)))
+        assert_matches(tiny.model, generate(llm, PROMPTS, scored(prompt_logprobs=3)), with_prompts=True)
 
 
 @pytest.mark.parametrize("kind", SCALED)

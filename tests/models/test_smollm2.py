@@ -55,6 +55,7 @@ def test_alone_batched_and_from_the_prefix_cache(check):
         llm.reset_prefix_cache()
         cold = generate(llm, PROMPTS, PARAMS.model_copy(update={"prompt_logprobs": 2}))
         assert not any(output.num_cached_tokens for output in cold)
+        assert all(output.prompt_logprobs for output in cold)
         check(cold)
 
 

@@ -88,7 +88,7 @@ def test_seeded_requests_with_penalties_survive_preemption(overlap, caching, llm
         assert scheduler_of(cramped).num_preemptions > 3
         assert_idle(cramped)
     assert tokens_of(outputs) == tokens_of(generate(llm, prompts, params))
-    assert_matches(tiny.model, outputs)
+    assert_matches(tiny.model, outputs, with_prompts=True)
 
 
 @both_loops

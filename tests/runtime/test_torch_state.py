@@ -48,13 +48,15 @@ def snapshot(device):
 
 
 @pytest.mark.parametrize("patch", PATCHES)
-def test_a_patched_torch(patch, tiny, device):
+@pytest.mark.parametrize("kernels", ["auto", "torch"])
+def test_a_patched_torch(patch, kernels, tiny, device):
+    options = {"device": device, "kernels": kernels, "tensor_parallel_size": 1, "gpu_memory_utilization": 0.9}
     params = SamplingParams(
         temperature=0.8, top_p=0.95, logprobs=5, prompt_logprobs=1, repetition_penalty=1.1
     )
     with PATCHES[patch](device):
         before = snapshot(device)
-        with open_engine(tiny.path, device=device, tensor_parallel_size=1, gpu_memory_utilization=0.9) as llm:
+        with open_engine(tiny.path, **options) as llm:
             outputs = generate(llm, PROMPTS, params)
             for _ in llm.stream(PROMPTS[0], SamplingParams(max_tokens=2)):
                 assert snapshot(device) == before

@@ -120,6 +120,7 @@ def test_random_traffic_reads_only_its_own_prefixes_and_returns_every_block(seed
         if unfinished and rng.random() < 0.1:
             aborted.add(victim := rng.choice(unfinished[:6]))
             simulation.scheduler.finish(victim)
+            simulation.account()
         if rng.random() < 0.02:
             simulation.scheduler.kv.pool.forget_prefixes()
         simulation.step()

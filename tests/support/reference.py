@@ -26,9 +26,10 @@ def largest_error(model, output):
     return torch.cat(errors).abs().max().item()
 
 
-def assert_matches(model, outputs, tolerance=FLOAT32_TOLERANCE):
+def assert_matches(model, outputs, tolerance=FLOAT32_TOLERANCE, with_prompts=False):
     assert outputs
     for output in outputs:
+        assert output.prompt_logprobs or not with_prompts
         assert largest_error(model, output) < tolerance
 
 
