@@ -36,7 +36,7 @@ class WorkerError(EngineError):
     """The worker failed or is gone."""
 
 
-def suggest(name: str, known: Iterable[str], closeness: float = 0.6) -> str:
+def suggest(name: str, known: Iterable[str], closeness: float = 0.75) -> str:
     """A sentence offering the known name nearest to a misspelled one, or nothing."""
     nearest = difflib.get_close_matches(name.lower(), list(known), n=1, cutoff=closeness)
     return f" Did you mean {nearest[0]!r}?" if nearest else ""

@@ -90,3 +90,17 @@ def test_a_dropped_engine_ends_its_thread(tiny):
     del engine
     gc.collect()
     assert not thread.is_alive()
+
+
+def test_a_request_can_be_aborted_while_it_is_tokenized(tiny):
+    async def main():
+        roomy = {"hf_overrides": {"max_position_embeddings": 10**5}, "num_gpu_blocks_override": 10**4}
+        async with AsyncLLM(tiny.path, **LOCAL | roomy) as engine:
+            reading = asyncio.create_task(collect(engine.generate("the dog " * 400, scored(300), "long")))
+            await asyncio.sleep(0)
+            await engine.abort(["long"])
+            with pytest.raises(RequestError, match="takes one prompt"):
+                await collect(engine.generate(["a", "b"]))
+            return (await reading)[-1]
+
+    assert asyncio.run(main()).outputs[0].finish_reason == "abort"

@@ -2,6 +2,7 @@ import json
 import os
 import shutil
 import signal
+import time
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
@@ -10,7 +11,7 @@ import pandas as pd
 import pytest
 
 from engine import EngineError, RequestError, RequestOutputKind, SamplingParams
-from tests.support.reference import assert_idle, assert_matches
+from tests.support.reference import assert_idle, assert_matches, scheduler_of
 from tests.support.tiny import generate, open_engine, random_prompts, scored, tokens_of
 from tests.support.tokenizers import BOS, END_OF_TURN, EOS
 
@@ -53,6 +54,7 @@ def test_prompts_come_in_many_forms(cpu_llm, tiny):
         ([1, 331], {}, "token id 331"),
         ([-1], {}, "token id -1"),
         ([1.5], {}, "integers"),
+        ({"role": "user", "content": "a"}, {}, r"chat\(\)"),
         ({"promt": "a"}, {}, "Did you mean 'prompt'"),
         ({"prompt": "a", "multi_modal_data": {}}, {}, "images"),
         ([5] * 256, {}, "^This model's maximum context length is 256"),
@@ -238,6 +240,18 @@ def test_threads_share_one_engine(llm, tiny):
         batches = pool.map(lambda seed: generate(llm, random_prompts(9, 30, seed=seed), scored()), range(8))
         assert_matches(tiny.model, [output for batch in batches for output in batch])
     assert_idle(llm)
+
+
+def test_a_long_call_in_one_thread_holds_up_neither_a_short_one_nor_close(tiny):
+    long_context = {"hf_overrides": {"max_position_embeddings": 10**5}, "num_gpu_blocks_override": 10**4}
+    with ThreadPoolExecutor(1) as pool, open_engine(tiny.path, **long_context) as llm:
+        long = pool.submit(generate, llm, "a", SamplingParams(max_tokens=None, ignore_eos=True))
+        while not scheduler_of(llm).running:
+            time.sleep(0.001)
+        assert_matches(tiny.model, generate(llm, TEXTS, scored()))
+        llm.close()
+        with pytest.raises(EngineError, match="closed"):
+            long.result()
 
 
 def test_close_frees_the_pool_and_later_calls_say_so(tiny):

@@ -4,6 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from engine import OptionError
 from engine.cli.prompt_file import parse_entries
 
 PROMPTS = ["plain", " 東京\u2028🙂 ", "{braces} stay text"]
@@ -14,7 +15,7 @@ def prompts_of(data, suffix):
     return [entry.error or entry.prompt["prompt"] for entry in parse_entries(data, suffix)]
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be"])
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r", "\n \n"])
 @pytest.mark.parametrize(
     ("lines", "suffix"), [(PROMPTS, ".txt"), (PROMPTS, ""), (AS_JSON, ".jsonl"), (AS_JSON, "")]
@@ -29,6 +30,32 @@ def test_arrays_and_keys_in_other_cases():
         "a",
         "b",
     ]
+
+
+def test_json_is_recognized_without_a_suffix_even_after_a_slip():
+    assert prompts_of(b'[\n "a",\n "b"\n]', "") == prompts_of(b'["a", "b"]', "") == ["a", "b"]
+    assert "not valid JSON" in prompts_of(b'{"prompt" "a"}\n"b"', "")[0]
+
+
+@pytest.mark.parametrize(
+    ("data", "suffix", "message"),
+    [(b"id,prompt\n1,a", ".csv", "table"), (b'[\n "a"\n "b"\n]', ".json", "not valid JSON.*line 3")],
+)
+def test_files_that_would_be_misread_are_refused(data, suffix, message):
+    with pytest.raises(OptionError, match=message):
+        parse_entries(data, suffix)
+
+
+def test_keys_that_mean_something_are_never_mere_extras():
+    line = {"messages": [], "tools": [1], "max_new_tokens": 2, "sampling_params": {"n": 3}}
+    line |= {"structured_outputs": 4, "prompt_tokens": 5}
+    (entry,) = parse_entries(json.dumps(line).encode(), ".jsonl")
+    assert (entry.chat, entry.extra, entry.error) == (
+        {"messages": [], "tools": [1]},
+        {"prompt_tokens": 5},
+        None,
+    )
+    assert entry.sampling == {"max_tokens": 2, "n": 3, "structured_outputs": 4}
 
 
 def test_errors_carry_the_number_of_their_line():

@@ -3,7 +3,9 @@
 import codecs
 import json
 import shutil
+from dataclasses import replace
 
+import huggingface_hub
 import psutil
 import pytest
 import torch
@@ -12,8 +14,9 @@ from safetensors.torch import load_file, save_file
 from engine import LLM, CheckpointError, InsufficientMemoryError, OptionError, RequestError, UnsupportedError
 from engine.bench.shapes import model_for
 from engine.loading.core_plugin import create_host
+from engine.loading.memory import size_kv_cache
 from engine.loading.planner import draw_up
-from engine.plugin import Settings
+from engine.plugin import CoreOptions, Settings
 from tests.support.reference import assert_matches
 from tests.support.tiny import TinyModel, generate, open_engine, random_prompts, scored, tokens_of
 
@@ -124,6 +127,10 @@ def test_files_saved_on_windows_in_a_home_folder(folder, tiny, monkeypatch):
             "'dynamic' is not supported",
         ),
         ({"partial_rotary_factor": 0.5}, UnsupportedError, "partial_rotary_factor"),
+        ({"rope_theta": "1e4"}, CheckpointError, "rope_theta='1e4'"),
+        ({"rope_scaling": {"factor": 2.0}}, CheckpointError, "no rope_type"),
+        ({"rope_scalling": None}, OptionError, "Did you mean 'rope_scaling'"),
+        ({"architectures": "Other"}, UnsupportedError, "Architecture Other of"),
         ({"hidden_act": "relu"}, UnsupportedError, "hidden_act 'relu'"),
         ({"hidden_size": "wide"}, CheckpointError, "hidden_size"),
         ({"num_key_value_heads": 0}, CheckpointError, "num_key_value_heads"),
@@ -156,6 +163,7 @@ def test_references_that_are_no_model(tiny):
     for reference, message in (
         (tiny.path / "absent", "There is no folder"),
         (tiny.path / WEIGHTS, "Give the folder"),
+        ("~nobody-here/model", "is not a folder"),
         ("not a/valid/name", "is not a folder, and no config.json"),
     ):
         with pytest.raises(CheckpointError, match=message):
@@ -239,3 +247,27 @@ def test_planning_a_model_on_the_hub_downloads_no_weights(tmp_path):
     assert sum(path.stat().st_size for path in tmp_path.rglob("*") if path.is_file()) < 2**20
     with pytest.raises(CheckpointError, match=r"no config\.json was found for it at revision 'absent'"):
         draw_up(create_host(), Settings(values | {"revision": "absent"}))
+
+
+def test_offline_a_cached_model_runs_and_what_is_not_cached_is_named(tiny, tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    repository, commit = tmp_path / "models--me--tiny", "a" * 40
+    snapshot = shutil.copytree(tiny.path, repository / "snapshots" / commit)
+    (repository / "refs").mkdir()
+    (repository / "refs" / "main").write_text(commit)
+    (snapshot / "generation_config.json").unlink()
+    with open_engine("me/tiny", download_dir=tmp_path) as llm:
+        assert_matches(tiny.model, generate(llm, "the dog", scored()))
+    assert caplog.text.count("generation_config.json is not cached") == 1
+    (snapshot / WEIGHTS).unlink()
+    with pytest.raises(CheckpointError, match=f"{WEIGHTS} of me/tiny is not in the cache.*HF_HUB_OFFLINE"):
+        open_engine("me/tiny", download_dir=tmp_path)
+
+
+def test_a_card_that_others_use_is_shared_and_they_are_named_when_it_is_too_full(cpu_llm):
+    plan, options, card = replace(cpu_llm.plan, device="cuda:0"), CoreOptions(model="m"), 2**30
+    for free, taken in ((card, 0.92 * card), (card // 2, 0.46 * card)):
+        sized = size_kv_cache(plan, options, card, free)
+        assert 0 <= taken - (sized.weight_bytes + sized.activation_bytes + sized.kv_bytes) < sized.block_bytes
+    with pytest.raises(InsufficientMemoryError, match="close the programs that hold"):
+        size_kv_cache(plan, options, card, plan.weight_bytes)

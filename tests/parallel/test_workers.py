@@ -6,7 +6,7 @@ import sys
 import psutil
 import pytest
 
-from engine import OptionError, WorkerError
+from engine import OptionError, PluginError, WorkerError
 from tests.support.plugins import faulty
 from tests.support.reference import assert_idle, assert_matches
 from tests.support.tiny import generate, open_engine, random_prompts, scored
@@ -30,7 +30,7 @@ def test_a_failed_step_reports_its_cause_and_the_engine_goes_on(backend, tiny):
 
 def test_a_failed_start_shows_the_workers_error_and_leaves_no_process(tiny):
     before = set(psutil.Process().children())
-    with pytest.raises(WorkerError, match="planted at start-up"):
+    with pytest.raises(PluginError, match=r"faulty' failed in engine_wrap_forward .* planted at start-up"):
         open_engine(tiny.path, plugins=[faulty.__name__], fail_to_start=True, **SEPARATE)
     assert set(psutil.Process().children()) <= before
 
@@ -52,16 +52,21 @@ def test_a_killed_worker_is_an_error_not_a_hang(tiny):
 
 def test_a_script_needs_no_main_guard_and_its_worker_dies_with_it(tiny, tmp_path):
     (script := tmp_path / "script.py").write_text(
-        "import sys, engine\n"
+        "import os, sys, engine\n"
         f"llm = engine.LLM({str(tiny.path)!r}, device='cpu', distributed_executor_backend='mp')\n"
         "(output,) = llm.generate('the', engine.SamplingParams(ignore_eos=True))\n"
+        "if os.fork() == 0:\n"
+        "    sys.stdin.read()\n"
+        "    os._exit(0)\n"
         "print(len(output.outputs[0].token_ids), flush=True)\n"
         "sys.stdin.read()\n"
     )
     with subprocess.Popen([sys.executable, script], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as front:
         assert front.stdout.readline() == b"16\n"
-        (worker,) = psutil.Process(front.pid).children()
+        (worker,) = [
+            child for child in psutil.Process(front.pid).children() if "engine.parallel" in child.cmdline()
+        ]
         front.kill()
-    # An orphan stays a zombie where nothing reaps it.
-    for survivor in psutil.wait_procs([worker], timeout=3)[1]:
-        assert survivor.status() == psutil.STATUS_ZOMBIE
+        # The forked child still lives. An orphan stays a zombie where nothing reaps it.
+        for survivor in psutil.wait_procs([worker], timeout=3)[1]:
+            assert survivor.status() == psutil.STATUS_ZOMBIE

@@ -26,6 +26,7 @@ BROKEN = {
     "older": (info("api_version=0"), "Upgrade the plugin"),
     "silent": ("", "needs an engine_plugin_info"),
     "import": ("import no_such_module", "ModuleNotFoundError.*no_such_module"),
+    "late": (info() + "@hookimpl\ndef engine_architectures():\n    import no_such_model", "no_such_model"),
     "syntax": ("def broken(:", "SyntaxError"),
     "clash": (
         "class Mine(Options):\n    seed: int = 1\n" + info("api_version=1, options=Mine"),
@@ -103,3 +104,10 @@ def test_the_listing_shows_each_state(install, capsys):
     assert listed[steer.__name__]["options"] == ["steer_by"]
     assert main(["plugins"]) == 0
     assert "ZeroDivisionError" in capsys.readouterr().out
+
+
+def test_an_option_named_like_a_commands_flag_gets_a_prefix(install, capsys):
+    install("loud", "class Mine(Options):\n    output: str = ''\n" + info("api_version=1, options=Mine"))
+    with pytest.raises(SystemExit, match="0"):
+        main(["generate", "--help"])
+    assert "--plugin-output" in capsys.readouterr().out

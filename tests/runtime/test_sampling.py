@@ -5,11 +5,12 @@ from collections import Counter
 
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 from transformers import generation
 
 from engine import SamplingParams
-from tests.support.reference import FLOAT32_TOLERANCE, reference_logits
-from tests.support.tiny import VOCAB_SIZE, generate, open_engine, random_prompts, scored, tokens_of
+from tests.support.reference import FLOAT32_TOLERANCE, assert_matches, reference_logits
+from tests.support.tiny import VOCAB_SIZE, TinyModel, generate, open_engine, random_prompts, scored, tokens_of
 from tests.support.tokenizers import END_OF_TURN, EOS
 
 (PROMPT,) = random_prompts(20)
@@ -138,12 +139,30 @@ def test_extreme_settings_act_as_greedy_and_neighbours_never_notice(llm):
     assert len(wild_tokens) == 16
 
 
-def test_a_request_whose_logits_overflow_fails_alone(llm):
-    params = [scored(), SamplingParams(logit_bias={7: 1e300}, logprobs=1), scored()]
-    good, bad, other = (output.outputs[0] for output in generate(llm, [PROMPT] * 3, params))
-    assert (bad.finish_reason, bad.token_ids, bad.logprobs) == ("error", [], [])
-    assert "not finite" in bad.stop_reason
-    assert good.token_ids == other.token_ids == tokens_of(generate(llm, PROMPT, scored()))[0]
+def test_a_request_whose_logits_are_not_finite_fails_alone_and_poisons_no_prefix(tmp_path, device):
+    tiny, fatal = TinyModel(tmp_path), next(token for token in range(3, VOCAB_SIZE) if token not in PROMPT)
+    tensors = {name: tensor.clone() for name, tensor in load_file(tmp_path / "model.safetensors").items()}
+    tensors["model.embed_tokens.weight"][fatal] = torch.inf
+    save_file(tensors, tmp_path / "model.safetensors")
+    with open_engine(tmp_path, device=device) as llm:
+        bad, good = generate(llm, [[*PROMPT, fatal], PROMPT[:9]], scored(3))
+        assert_matches(tiny.model, [good, *generate(llm, PROMPT, scored(3))])
+    (failed,) = bad.outputs
+    assert (failed.finish_reason, failed.token_ids, failed.logprobs) == ("error", [], [])
+    assert "not finite" in failed.stop_reason
+
+
+def test_a_request_that_rules_out_every_token_says_so_and_costs_others_nothing(llm):
+    letter = llm.get_tokenizer().convert_tokens_to_ids("z")
+    generate(llm, PROMPT, scored())
+    params = [
+        SamplingParams(allowed_token_ids=[letter], bad_words="zz"),
+        scored(2, logit_bias={7: 1e300}, repetition_penalty=1e-300),
+    ]
+    stuck, huge = (output.outputs[0] for output in generate(llm, ["a", "a"], params))
+    assert (stuck.text, stuck.finish_reason, huge.finish_reason) == ("z", "error", "length")
+    assert "ruled out" in stuck.stop_reason
+    assert generate(llm, PROMPT, scored())[0].num_cached_tokens > 0
 
 
 @pytest.mark.parametrize("mode", ["raw_logprobs", "raw_logits", "processed_logits"])

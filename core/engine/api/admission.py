@@ -61,9 +61,10 @@ class Admission:
                 self._check_tokens(prompt.token_ids or [])
         return [self._request(index, *pair) for index, pair in enumerate(zip(parsed, recipes, strict=True))]
 
-    def tokenize(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
-        self._check_text_length(check_text(text, "The prompt"))
-        return self.codec.encode([text], add_special_tokens=add_special_tokens)[0]
+    def tokenize_chat(self, text: str) -> list[int]:
+        """A chat template has put in whatever special tokens belong there."""
+        self._check_text_length(check_text(text, "The conversation"))
+        return self.codec.encode([text], add_special_tokens=False)[0]
 
     def _check_text_length(self, text: str) -> None:
         """Refuse a text that no tokenization could fit, without the seconds that tokenizing would take."""

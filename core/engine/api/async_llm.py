@@ -7,16 +7,18 @@ import weakref
 from collections import defaultdict, deque
 from collections.abc import AsyncGenerator, Iterable, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
 from typing import Any, Self, cast
 
 from engine.api.base import BaseLLM
 from engine.api.front import CLOSED, Front, deliver_directly
 from engine.api.loop import Deliveries
 from engine.api.outputs import RequestOutput
-from engine.api.prompts import Prompt
+from engine.api.prompts import Prompt, as_batch
 from engine.api.request import News, Request
 from engine.api.sampling_params import RequestOutputKind, SamplingParams
-from engine.errors import EngineError
+from engine.errors import EngineError, RequestError
 
 _LONG_TEXT_CHARACTERS = 2000
 
@@ -30,7 +32,7 @@ class AsyncLLM(BaseLLM):
         self._front = Front({"model": model, **options}, plugins, default_backend="mp")
         self._stepper = _Stepper(self._front)
         self._close = weakref.finalize(self, self._stepper.close)
-        self._open_requests: set[Request] = set()
+        self._calls: set[_Call] = set()
 
     async def generate(
         self,
@@ -41,32 +43,33 @@ class AsyncLLM(BaseLLM):
         lora_request: object = None,
     ) -> AsyncGenerator[RequestOutput, None]:
         """Outputs as they come. Closing the generator, or cancelling its task, aborts the request."""
-        (request,) = self._front.admission.admit(
-            [await self._tokenized(prompt)],
-            sampling_params,
-            default_kind=RequestOutputKind.CUMULATIVE,
-            lora_request=lora_request,
-        )
-        if request_id is not None:
-            request.request_id = request_id
-        request.sink = mailbox = _Mailbox(keeps_all=request.recipe.kind == RequestOutputKind.DELTA)
+        call = _Call(request_id)
+        self._calls.add(call)
         is_finished = False
         try:
-            self._open_requests.add(request)
+            call.request = request = await self._admit(prompt, sampling_params, lora_request)
+            call.request_id = request.request_id = request.request_id if request_id is None else request_id
+            request.sink = mailbox = _Mailbox(keeps_all=request.recipe.kind == RequestOutputKind.DELTA)
             self._stepper.submit(request)
+            if call.is_aborted:
+                self._stepper.abort([request])
             while not is_finished:
                 output = await mailbox.next_output()
                 is_finished = output.finished
                 yield output
         finally:
-            self._open_requests.discard(request)
-            if not is_finished:
-                self._stepper.abort([request])
+            self._calls.discard(call)
+            if call.request and not is_finished:
+                self._stepper.abort([call.request])
 
     async def abort(self, request_id: str | Iterable[str]) -> None:
         """End the running requests with these ids. Their last outputs have `finish_reason="abort"`."""
-        ids = {request_id} if isinstance(request_id, str) else set(request_id)
-        self._stepper.abort([request for request in list(self._open_requests) if request.request_id in ids])
+        is_one = isinstance(request_id, str) or not isinstance(request_id, Iterable)
+        ids = {request_id} if is_one else set(request_id)
+        calls = [call for call in list(self._calls) if call.request_id in ids]
+        for call in calls:
+            call.is_aborted = True
+        self._stepper.abort([call.request for call in calls if call.request])
 
     async def reset_prefix_cache(self) -> bool:
         self._front.loop.reset_prefix_cache()
@@ -86,13 +89,31 @@ class AsyncLLM(BaseLLM):
     async def __aexit__(self, *exception: object) -> None:
         await asyncio.to_thread(self.close)
 
-    async def _tokenized(self, prompt: Prompt) -> object:
-        """A long text is tokenized in another thread, so that the other streams go on meanwhile."""
-        fields = prompt if isinstance(prompt, dict) else {"prompt": prompt}
-        text = fields.get("prompt")
-        if not isinstance(text, str) or len(text) < _LONG_TEXT_CHARACTERS or "prompt_token_ids" in fields:
-            return prompt
-        return {**fields, "prompt_token_ids": await asyncio.to_thread(self._front.admission.tokenize, text)}
+    async def _admit(self, prompt: object, params: SamplingParams | None, lora_request: object) -> Request:
+        if len(batch := as_batch(prompt)) != 1:
+            raise RequestError(
+                "AsyncLLM.generate takes one prompt. Call it for each, and gather the results."
+            )
+        admit = partial(
+            self._front.admission.admit,
+            batch,
+            params,
+            default_kind=RequestOutputKind.CUMULATIVE,
+            lora_request=lora_request,
+        )
+        # A long text is tokenized in another thread, so that the other streams go on meanwhile.
+        text = batch[0].get("prompt") if isinstance(batch[0], dict) else batch[0]
+        is_long = isinstance(text, str) and len(text) >= _LONG_TEXT_CHARACTERS
+        return (await asyncio.to_thread(admit) if is_long else admit())[0]
+
+
+@dataclass(eq=False)
+class _Call:
+    """A call of `generate`, which can be aborted even before its request exists."""
+
+    request_id: str | None
+    request: Request | None = None
+    is_aborted: bool = False
 
 
 class _Mailbox:

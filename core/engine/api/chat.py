@@ -2,12 +2,12 @@
 
 import os
 from collections.abc import Iterable, Mapping, Sequence
-from pathlib import Path
 from typing import Any, TypeAlias
 
 from transformers import PreTrainedTokenizerBase
 
 from engine.errors import OptionError, RequestError, first_line
+from engine.plugin.options import user_path
 
 Message: TypeAlias = Mapping[str, Any]
 Conversation: TypeAlias = Sequence[Message]
@@ -15,10 +15,10 @@ Conversation: TypeAlias = Sequence[Message]
 
 def read_template(template: str) -> str:
     """A template given as text, or as the path of a file."""
-    # Unlike Path's, these two accept text that is too long or odd to be a path.
-    if os.path.isfile(path := os.path.expanduser(template)):  # noqa: PTH111, PTH113
+    # Unlike Path's own method, this accepts text that is too long to be a path.
+    if os.path.isfile(path := user_path(template)):  # noqa: PTH113
         try:
-            return Path(path).read_text(encoding="utf-8-sig")
+            return path.read_text(encoding="utf-8-sig")
         except (OSError, UnicodeError) as error:
             raise OptionError(f"The chat template {path} cannot be read as UTF-8: {error}.") from error
     if "{" not in template:
@@ -51,6 +51,8 @@ def render(
         raise RequestError("This model has no chat template. Pass chat_template=, or use plain prompts.")
     if not isinstance(conversation, Iterable) or not (messages := [_flatten(m) for m in conversation]):
         raise RequestError("A conversation should be a list of at least one message.")
+    if not isinstance(chat_template_kwargs or {}, Mapping):
+        raise RequestError(f"chat_template_kwargs should be a dict, not {chat_template_kwargs!r:.60}.")
     arguments: dict[str, Any] = {
         "tools": tools,
         "chat_template": chat_template and read_template(chat_template),

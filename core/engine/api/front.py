@@ -1,7 +1,6 @@
 """An engine put together: what `LLM`, `AsyncLLM` and the command line share."""
 
 import logging
-import threading
 import weakref
 from collections import deque
 from collections.abc import Callable, Generator, Mapping, Sequence
@@ -12,13 +11,14 @@ from transformers import PreTrainedTokenizerBase
 from engine.api import chat
 from engine.api.admission import Admission
 from engine.api.codec import Codec
-from engine.api.generation_config import find_eos_ids, read_defaults
+from engine.api.generation_config import find_eos_ids, read_defaults, read_published
 from engine.api.interrupts import interrupts_deferred
 from engine.api.loop import Deliveries, Loop
 from engine.api.outputs import RequestOutput
 from engine.api.prompts import TokensPrompt
 from engine.api.recipe import Vocabulary
 from engine.api.request import News, Request
+from engine.api.turns import Turns
 from engine.errors import EngineError, WorkerError, first_line
 from engine.loading.core_plugin import create_host
 from engine.loading.planner import Blueprint, draw_up
@@ -40,13 +40,14 @@ class Front:
         blueprint = draw_up(host, Settings(values, host.options))
         options, vocab_size = blueprint.settings.core, blueprint.model.vocab_size
         tokenizer = _load_tokenizer(blueprint)
-        eos_ids = find_eos_ids(blueprint.checkpoint, tokenizer, vocab_size)
+        published = read_published(blueprint.checkpoint)
+        eos_ids = find_eos_ids(published, blueprint.checkpoint.config, tokenizer, vocab_size)
         vocabulary = Vocabulary(vocab_size, eos_ids, None if tokenizer is None else Codec(tokenizer))
-        defaults = read_defaults(blueprint.checkpoint, options.generation_config)
+        defaults = read_defaults(published, options.generation_config)
 
         blueprint.checkpoint.fetch()
         is_local = (options.distributed_executor_backend or default_backend) == "uni"
-        worker: Worker = LocalWorker(blueprint) if is_local else ProcessWorker(blueprint.settings, plugins)
+        worker: Worker = LocalWorker(blueprint) if is_local else ProcessWorker(blueprint, plugins)
         self._close_worker = weakref.finalize(self, worker.close)
         try:
             self.plan = worker.wait_ready()
@@ -56,12 +57,12 @@ class Front:
         _announce(blueprint, self.plan)
         self.admission = Admission(self.plan, options, vocabulary, defaults)
         self.loop = Loop(worker, self.plan, options, vocab_size)
-        self._stepping = threading.RLock()
+        self._turns = Turns()
+        self._is_closed = False
 
-    def render_chat(self, conversation: chat.Conversation, **arguments: Any) -> TokensPrompt:
-        text = chat.render(self.admission.codec.tokenizer, conversation, **arguments)
-        # The template has put in whatever special tokens belong there.
-        return {"prompt": text, "prompt_token_ids": self.admission.tokenize(text, add_special_tokens=False)}
+    def render_chat(self, messages: chat.Conversation, **arguments: Any) -> TokensPrompt:
+        text = chat.render(self.admission.codec.tokenizer, messages, **arguments)
+        return {"prompt": text, "prompt_token_ids": self.admission.tokenize_chat(text)}
 
     def run(self, requests: list[Request]) -> Generator[RequestOutput, None, None]:
         """Step until these requests are done, yielding their outputs. Leaving early aborts them."""
@@ -72,11 +73,8 @@ class Front:
         try:
             self.loop.submit(requests)
             while num_open:
-                # Another thread's steps serve these requests too.
-                with self._stepping:
-                    if not inbox:
-                        with interrupts_deferred():
-                            self.step(deliver_directly)
+                with interrupts_deferred():
+                    self._turns.step_or_wait(lambda: self.step(deliver_directly), inbox)
                 while inbox:
                     if isinstance(news := inbox.popleft(), EngineError):
                         raise news
@@ -88,9 +86,9 @@ class Front:
 
     def step(self, deliver: Callable[[Deliveries], None]) -> None:
         """Run one step. If it fails, every request gets the error, and the next ones start afresh."""
-        with self._stepping:
+        with self._turns.exclusive():
             try:
-                if not self._close_worker.alive:
+                if self._is_closed or not self._close_worker.alive:
                     raise EngineError(CLOSED)
                 deliver(self.loop.step())
             except EngineError as error:
@@ -103,7 +101,9 @@ class Front:
                     raise
 
     def close(self) -> None:
-        with self._stepping:
+        # Said first, so that a thread that is stepping stops.
+        self._is_closed = True
+        with self._turns.exclusive():
             self._close_worker()
 
 

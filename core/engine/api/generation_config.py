@@ -1,15 +1,15 @@
 """What a model's publisher says about generating: its end-of-sequence tokens and sampling defaults."""
 
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
-from transformers import PreTrainedTokenizerBase
+from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
 from engine.api.sampling_params import SamplingParams
 from engine.errors import CheckpointError, OptionError, RequestError
 from engine.loading.files import Folder
 from engine.plugin import Checkpoint
+from engine.plugin.options import user_path
 
 _FILENAME = "generation_config.json"
 _PARAMETERS = {
@@ -24,26 +24,33 @@ _PARAMETERS = {
 }
 
 
+def read_published(checkpoint: Checkpoint) -> Mapping[str, Any]:
+    return checkpoint.read_json(_FILENAME) or {}
+
+
 def find_eos_ids(
-    checkpoint: Checkpoint, tokenizer: PreTrainedTokenizerBase | None, vocab_size: int
+    published: Mapping[str, Any],
+    config: PreTrainedConfig,
+    tokenizer: PreTrainedTokenizerBase | None,
+    vocab_size: int,
 ) -> frozenset[int]:
     """Publishers spread these over three files, and an instruct model needs them all."""
     sources = [
-        (checkpoint.read_json(_FILENAME) or {}).get("eos_token_id"),
-        getattr(checkpoint.config, "eos_token_id", None),
+        published.get("eos_token_id"),
+        getattr(config, "eos_token_id", None),
         getattr(tokenizer, "eos_token_id", None),
     ]
     ids = [id_ for source in sources for id_ in (source if isinstance(source, list | tuple) else [source])]
     return frozenset(id_ for id_ in ids if isinstance(id_, int) and 0 <= id_ < vocab_size)
 
 
-def read_defaults(checkpoint: Checkpoint, source: str) -> SamplingParams:
+def read_defaults(published: Mapping[str, Any], source: str) -> SamplingParams:
     entries: Mapping[str, Any] | None
     if source == "vllm":
         entries = {}
     elif source == "auto":
-        entries = checkpoint.read_json(_FILENAME) or {}
-    elif (entries := Folder(Path(source).expanduser()).read_json(_FILENAME)) is None:
+        entries = published
+    elif (entries := Folder(user_path(source)).read_json(_FILENAME)) is None:
         raise OptionError(
             f"generation_config should be 'auto', 'vllm' or a folder with a {_FILENAME}: {source!r}."
         )

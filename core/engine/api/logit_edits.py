@@ -1,6 +1,7 @@
 """Penalties, biases and bans as lists of single logits, so that the worker keeps no state for a request."""
 
 from array import array
+from collections.abc import Iterator
 
 import numpy as np
 from numpy.typing import NDArray
@@ -34,6 +35,20 @@ class TokenHistory:
                 self.offsets[self._place_of[token_id]] -= params.frequency_penalty
         self._num_read = len(token_ids)
 
+    def bans(self, token_ids: list[int]) -> Iterator["array[int]"]:
+        """The tokens that may not come next."""
+        recipe, num_generated = self.recipe, len(token_ids) - self.num_prompt_tokens
+        if num_generated < recipe.params.min_tokens:
+            yield recipe.early_bans
+        for length in recipe.ban_context_lengths:
+            context = tuple(token_ids[len(token_ids) - length :])
+            if length <= num_generated and context in recipe.bans_after:
+                yield recipe.bans_after[context]
+
+    def bans_everything(self, token_ids: list[int]) -> bool:
+        allowed = set(self.recipe.allowed_ids or range(self.recipe.vocab_size))
+        return not allowed.difference(*self.bans(token_ids))
+
 
 class EditsBuilder:
     def __init__(self, vocab_size: int) -> None:
@@ -41,18 +56,13 @@ class EditsBuilder:
 
     def add(self, sample: int, history: TokenHistory, token_ids: list[int]) -> None:
         history.update(token_ids)
-        recipe, num_generated = history.recipe, len(token_ids) - history.num_prompt_tokens
+        recipe = history.recipe
         self._allowed.add(sample, recipe.allowed_ids, 0.0)
         self._biases.add(sample, recipe.bias_ids, recipe.bias_values)
-        self._repeats.add(sample, history.seen_ids, recipe.params.repetition_penalty)
+        self._repeats.add(sample, history.seen_ids, recipe.repetition_penalty)
         self._offsets.add(sample, history.generated_ids, history.offsets)
-        if num_generated < recipe.params.min_tokens:
-            self._offsets.add(sample, recipe.early_bans, -np.inf)
-        for length in recipe.ban_context_lengths:
-            if length <= num_generated and (
-                bans := recipe.bans_after.get(tuple(token_ids[len(token_ids) - length :]))
-            ):
-                self._offsets.add(sample, bans, -np.inf)
+        for banned in history.bans(token_ids):
+            self._offsets.add(sample, banned, -np.inf)
 
     def build(self) -> Edits:
         allowed = self._allowed

@@ -5,7 +5,7 @@ from collections import deque
 from collections.abc import Callable, Iterable
 from typing import TypeAlias
 
-from engine.api.request import NO_TOKEN_REASON, Choice, News, Request
+from engine.api.request import NOT_FINITE, Choice, News, Request
 from engine.api.sampling_params import RequestOutputKind
 from engine.api.steps import StepInFlight, build_step
 from engine.errors import EngineError
@@ -118,7 +118,9 @@ class Loop:
                 self.scheduler.finish(choice)
             if choice.recipe.kind is not RequestOutputKind.FINAL_ONLY or not choice.request.num_unfinished:
                 self._with_news[choice.request] = None
-        if FAILED_TOKEN in sampled.token_ids:
-            logger.warning(NO_TOKEN_REASON)
+        if FAILED_TOKEN in sampled.token_ids and any(
+            c.stop_reason is NOT_FINITE for c in step.schedule.sampled
+        ):
+            logger.warning(NOT_FINITE)
             # An overflow can spread to earlier positions of the same step, which others might reuse.
             self.scheduler.kv.pool.forget_prefixes()

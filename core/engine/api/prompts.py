@@ -59,6 +59,8 @@ def parse_prompt(prompt: object) -> ParsedPrompt:
             raise RequestError(
                 "multi_modal_data is not supported: this engine takes text, not images or audio."
             )
+        if key in ("role", "messages"):
+            raise RequestError("Messages are not prompts. Pass them to chat() or render_chat().")
         if key not in PROMPT_KEYS:
             raise RequestError(f"Unknown key {key!r} in a prompt.{suggest(str(key), PROMPT_KEYS)}")
     text, token_ids, salt = (prompt.get(key) for key in PROMPT_KEYS)

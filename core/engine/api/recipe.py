@@ -11,8 +11,7 @@ from engine.errors import RequestError
 from engine.plugin import CoreOptions
 
 # Far past any effect, and safely inside float32.
-_HIGHEST_TEMPERATURE = 1e20
-_LOWEST_TOP_P = 1e-20
+_HUGE, _TINY = 1e15, 1e-15
 
 
 @dataclass(frozen=True)
@@ -28,7 +27,7 @@ class Recipe:
     def __init__(
         self, params: SamplingParams, kind: RequestOutputKind, vocabulary: Vocabulary, options: CoreOptions
     ) -> None:
-        self.params, self.kind = params, kind
+        self.params, self.kind, self.vocab_size = params, kind, vocabulary.size
         self.codec = vocabulary.codec if params.detokenize else None
         _check_token_ids(params, vocabulary.size)
         if (params.stop or params.bad_words) and vocabulary.codec is None:
@@ -57,9 +56,9 @@ class Recipe:
         else:
             top_k = params.top_k if 0 < params.top_k < vocabulary.size else 0
             knobs = (
-                min(params.temperature, _HIGHEST_TEMPERATURE),
+                min(params.temperature, _HUGE),
                 params.min_p,
-                max(params.top_p, _LOWEST_TOP_P),
+                max(params.top_p, _TINY),
                 top_k,
             )
         self.knobs = struct.pack("=fffi", *knobs)
@@ -67,7 +66,10 @@ class Recipe:
 
         self.allowed_ids = array("i", sorted(set(params.allowed_token_ids or ())))
         self.bias_ids = array("i", (params.logit_bias or {}).keys())
-        self.bias_values = array("f", (params.logit_bias or {}).values())
+        self.bias_values = array(
+            "f", [min(max(bias, -_HUGE), _HUGE) for bias in (params.logit_bias or {}).values()]
+        )
+        self.repetition_penalty = min(max(params.repetition_penalty, _TINY), _HUGE)
         self.early_bans = array("i", vocabulary.eos_ids | self.stop_ids if params.min_tokens else ())
         self.bans_after = _tokenize_bad_words(params.bad_words, vocabulary)
         """The tokens that would complete a bad word, by the tokens that come before them in it."""

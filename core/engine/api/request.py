@@ -15,10 +15,8 @@ from engine.runtime.messages import FAILED_TOKEN
 from engine.scheduling.sequence import Sequence
 
 News: TypeAlias = RequestOutput | EngineError
-NO_TOKEN_REASON = (
-    "No token could be drawn: the logits were not finite, or every token was ruled out. "
-    "If the model overflows float16, use dtype='bfloat16' or 'float32'."
-)
+NOT_FINITE = "The model's logits are not finite. If it overflows float16, use dtype='bfloat16' or 'float32'."
+ALL_BANNED = "bad_words and min_tokens ruled out every allowed token. Allow more, or ban fewer."
 
 
 class Request:
@@ -89,7 +87,8 @@ class Choice(Sequence):
         self.has_news = True
         if token_id == FAILED_TOKEN:
             self.token_ids.pop()
-            self.end("error", NO_TOKEN_REASON)
+            is_stuck = self.history and self.history.bans_everything(self.token_ids)
+            self.end("error", ALL_BANNED if is_stuck else NOT_FINITE)
         elif token_id in recipe.stop_ids:
             self._decode(len(self.token_ids) - (not recipe.params.include_stop_str_in_output))
             self._num_decoded = len(self.token_ids)

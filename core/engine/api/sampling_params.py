@@ -18,7 +18,7 @@ from engine.errors import RequestError, suggest
 from engine.plugin.options import FromJson, explain
 
 GREEDY_BELOW = 1e-5
-_REFUSED = {
+REFUSED_PARAMETERS = {
     "logits_processors": (
         "is not supported: use logprob_token_ids to score given tokens, "
         "or allowed_token_ids to limit the choice"
@@ -102,9 +102,9 @@ class SamplingParams(BaseModel):
 
         def __init__(self, **values: Any) -> None:
             for name, value in values.items():
-                if name in _REFUSED and value:
-                    raise RequestError(f"{name} {_REFUSED[name]}.")
-                if name not in _REFUSED and name not in SamplingParams.model_fields:
+                if name in REFUSED_PARAMETERS and value:
+                    raise RequestError(f"{name} {REFUSED_PARAMETERS[name]}.")
+                if name not in REFUSED_PARAMETERS and name not in SamplingParams.model_fields:
                     hint = suggest(name, SamplingParams.model_fields)
                     raise RequestError(f"Unknown sampling parameter {name!r}.{hint}")
             try:

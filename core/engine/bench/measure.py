@@ -12,9 +12,9 @@ import engine
 from engine.api.llm import LLM
 from engine.api.sampling_params import SamplingParams
 from engine.bench.limits import Roofline, measure_limits
-from engine.bench.shapes import model_for
+from engine.bench.shapes import SHAPES, model_for
 from engine.bench.workload import Result, Workload, run_workload
-from engine.errors import EngineError
+from engine.errors import CheckpointError, EngineError
 from engine.loading.core_plugin import create_host
 from engine.loading.planner import draw_up
 from engine.plugin import Settings
@@ -28,7 +28,10 @@ def benchmark(
     with model_for(name) as model:
         options = {"load_format": "dummy", "skip_tokenizer_init": True, **options, "model": model}
         host = create_host(plugins)
-        blueprint = draw_up(host, Settings(options, host.options))
+        try:
+            blueprint = draw_up(host, Settings(options, host.options))
+        except CheckpointError as error:
+            raise CheckpointError(f"{error} The named shapes are {', '.join(SHAPES)}.") from error
         start = time.perf_counter()
         with LLM(**options, plugins=plugins) as llm:
             load_seconds = time.perf_counter() - start

@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import typing
 from collections.abc import Collection, Iterator
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from engine.api.sampling_params import SamplingParams
@@ -47,7 +48,7 @@ def add_sampling_flags(parser: argparse.ArgumentParser, leave_out: Collection[st
 def engine_options(arguments: argparse.Namespace) -> dict[str, Any]:
     options = _given(arguments, _OPTION)
     if (arguments.model is None) == ("model" not in options):
-        raise OptionError("Name the model once: as the first argument, or with --model.")
+        raise OptionError("Name the model once: before the flags, or with --model.")
     return {"model": arguments.model} | options
 
 
@@ -94,14 +95,18 @@ def _add_fields(
             and not field.default_factory
         ):
             text += f" Default: {field.default}."
-        group.add_argument(
-            *([str(short)] if short else []),
-            _flag(name),
+        add = partial(
+            group.add_argument,
             dest=prefix + name,
             default=argparse.SUPPRESS,
             help=text.replace("%", "%%"),
             **_shape(field),
         )
+        try:
+            add(*([str(short)] if short else []), _flag(name))
+        except argparse.ArgumentError:
+            # A plugin cannot know every command's own flags.
+            add(_flag(f"plugin_{name}"))
 
 
 def _shape(field: FieldInfo) -> dict[str, Any]:

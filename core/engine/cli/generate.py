@@ -17,6 +17,7 @@ from engine.cli import flags
 from engine.cli.printing import print_stream
 from engine.cli.prompt_file import Entry, read_entries
 from engine.errors import OptionError, RequestError
+from engine.plugin.options import user_path
 
 if TYPE_CHECKING:
     from engine.api.front import Front
@@ -69,8 +70,8 @@ def run(arguments: argparse.Namespace) -> int:
 def _check_destination(output: str | None, source: str | None) -> Path | None:
     if output in (None, "-"):
         return None
-    path = Path(str(output)).expanduser()
-    if source not in (None, "-") and path.exists() and path.samefile(Path(str(source)).expanduser()):
+    path = user_path(str(output))
+    if source not in (None, "-") and path.exists() and path.samefile(user_path(str(source))):
         raise OptionError(f"--output {path} would overwrite the prompts. Name another file.")
     if path.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK):
         raise OptionError(f"--output {path} cannot be written. Name a file in a folder that exists.")
@@ -82,11 +83,13 @@ def _admit(
 ) -> Request:
     if entry.error:
         raise RequestError(entry.error)
-    prompt, messages = entry.prompt, entry.messages
-    if as_chat and messages is None and "prompt_token_ids" not in prompt:
-        messages = [{"role": "user", "content": prompt["prompt"]}]
-    if messages is not None:
-        prompt = {**prompt, **front.render_chat(messages)}
+    prompt, chat = entry.prompt, entry.chat
+    if as_chat and "prompt" in prompt and "prompt_token_ids" not in prompt:
+        chat = {"messages": [{"role": "user", "content": prompt["prompt"]}], **chat}
+    if "messages" in chat:
+        prompt = {**prompt, **front.render_chat(**chat)}
+    elif chat:
+        raise RequestError(f"{', '.join(chat)} needs a conversation. Give 'messages', or pass --chat.")
     params = flags.with_defaults(front.admission.defaults, sampling | entry.sampling, _DEFAULT_MAX_TOKENS)
     return front.admission.admit([prompt], params, default_kind=kind)[0]
 
@@ -125,8 +128,7 @@ def _record(output: RequestOutput) -> dict[str, Any]:
 
 
 def _write(file: TextIO, entry: Entry, result: dict[str, Any]) -> None:
-    record = {"line": entry.line, **entry.prompt}
-    record |= {"messages": entry.messages} if entry.messages is not None else {}
+    record = {"line": entry.line, **entry.prompt, **entry.chat}
     record |= {"extra": entry.extra} if entry.extra else {}
     # JSON has no infinities, which a ruled-out token's logprob is.
     finite = json.loads(json.dumps(record | result), parse_constant=lambda _: None)

@@ -66,7 +66,7 @@ def _show_plugins(arguments: argparse.Namespace) -> int:
 def _show_matrix(arguments: argparse.Namespace) -> int:
     host: PluginHost = arguments.host
     components = sorted(
-        [*host.components, *host.architectures()], key=lambda part: _KIND_ORDER.index(part.kind)
+        [*host.components, *host.architectures], key=lambda part: _KIND_ORDER.index(part.kind)
     )
     cells = build_matrix(components)
     if arguments.json:

@@ -1,5 +1,6 @@
 """Checkpoints in the Hugging Face layout: safetensors files, or random weights for a config."""
 
+import logging
 import zlib
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
@@ -12,10 +13,19 @@ from transformers import PreTrainedTokenizerBase
 
 from engine.errors import CheckpointError, OptionError
 from engine.loading.config import read_config
-from engine.loading.files import Files, Folder, Header, HubRepository, locate, read_local_header
+from engine.loading.files import (
+    Files,
+    Folder,
+    Header,
+    HubRepository,
+    UnreachableError,
+    locate,
+    read_local_header,
+)
 from engine.loading.tokenizers import load_tokenizer
 from engine.plugin import Checkpoint, CoreOptions, TensorInfo
 
+logger = logging.getLogger(__name__)
 _SINGLE_FILE = "model.safetensors"
 _INDEX = "model.safetensors.index.json"
 _PARALLEL_REQUESTS = 8
@@ -54,7 +64,13 @@ class _HuggingFaceCheckpoint(Checkpoint):
         super().__init__(files.name, read_config(files, options.hf_overrides or {}), self._infos)
 
     def read_json(self, filename: str) -> dict[str, Any] | None:
-        return self._files.read_json(filename)
+        try:
+            return self._files.read_json(filename)
+        except UnreachableError:
+            logger.warning(
+                "%s is not cached and the hub cannot be reached, so it is taken as absent.", filename
+            )
+            return None
 
     def load_tokenizer(self) -> PreTrainedTokenizerBase:
         return load_tokenizer(
@@ -117,7 +133,12 @@ class DummyCheckpoint(_HuggingFaceCheckpoint):
 
 
 def _read_headers(files: Files) -> Mapping[str, Header]:
-    if (index := files.read_json(_INDEX)) is not None:
+    try:
+        index = files.read_json(_INDEX)
+    except UnreachableError:
+        # Offline, a cached single file will do; without one, the next line tells of the connection.
+        index = None
+    if index is not None:
         filenames = _shard_names(files, index)
     elif (header := files.read_header(_SINGLE_FILE)) is not None:
         return {_SINGLE_FILE: header}

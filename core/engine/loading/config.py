@@ -5,9 +5,10 @@ from typing import Any
 
 from transformers import CONFIG_MAPPING, PreTrainedConfig
 
-from engine.errors import CheckpointError
+from engine.errors import CheckpointError, OptionError, suggest
 from engine.loading.files import CONFIG, Files
 
+_ALWAYS_KNOWN = ("rope_parameters", "rope_scaling", "rope_theta", "torch_dtype")
 _SIZES = (
     "head_dim",
     "hidden_size",
@@ -26,7 +27,12 @@ def read_config(files: Files, overrides: Mapping[str, Any]) -> PreTrainedConfig:
         raise CheckpointError(
             f"{files.name} has no {CONFIG} with a model_type. Give the folder of a Hugging Face model."
         )
+    for name in overrides.keys() - {*entries, *_ALWAYS_KNOWN}:
+        if hint := suggest(name, [*entries, *_ALWAYS_KNOWN], closeness=0.9):
+            raise OptionError(f"hf_overrides has {name!r}, which the config lacks.{hint}")
     entries = _override(entries, overrides)
+    if isinstance(entries.get("architectures"), str):
+        entries["architectures"] = [entries["architectures"]]
     for name in _SIZES:
         if isinstance(size := entries.get(name), int) and size < 1:
             raise CheckpointError(f"The {CONFIG} of {files.name} has {name}={size}. It should be positive.")

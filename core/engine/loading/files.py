@@ -12,11 +12,16 @@ from huggingface_hub import errors as hub_errors
 from safetensors import SafetensorError, safe_open
 
 from engine.errors import CheckpointError, first_line
+from engine.plugin.options import user_path
 
 Header = dict[str, tuple[tuple[int, ...], str]]
 """The shape and the dtype's code of each tensor in a safetensors file."""
 CONFIG = "config.json"
 _LFS_POINTER = b"version https://git-lfs"
+
+
+class UnreachableError(CheckpointError):
+    """A file is not cached, and whether the hub has it is not known."""
 
 
 class Files(ABC):
@@ -75,6 +80,16 @@ class HubRepository(Files):
                 path = hub.hf_hub_download(
                     self.name, filename, revision=self.revision, cache_dir=self.cache_dir
                 )
+            except hub_errors.LocalEntryNotFoundError as error:
+                # Mirrors answer 404 without the header that tells the client of a missing file.
+                status = getattr(getattr(error.__cause__, "response", None), "status_code", None)
+                if status == 404:
+                    return None
+                outcome = f"answered with status {status}" if status else "cannot be reached"
+                raise UnreachableError(
+                    f"{filename} of {self.name} is not in the cache, and the hub {outcome}. "
+                    "Check the name, the connection and HF_HUB_OFFLINE."
+                ) from error
             except hub_errors.EntryNotFoundError:
                 return None
         return Path(path)
@@ -99,13 +114,15 @@ class HubRepository(Files):
         at = f" at revision {self.revision!r}" if self.revision else ""
         return CheckpointError(
             f"Model {self.name!r} is not a folder, and no {CONFIG} was found for it{at} on the Hugging Face "
-            "hub. Check the name and the connection; for a private model, run `hf auth login`."
+            "hub. Check the name; for a private model, run `hf auth login`."
         )
 
     @contextmanager
     def _explained(self) -> Iterator[None]:
         try:
             yield
+        except CheckpointError:
+            raise
         except hub_errors.GatedRepoError as error:
             raise CheckpointError(
                 f"{self.name} is gated. Ask for access on its hub page, then run `hf auth login`."
@@ -124,7 +141,7 @@ class HubRepository(Files):
 
 
 def locate(reference: str, revision: str | None, cache_dir: str | None) -> Folder | HubRepository:
-    path = Path(reference).expanduser()
+    path = user_path(reference)
     if path.is_dir():
         return Folder(path)
     if path.is_file():
@@ -133,7 +150,7 @@ def locate(reference: str, revision: str | None, cache_dir: str | None) -> Folde
         )
     if path.is_absolute() or reference.startswith("."):
         raise CheckpointError(f"There is no folder {path}. Check the path, or give a name on the hub.")
-    return HubRepository(reference, revision, cache_dir and str(Path(cache_dir).expanduser()))
+    return HubRepository(reference, revision, cache_dir and str(user_path(cache_dir)))
 
 
 def read_local_header(path: Path) -> Header:

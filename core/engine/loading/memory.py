@@ -8,26 +8,22 @@ from engine.plugin.plan import format_bytes
 
 # The host's memory is shared with everything else, so unless told otherwise the cache takes little of it.
 _CPU_KV_BYTES = 4 * 2**30
+# Other programs on a card get room to grow.
+_MOST_OF_FREE = 0.92
+# More of a card than the driver alone holds.
+_CROWDED_SHARE = 0.1
 
 
 def size_kv_cache(plan: Plan, options: CoreOptions, total_bytes: int, free_bytes: int) -> Plan:
     """The plan with its KV cache and context length fitted to a device that had this much memory free."""
-    is_explicit = options.num_gpu_blocks_override or options.kv_cache_memory_bytes
-    share = 1 if is_explicit or plan.device == "cpu" else options.gpu_memory_utilization
-    budget_bytes = min(int(share * total_bytes), free_bytes)
+    setting, num_blocks = _explicit_size(plan, options)
+    share = 1 if setting or plan.device == "cpu" else options.gpu_memory_utilization
+    budget_bytes = int(min(share * total_bytes, max(share, _MOST_OF_FREE) * free_bytes))
     spare_bytes = budget_bytes - plan.weight_bytes - plan.activation_bytes
     needed_blocks = -(-(options.max_model_len or 2) // plan.block_size)
-    if options.num_gpu_blocks_override is not None:
-        num_blocks, setting = options.num_gpu_blocks_override, "num_gpu_blocks_override"
-    elif options.kv_cache_memory_bytes is not None:
-        num_blocks, setting = options.kv_cache_memory_bytes // plan.block_bytes, "kv_cache_memory_bytes"
-    elif plan.device == "cpu":
-        num_blocks, setting = (
-            max(min(_CPU_KV_BYTES, spare_bytes // 2) // plan.block_bytes, needed_blocks),
-            None,
-        )
-    else:
-        num_blocks, setting = max(spare_bytes // plan.block_bytes, needed_blocks), None
+    if not setting:
+        kv_bytes = min(_CPU_KV_BYTES, spare_bytes // 2) if plan.device == "cpu" else spare_bytes
+        num_blocks = max(kv_bytes // plan.block_bytes, needed_blocks)
 
     if num_blocks < needed_blocks:
         wanted = f"max_model_len={options.max_model_len}" if options.max_model_len else "one request"
@@ -38,11 +34,22 @@ def size_kv_cache(plan: Plan, options: CoreOptions, total_bytes: int, free_bytes
         )
     if num_blocks * plan.block_bytes > spare_bytes:
         error = _explain_shortfall(replace(plan, num_blocks=num_blocks), budget_bytes, setting)
-        if budget_bytes < free_bytes:
+        if free_bytes < min(share, 1 - _CROWDED_SHARE) * total_bytes:
+            error += f", or close the programs that hold {format_bytes(total_bytes - free_bytes)} of it"
+        elif share < 1:
             error += f", or raise gpu_memory_utilization (now {share})"
         raise InsufficientMemoryError(f"{error}.")
-    max_model_len = options.max_model_len or min(plan.model_max_len, num_blocks * plan.block_size)
+    max_model_len = options.max_model_len or min(plan.max_model_len, num_blocks * plan.block_size)
     return replace(plan, num_blocks=num_blocks, max_model_len=max_model_len)
+
+
+def _explicit_size(plan: Plan, options: CoreOptions) -> tuple[str | None, int]:
+    """The option that sets the number of blocks, if one does, and that number."""
+    if options.num_gpu_blocks_override:
+        return "num_gpu_blocks_override", options.num_gpu_blocks_override
+    if options.kv_cache_memory_bytes:
+        return "kv_cache_memory_bytes", options.kv_cache_memory_bytes // plan.block_bytes
+    return None, 0
 
 
 def _explain_shortfall(plan: Plan, budget_bytes: int, setting: str | None) -> str:

@@ -37,7 +37,7 @@ def draw_up(host: PluginHost, settings: Settings) -> Blueprint:
     options = settings.core
     with host.hooks() as hooks:
         checkpoint: Checkpoint = hooks.engine_open_checkpoint(settings=settings)
-    architecture = find_architecture(checkpoint.config, host.architectures())
+    architecture = find_architecture(checkpoint.config, host.architectures)
     named_formats = _named_formats(host, checkpoint, options)
     hardware = choose_hardware(options, checkpoint.config)
 

@@ -9,6 +9,7 @@ from pathlib import Path
 from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
 from engine.errors import CheckpointError, first_line
+from engine.plugin.options import user_path
 
 _WAY_OUT = "Name another with tokenizer=, or pass skip_tokenizer_init=True and use token ids."
 _TEXT_SUFFIXES = (".json", ".jinja", ".txt")
@@ -31,7 +32,7 @@ def load_tokenizer(
                 source,
                 config=config,
                 revision=revision,
-                cache_dir=cache_dir and Path(cache_dir).expanduser(),
+                cache_dir=cache_dir and user_path(cache_dir),
                 trust_remote_code=trust_remote_code,
             )
     except Exception as error:
@@ -46,7 +47,7 @@ def load_tokenizer(
 @contextmanager
 def _without_byte_order_marks(reference: str) -> Iterator[str]:
     """The reference, or a mended view of its folder: Windows editors add marks that transformers rejects."""
-    folder = Path(reference).expanduser()
+    folder = user_path(reference)
     if not folder.is_dir():
         yield reference
     elif not any(map(_is_marked, folder.iterdir())):

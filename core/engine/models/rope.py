@@ -4,11 +4,18 @@ import torch
 from transformers import PreTrainedConfig
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
-from engine.errors import UnsupportedError
+from engine.errors import CheckpointError, UnsupportedError
 from engine.plugin import ModelBuilder
 
 # Other kinds change their frequencies as a sequence grows, which would invalidate its cached keys.
 _STATIC_KINDS = ("default", "linear", "llama3", "yarn")
+_POSITIVE = (
+    "rope_theta",
+    "factor",
+    "low_freq_factor",
+    "high_freq_factor",
+    "original_max_position_embeddings",
+)
 
 
 class Rope:
@@ -22,6 +29,13 @@ class Rope:
             )
         if parameters.get("partial_rotary_factor") not in (None, 1):
             raise UnsupportedError(f"partial_rotary_factor is not supported for {config.model_type} models.")
+
+        if kind == "default" and parameters.get("factor") not in (None, 1):
+            raise CheckpointError("The config's RoPE scaling has a factor but no rope_type. Add the type.")
+        for name, value in parameters.items():
+            is_positive = isinstance(value, int | float) and value > 0
+            if name in _POSITIVE and not is_positive and (name, value, kind) != ("factor", None, "yarn"):
+                raise CheckpointError(f"The config has {name}={value!r}. It should be a positive number.")
 
         if kind == "default":
             exponents = torch.arange(0, head_size, 2, dtype=torch.float32) / head_size

@@ -5,19 +5,23 @@ import signal
 import socket
 import subprocess
 import sys
+import weakref
 from collections.abc import Sequence
 from multiprocessing.connection import Connection
 from typing import Any
 
+import torch
+
 from engine.errors import OptionError, WorkerError
-from engine.plugin import Plan, Settings
+from engine.loading.planner import Blueprint
+from engine.plugin import Plan
 from engine.runtime.messages import Sampled, Sampling, Step
 
 _EXIT_SECONDS = 5
 
 
 class ProcessWorker:
-    def __init__(self, settings: Settings, plugins: Sequence[object]) -> None:
+    def __init__(self, blueprint: Blueprint, plugins: Sequence[object]) -> None:
         if not all(isinstance(plugin, str) for plugin in plugins):
             raise OptionError(
                 "A worker in its own process builds its own plugins, so plugins= must hold names or import "
@@ -40,7 +44,10 @@ class ProcessWorker:
         self._connection = Connection(ours.detach())
         self._num_questions = 0
         self._is_mid_message = False
-        self._send("configure", (settings.as_values(), list(plugins)))
+        _live_workers.add(self)
+        # The current device and the thread count are this process's state, which the worker would not see.
+        values = blueprint.settings.as_values() | {"device": blueprint.plan.device}
+        self._send("configure", (values, list(plugins), torch.get_num_threads()))
 
     @property
     def pid(self) -> int:
@@ -61,10 +68,13 @@ class ProcessWorker:
         return sampled
 
     def close(self) -> None:
+        self.hang_up()
+        self._reap()
+
+    def hang_up(self) -> None:
         self._connection.close()
         assert self._process.stdin
         self._process.stdin.close()
-        self._reap()
 
     def _send(self, method: str, argument: object) -> None:
         if self._is_mid_message:
@@ -107,3 +117,14 @@ class ProcessWorker:
         except subprocess.TimeoutExpired:
             self._process.kill()
             self._process.wait()
+
+
+def _hang_up_all() -> None:
+    for worker in _live_workers:
+        worker.hang_up()
+
+
+# A forked child's copies of the pipes would keep a worker alive after its front has gone.
+_live_workers: weakref.WeakSet[ProcessWorker] = weakref.WeakSet()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_hang_up_all)

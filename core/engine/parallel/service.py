@@ -6,6 +6,8 @@ from contextlib import suppress
 from multiprocessing.connection import Connection
 from typing import Any
 
+import torch
+
 from engine.errors import EngineError, WorkerError, first_line
 from engine.loading.core_plugin import create_host
 from engine.loading.planner import draw_up
@@ -17,8 +19,8 @@ _QUESTIONS = ("wait_ready", "collect")
 
 def serve(connection: Connection) -> None:
     """Only questions are answered. After a failure, calls are skipped until a question can report it."""
-    # The front has said all that start-up has to say.
-    logging.getLogger("engine").setLevel(logging.ERROR)
+    # The front has already reported on the plugins.
+    logging.getLogger("engine.plugin").setLevel(logging.ERROR)
     service = _Service()
     failure: EngineError | None = None
     with suppress(EOFError, ConnectionError):
@@ -40,7 +42,8 @@ class _Service:
 
     def call(self, method: str, argument: Any) -> object:
         if method == "configure":
-            values, plugins = argument
+            values, plugins, num_threads = argument
+            torch.set_num_threads(num_threads)
             host = create_host(plugins)
             self._worker = LocalWorker(draw_up(host, Settings(values, host.options)))
             return None

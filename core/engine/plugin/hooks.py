@@ -2,6 +2,9 @@
 
 A *front* hook runs where requests are admitted, a *worker* hook where the weights live. Each process builds
 its own plugins, so a hook marked *both* must give the same answer in each.
+
+Hooks see the plan as it stands before loading. On a GPU, measuring then corrects the activations and the KV
+cache's size; that can shorten `max_model_len`, but never lengthen it.
 """
 
 from __future__ import annotations

@@ -2,6 +2,7 @@
 
 import logging
 import shlex
+import traceback
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -27,6 +28,7 @@ class Plugin:
     info: PluginInfo
     hooks: tuple[str, ...]
     missing_modules: tuple[str, ...]
+    architectures: tuple[Architecture, ...]
 
     @property
     def how_to_install(self) -> str:
@@ -64,9 +66,9 @@ class PluginHost:
     def components(self) -> list[Component]:
         return [component for plugin in self.plugins for component in plugin.info.provides]
 
+    @property
     def architectures(self) -> list[Architecture]:
-        with self.hooks() as relay:
-            return [architecture for provided in relay.engine_architectures() for architecture in provided]
+        return [architecture for plugin in self.plugins for architecture in plugin.architectures]
 
     def provider(self, kind: str, name: str) -> Plugin:
         for plugin in self.plugins:
@@ -76,13 +78,23 @@ class PluginHost:
 
     @contextmanager
     def hooks(self) -> Iterator[pluggy.HookRelay]:
-        """The hooks, called so that an unavailable plugin's failed import tells what to install."""
+        """The hooks, called so that a plugin's failure names it, or tells what it lacks."""
         try:
             yield self._manager.hook
-        except ModuleNotFoundError as error:
-            for plugin in self.plugins:
-                if (error.name or "").partition(".")[0] in plugin.missing_modules:
-                    plugin.check_available()
+        except (EngineError, MemoryError):
+            raise
+        except Exception as error:
+            frames = {frame.f_code for frame, _ in traceback.walk_tb(error.__traceback__)}
+            # The core's own hook wraps the others', so it is on the stack without being to blame.
+            for plugin in self.plugins[1:]:
+                implementation = self._manager.get_plugin(plugin.name)
+                for hook in plugin.hooks:
+                    if getattr(getattr(implementation, hook, None), "__code__", None) in frames:
+                        plugin.check_available()
+                        raise PluginError(
+                            f"Plugin {plugin.name!r} failed in {hook} with {type(error).__name__}: "
+                            f"{first_line(error)}. Leave it out with plugins=['no:{plugin.name}']."
+                        ) from error
             raise
 
     def _register(self, name: str, plugin: object) -> None:
@@ -93,6 +105,7 @@ class PluginHost:
         # The version comes first, because a plugin for another one may not even fit the hooks.
         info = _read_info(plugin)
         self._check_declarations(info)
+        architectures = tuple(getattr(plugin, "engine_architectures", tuple)() or ())
         try:
             self._manager.register(plugin, name)
             implemented = self._check_hooks(plugin)
@@ -102,7 +115,7 @@ class PluginHost:
                 self._manager.unregister(plugin)
             raise PluginError(" ".join(str(error).split())) from error
         missing = tuple(module for module in info.needs_modules if not is_importable(module))
-        self.plugins.append(Plugin(name, info, implemented, missing))
+        self.plugins.append(Plugin(name, info, implemented, missing, architectures))
 
     def _check_hooks(self, plugin: object) -> tuple[str, ...]:
         callers = self._manager.get_hookcallers(plugin) or []

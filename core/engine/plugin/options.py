@@ -3,6 +3,7 @@
 import json
 import os
 import re
+from pathlib import Path
 from typing import Annotated, Any
 
 from pydantic import BaseModel, BeforeValidator, ByteSize, ConfigDict, Field, TypeAdapter, ValidationError
@@ -32,6 +33,11 @@ def explain(error: ValidationError) -> str:
             reason = f"{problem['loc'][0]}: {reason} (got {shown})"
         problems[problem["loc"][:1]] = reason
     return "; ".join(problems.values()) + "."
+
+
+def user_path(text: str) -> Path:
+    """With `~` expanded. Unlike Path's own method, this leaves an unknown user's `~name` as it is."""
+    return Path(os.path.expanduser(text))  # noqa: PTH111
 
 
 def _path_as_text(value: object) -> object:

@@ -57,7 +57,7 @@ class Settings:
 
 def _objection(name: str, value: object, known: set[str]) -> str | None:
     if name not in IGNORED_OPTIONS:
-        hint = suggest(name, known) or " `engine generate --help` lists those of the installed plugins."
+        hint = suggest(name, known) or " `engine plan --help` lists those of the engine and its plugins."
         return f"Unknown option {name!r}.{hint}"
     if name in IGNORED_ONLY_AT and value not in (None, IGNORED_ONLY_AT[name]):
         return f"{name}: only {IGNORED_ONLY_AT[name]!r} is supported (got {value!r})."

@@ -28,9 +28,7 @@ class Runner:
             (cache.num_kv_heads, blueprint.plan.block_size, cache.head_size)
             for cache in blueprint.skeleton.caches
         ]
-        # Measuring may still lengthen a context that the estimate cut short.
-        context = blueprint.settings.core.max_model_len or blueprint.plan.model_max_len
-        self._staging = Staging(blueprint.plan, context, blueprint.model.vocab_size, self.target.device)
+        self._staging = Staging(blueprint.plan, blueprint.model.vocab_size, self.target.device)
         self._sampler = Sampler(blueprint.model, self.target, blueprint.settings.core.logprobs_mode)
         self._graphs: Graphs | None = None
         self._graph_batches: dict[Shape, Batch] = {}

@@ -48,8 +48,8 @@ class Inputs(NamedTuple):
 
 
 class Staging:
-    def __init__(self, plan: Plan, context: int, vocab_size: int, device: torch.device) -> None:
-        max_blocks = plan.max_num_seqs * -(-context // plan.block_size)
+    def __init__(self, plan: Plan, vocab_size: int, device: torch.device) -> None:
+        max_blocks = plan.max_num_seqs * -(-plan.max_model_len // plan.block_size)
         # The warm-up runs one sequence of a whole step's length, whatever the model's own limit.
         max_blocks = max(max_blocks, plan.max_num_batched_tokens)
         size = Shape.largest(plan.max_num_batched_tokens).spans()[-1].start + max_blocks

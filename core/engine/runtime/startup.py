@@ -1,5 +1,6 @@
 """A worker's start-up: load the weights, measure, allocate the KV pool, capture graphs."""
 
+import logging
 from dataclasses import replace
 
 import torch
@@ -8,11 +9,13 @@ from engine.loading.capabilities import CUDA_GRAPHS
 from engine.loading.memory import size_kv_cache
 from engine.loading.planner import Blueprint
 from engine.plugin import Plan
+from engine.plugin.plan import format_bytes
 from engine.runtime.graphs import graph_shapes
 from engine.runtime.runner import Runner
 from engine.runtime.torch_state import isolated
-from engine.runtime.warm_up import warm_up
+from engine.runtime.warm_up import reserve_step_memory, warm_up
 
+logger = logging.getLogger(__name__)
 # For cuBLAS's workspaces, and for fragments that other orders of steps leave in the allocator.
 _MARGIN_BYTES = 256 * 2**20
 # The driver's memory for the kernels in one graph, for each site of the model.
@@ -43,7 +46,11 @@ def _start_on_gpu(blueprint: Blueprint) -> tuple[Runner, Plan]:
     torch.cuda.empty_cache()
     free_bytes, total_bytes = torch.cuda.mem_get_info()
     # Other programs may hold memory that the front, which sees only the card's size, counted on.
-    size_kv_cache(plan, options, total_bytes, free_bytes)
+    if size_kv_cache(plan, options, total_bytes, free_bytes).num_blocks < 0.9 * plan.num_blocks:
+        held = format_bytes(total_bytes - free_bytes)
+        logger.warning(
+            "%s of %s is already in use, so the KV cache is smaller than planned.", held, plan.device
+        )
 
     reserved_before = torch.cuda.memory_reserved()
     runner = _load(blueprint)
@@ -67,4 +74,5 @@ def _start_on_gpu(blueprint: Blueprint) -> tuple[Runner, Plan]:
     if shapes:
         runner.capture_graphs(shapes)
         torch.cuda.empty_cache()
+    reserve_step_memory(runner, plan)
     return runner, plan

@@ -28,14 +28,26 @@ def warm_up(runner: Runner, plan: Plan) -> None:
         _rehearse(runner, plan, rehearsal)
 
 
+def reserve_step_memory(runner: Runner, plan: Plan) -> None:
+    """Leave the allocator holding what the fullest step needs, lest another program take it."""
+    _rehearse(runner, plan, _fullest_step(plan))
+
+
+def _fullest_step(plan: Plan) -> _Rehearsal:
+    """With every sampling feature that takes memory."""
+    num_decoding = plan.max_num_seqs - 1
+    return _Rehearsal(
+        [1] * num_decoding + [plan.max_num_batched_tokens - num_decoding], _FILTERS[-1], scored=True
+    )
+
+
 def _rehearsals(plan: Plan) -> Iterator[_Rehearsal]:
     max_sequences, max_tokens = plan.max_num_seqs, plan.max_num_batched_tokens
     if plan.device == "cpu":
         yield _Rehearsal([1], _FILTERS[-1])
         yield _Rehearsal([min(SHORT_RUN_TOKENS + 1, max_tokens)])
         return
-    # The fullest step there can be, with every sampling feature that takes memory.
-    yield _Rehearsal([1] * (max_sequences - 1) + [max_tokens - max_sequences + 1], _FILTERS[-1], scored=True)
+    yield _fullest_step(plan)
     for num_sequences in _doublings(max_sequences):
         yield from (_Rehearsal([1] * num_sequences, filters) for filters in _FILTERS[1:])
     yield from (_Rehearsal([num_tokens]) for num_tokens in _doublings(max_tokens))
