@@ -22,7 +22,7 @@ class InstantWorker:
         return Sampled([7] * self._num_samples)
 
 
-def step_microseconds(model: str, batch_size: int, num_waiting: int) -> float:
+def step_microseconds(model: str, batch_size: int, num_waiting: int) -> tuple[float, float]:
     options = {"load_format": "dummy", "skip_tokenizer_init": True, "device": "cpu", "async_scheduling": True}
     small = {"num_hidden_layers": 1, "vocab_size": 2**17}
     with LLM(
@@ -37,12 +37,14 @@ def step_microseconds(model: str, batch_size: int, num_waiting: int) -> float:
             start = time.perf_counter()
             loop.step()
             times.append(time.perf_counter() - start)
-    return statistics.mean(times[1:]) * 1e6
+    return statistics.median(times[1:]) * 1e6, statistics.mean(times[1:]) * 1e6
 
 
 if __name__ == "__main__":
     with model_for("smollm2-135m") as folder:
         for batch_size in (1, 64, 1024):
             for num_waiting in (4 * batch_size, 100_000):
-                cost = step_microseconds(folder, batch_size, num_waiting)
-                print(f"batch {batch_size:>4}, {num_waiting:>6} waiting: {cost:,.0f} us a step")
+                median, mean = step_microseconds(folder, batch_size, num_waiting)
+                print(
+                    f"{batch_size:>4} + {num_waiting:>6} waiting: median {median:,.0f} us, mean {mean:,.0f}"
+                )

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from tests.support.reference import assert_matches, largest_error, reference_logits
-from tests.support.tiny import TinyModel, generate, open_engine, random_prompts, scored
+from tests.support.tiny import GRAPHS, TinyModel, generate, open_engine, random_prompts, scored
 
 
 def rope(**parameters):
@@ -89,7 +89,7 @@ def test_any_block_size(block_size, tiny, device):
 
 def test_the_reference_kernels(tiny, device):
     with open_engine(tiny.path, device=device, kernels="torch") as llm:
-        assert "cuda_graphs" in llm.plan.fallbacks
+        assert list(llm.plan.fallbacks) == [GRAPHS[device]]
         assert_matches(tiny.model, generate(llm, PROMPTS, scored()))
 
 
@@ -97,7 +97,7 @@ def test_the_triton_kernels_in_the_interpreter(tmp_path):
     pytest.importorskip("triton")
     script = f"""
 from tests.support.reference import assert_matches
-from tests.support.tiny import TinyModel, generate, open_engine, random_prompts, scored
+from tests.support.tiny import GRAPHS, TinyModel, generate, open_engine, random_prompts, scored
 tiny = TinyModel({str(tmp_path)!r})
 with open_engine(tiny.path, kernels="triton", async_scheduling=True, max_num_batched_tokens=24) as llm:
     assert_matches(tiny.model, generate(llm, random_prompts(3, 37), scored(3, temperature=1, top_p=0.9)))

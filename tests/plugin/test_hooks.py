@@ -13,7 +13,7 @@ from engine.models import llama
 from engine.plugin import Architecture, Feature, Format, PluginInfo, Requirement, Wrapper, hookimpl, traits
 from tests.support.plugins import int8
 from tests.support.reference import assert_matches, largest_error
-from tests.support.tiny import VOCAB_SIZE, generate, open_engine, random_prompts, scored
+from tests.support.tiny import GRAPHS, VOCAB_SIZE, generate, open_engine, random_prompts, scored
 
 INT8, STEER = "tests.support.plugins.int8", "tests.support.plugins.steer"
 PROMPTS = random_prompts(3, 41)
@@ -43,7 +43,7 @@ def test_a_format_and_wrappers_that_have_never_met(backend, quantized, device):
     with open_engine(quantized.path, device=device, quantization="INT8_rows", **options) as llm:
         outputs = generate(llm, PROMPTS, scored())
     assert set(llm.plan.formats) == {"int8", "dense"}
-    assert "cuda_graphs" in llm.plan.fallbacks
+    assert GRAPHS[device] in llm.plan.fallbacks
     assert_matches(steered(quantized.model, 0.5), outputs)
     assert largest_error(quantized.model, outputs[0]) > 0.1
 
@@ -52,7 +52,7 @@ def test_wrappers_run_only_when_their_feature_is_on(tiny, device):
     for amount in (0, -0.4):
         with open_engine(tiny.path, device=device, plugins=[STEER], steer_by=amount) as llm:
             assert ("steer" in llm.plan.features) == bool(amount)
-            assert ("cuda_graphs" in llm.plan.features) == (device == "cuda")
+            assert GRAPHS[device] in llm.plan.features
             assert_matches(steered(tiny.model, amount), generate(llm, PROMPTS, scored()))
 
 

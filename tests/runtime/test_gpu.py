@@ -7,7 +7,8 @@ import torch
 
 from engine import LLM, InsufficientMemoryError, SamplingParams
 from engine.bench.shapes import model_for
-from engine.runtime.graphs import Graphs
+from engine.runtime import runner
+from engine.runtime.graphs import shape_for
 from tests.support.reference import assert_matches, poison_pool, reference_logits
 from tests.support.tiny import TinyModel, generate, open_engine, random_prompts, scored
 
@@ -17,8 +18,8 @@ DUMMY = {"load_format": "dummy", "skip_tokenizer_init": True, "device": "cuda"}
 
 @pytest.mark.parametrize("eager", [False, True], ids=["graphs", "eager"])
 def test_steps_of_every_size_match_transformers(eager, tiny, monkeypatch):
-    replayed, replay = set(), Graphs.replay
-    monkeypatch.setattr(Graphs, "replay", lambda self, shape: replayed.add(shape) or replay(self, shape))
+    chosen = []
+    monkeypatch.setattr(runner, "shape_for", lambda *given: chosen.append(shape_for(*given)) or chosen[-1])
     rng = random.Random(0)
     options = {"max_num_seqs": 70, "max_num_batched_tokens": 700, "num_gpu_blocks_override": 900}
     with open_engine(tiny.path, device="cuda", enforce_eager=eager, **options) as llm:
@@ -26,7 +27,7 @@ def test_steps_of_every_size_match_transformers(eager, tiny, monkeypatch):
         prompts = random_prompts(*(rng.choice([1, 5, 16, 17, 70, 150]) for _ in range(90)))
         outputs = generate(llm, prompts, [scored(rng.randint(1, 40), logprobs=5) for _ in prompts])
     assert_matches(tiny.model, outputs)
-    assert {bool(shape.num_long_tiles) for shape in replayed} == (set() if eager else {False, True})
+    assert {bool(shape.num_long_tiles) for shape in chosen if shape} == (set() if eager else {False, True})
 
 
 @pytest.mark.parametrize("eager", [False, True], ids=["graphs", "eager"])

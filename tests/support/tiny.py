@@ -10,6 +10,7 @@ from tests.support.tokenizers import BOS, END_OF_TURN, EOS, byte_level_tokenizer
 
 VOCAB_SIZE = 331
 BLOCK_SIZE = 16
+GRAPHS = {"cpu": "cpu_replay", "cuda": "cuda_graphs"}
 OPTIONS = {
     "device": "cpu",
     "dtype": "float32",

@@ -130,12 +130,8 @@ def _load_tokenizer(blueprint: Blueprint) -> PreTrainedTokenizerBase | None:
 
 def _announce(blueprint: Blueprint, plan: Plan) -> None:
     logger.info("%s", plan)
-    for name, conflict in blueprint.agreement.fallbacks.items():
-        # Nobody expects CUDA graphs of a CPU.
-        is_expected = (
-            plan.device == "cpu" and conflict.lacking is not None and conflict.lacking.kind == "device"
-        )
-        logger.log(logging.INFO if is_expected else logging.WARNING, "%s is off, because %s.", name, conflict)
+    for name, reason in plan.fallbacks.items():
+        logger.warning("%s is off, because %s.", name, reason)
     if blueprint.settings.core.max_model_len is None and plan.max_model_len < plan.model_max_len:
         logger.warning(
             "max_model_len is %d, which is what the KV cache holds; the model could take %d.",

@@ -11,7 +11,7 @@ from engine.bench.workload import Result, Workload
 from engine.loading.planner import Blueprint
 from engine.plugin import Target
 
-_TRIES = 5
+_TRIES = 10
 
 
 @dataclass(frozen=True)

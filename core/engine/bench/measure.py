@@ -32,13 +32,14 @@ def benchmark(
             blueprint = draw_up(host, Settings(options, host.options))
         except CheckpointError as error:
             raise CheckpointError(f"{error} The named shapes are {', '.join(SHAPES)}.") from error
+        # Measured first: a GPU reads more slowly just after an engine has given its memory back.
+        limits = measure_limits(blueprint.target)
+        torch.cuda.empty_cache()
         start = time.perf_counter()
         with LLM(**options, plugins=plugins) as llm:
             load_seconds = time.perf_counter() - start
             results = list(run_workload(partial(generate_exactly, llm), blueprint.model.vocab_size, workload))
 
-    # After the engine has closed, when there is room.
-    limits = measure_limits(blueprint.target)
     roofline = Roofline(blueprint, limits)
     for result in results:
         result.share_of_limit = result.tokens_per_second / roofline.tokens_per_second(result, workload)

@@ -56,9 +56,11 @@ class Result:
 def run_workload(generate: Generate, vocab_size: int, workload: Workload) -> Iterator[Result]:
     rng = random.Random(0)
 
-    def seconds(num_prompts: int, prompt_tokens: int, output_tokens: int) -> float:
+    def seconds(
+        num_prompts: int, prompt_tokens: int, output_tokens: int, runs: int = workload.repeats
+    ) -> float:
         times = []
-        for _ in range(workload.repeats):
+        for _ in range(runs):
             # New prompts for every run, so that no prefix is ever cached.
             prompts = [rng.choices(range(vocab_size), k=prompt_tokens) for _ in range(num_prompts)]
             start = time.perf_counter()
@@ -68,13 +70,14 @@ def run_workload(generate: Generate, vocab_size: int, workload: Workload) -> Ite
 
     prompt, output = workload.prompt_tokens, workload.output_tokens
     for size in workload.batch_sizes:
-        seconds(size, prompt, 2)
+        # A whole run to warm up, because a peer may prepare kernels for each length of context.
+        seconds(size, prompt, output, runs=1)
         first, whole = seconds(size, prompt, 1), seconds(size, prompt, output)
         yield Result(
             "decode", size, size * (output - 1) / (whole - first), with_prefill=size * output / whole
         )
     if length := workload.prefill_tokens:
-        seconds(1, length, 1)
+        seconds(1, length, 1, runs=1)
         yield Result("prefill", 1, length / seconds(1, length, 1))
     if count := workload.offline_requests:
         yield Result("offline", count, count * output / seconds(count, prompt, output))

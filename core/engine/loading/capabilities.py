@@ -1,10 +1,12 @@
 """The devices, dtypes, format and features that the core itself declares."""
 
+from dataclasses import replace
+
 from engine.plugin import Component, Feature, Format, Requirement, traits
 
-_NEUTRAL = frozenset({traits.GRAPH_SAFE, traits.PREFIX_SAFE})
+_NEUTRAL = frozenset({traits.GRAPH_SAFE, traits.REPLAY_SAFE, traits.PREFIX_SAFE})
 
-CPU = Component(kind="device", name="cpu", traits=frozenset({traits.BFLOAT16}))
+CPU = Component(kind="device", name="cpu", traits=frozenset({traits.BFLOAT16, traits.REPLAY_SAFE}))
 CUDA = Component(kind="device", name="cuda", traits=frozenset({traits.BFLOAT16, traits.GRAPH_SAFE}))
 # Before compute capability 8.0 there is no bfloat16, and Triton does not use the tensor cores.
 OLD_CUDA = Component(kind="device", name="cuda<8.0")
@@ -35,6 +37,17 @@ CUDA_GRAPHS = Feature(
     wanted=lambda settings: not settings.core.enforce_eager,
     optional=True,
 )
+CPU_REPLAY = replace(
+    CUDA_GRAPHS,
+    name="cpu_replay",
+    requires=(
+        Requirement(
+            traits.REPLAY_SAFE,
+            ("device", "model", "format", "feature"),
+            "a recording repeats only torch's operations and the Numba kernels",
+        ),
+    ),
+)
 PREFIX_CACHING = Feature(
     name="prefix_caching",
     traits=_NEUTRAL,
@@ -47,4 +60,4 @@ PREFIX_CACHING = Feature(
     optional=True,
 )
 
-CORE_COMPONENTS = (CPU, CUDA, OLD_CUDA, *DTYPES.values(), DENSE, CUDA_GRAPHS, PREFIX_CACHING)
+CORE_COMPONENTS = (CPU, CUDA, OLD_CUDA, *DTYPES.values(), DENSE, CUDA_GRAPHS, CPU_REPLAY, PREFIX_CACHING)

@@ -39,8 +39,8 @@ def choose_hardware(options: CoreOptions, config: PreTrainedConfig) -> Hardware:
         )
 
     kernels = _choose_kernels(options.kernels, component)
-    if kernels == "torch":
-        component = replace(component, traits=component.traits - {traits.GRAPH_SAFE})
+    if kernels != ("numba" if device.type == "cpu" else "triton"):
+        component = replace(component, traits=component.traits - {traits.GRAPH_SAFE, traits.REPLAY_SAFE})
     dtype_name = options.dtype if options.dtype != "auto" else _natural_dtype(config, component)
     dtype = getattr(torch, dtype_name)
     target = Target(device, dtype, torch.float32 if device.type == "cpu" else dtype, kernels)

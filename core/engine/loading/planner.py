@@ -8,12 +8,13 @@ from dataclasses import dataclass
 import torch
 
 from engine.errors import OptionError, UnsupportedError
+from engine.loading.capabilities import CPU_REPLAY, CUDA_GRAPHS
 from engine.loading.devices import Hardware, choose_hardware
 from engine.loading.memory import size_kv_cache
 from engine.loading.skeleton import Skeleton
 from engine.models.registry import find_architecture
 from engine.plugin import Checkpoint, Component, CoreOptions, Feature, Format, Model, Plan, Settings, Target
-from engine.plugin.capabilities import Agreement, negotiate
+from engine.plugin.capabilities import negotiate
 from engine.plugin.host import PluginHost
 
 _LARGE_GPU_BYTES = 70 * 2**30
@@ -30,7 +31,6 @@ class Blueprint:
     target: Target
     skeleton: Skeleton
     model: Model
-    agreement: Agreement
 
 
 def draw_up(host: PluginHost, settings: Settings) -> Blueprint:
@@ -53,7 +53,9 @@ def draw_up(host: PluginHost, settings: Settings) -> Blueprint:
             "Leave quantization unset, so that the format is detected."
         )
 
-    features = _wanted_features(host, settings)
+    # The other kind of device's graphs would always fall back, which is not worth a line.
+    foreign = CUDA_GRAPHS if hardware.target.device.type == "cpu" else CPU_REPLAY
+    features = [feature for feature in _wanted_features(host, settings) if feature is not foreign]
     agreement = negotiate([*hardware.components, architecture, *formats, *features])
     _refuse(conflict.with_fix() for conflict in agreement.refusals)
 
@@ -82,7 +84,7 @@ def draw_up(host: PluginHost, settings: Settings) -> Blueprint:
     plan = size_kv_cache(unsized, options, hardware.memory_bytes, hardware.memory_bytes)
     with host.hooks() as hooks:
         _refuse(hooks.engine_check_plan(plan=plan, settings=settings))
-    return Blueprint(plan, host, settings, checkpoint, hardware.target, skeleton, model, agreement)
+    return Blueprint(plan, host, settings, checkpoint, hardware.target, skeleton, model)
 
 
 def _refuse(reasons: Iterable[str]) -> None:

@@ -18,7 +18,7 @@ def _family(model_type: str, *class_names: str) -> Architecture:
         model: Model = pkgutil.resolve_name(f"engine.models.{model_type}:build")(config, builder)
         return model
 
-    provided = frozenset({traits.GRAPH_SAFE, traits.PREFIX_SAFE})
+    provided = frozenset({traits.GRAPH_SAFE, traits.REPLAY_SAFE, traits.PREFIX_SAFE})
     return Architecture(name=model_type, class_names=class_names, traits=provided, build=build)
 
 

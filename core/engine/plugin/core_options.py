@@ -89,7 +89,7 @@ class CoreOptions(Options):
     async_scheduling: bool | None = None
     """Launch each step before reading the last one's tokens. On by default on a GPU."""
     enforce_eager: bool = False
-    """Do without CUDA graphs."""
+    """Do without CUDA graphs, and without their counterpart on a CPU."""
     max_logprobs: int = Field(20, ge=-1)
     """The most logprobs that a request may ask for per token, or -1 for no limit."""
     logprobs_mode: Annotated[LogprobsMode, AnyCase] = "raw_logprobs"

@@ -3,6 +3,9 @@
 GRAPH_SAFE = "engine.graph_safe"
 """Can be captured in a CUDA graph: fixed addresses, no waiting for the device, no Python at run time."""
 
+REPLAY_SAFE = "engine.replay_safe"
+"""The same on a CPU, and computes only through torch's operations and the toolkit's kernels."""
+
 PREFIX_SAFE = "engine.prefix_safe"
 """The KV cache depends on nothing but the tokens and the request's salt, so prefixes can be shared."""
 

@@ -10,7 +10,7 @@ from engine.kernels import PagedCache
 from engine.loading.pipeline import load_model
 from engine.loading.planner import Blueprint
 from engine.plugin import Batch
-from engine.runtime.graphs import Graphs
+from engine.runtime.graphs import Graph, make_capturer, shape_for
 from engine.runtime.messages import Sampled, Sampling, Step
 from engine.runtime.sampler import PendingSamples, Sampler
 from engine.runtime.staging import Shape, Staging
@@ -30,8 +30,7 @@ class Runner:
         ]
         self._staging = Staging(blueprint.plan, blueprint.model.vocab_size, self.target.device)
         self._sampler = Sampler(blueprint.model, self.target, blueprint.settings.core.logprobs_mode)
-        self._graphs: Graphs | None = None
-        self._graph_batches: dict[Shape, Batch] = {}
+        self._graphs: dict[Shape, tuple[Graph, Batch]] = {}
         self._unsampled: tuple[Tensor, Batch] | None = None
         self._pending = PendingSamples()
 
@@ -41,19 +40,21 @@ class Runner:
         self.pool = [(empty(num_blocks, *shape), empty(num_blocks, *shape)) for shape in self._cache_shapes]
 
     def capture_graphs(self, shapes: list[Shape]) -> None:
-        self._graphs = Graphs(self.target.device)
-        nothing = np.empty(0, np.int32)
+        capture, nothing = make_capturer(self.target.device), np.empty(0, np.int32)
         for shape in sorted(shapes, reverse=True):
             self._staging.fill(Step(nothing, nothing, nothing, nothing, nothing), shape)
-            token_ids, self._graph_batches[shape] = self._bind(shape)
-            self._graphs.capture(shape, partial(self._run, token_ids, self._graph_batches[shape]))
+            token_ids, batch = self._bind(shape)
+            self._graphs[shape] = capture(partial(self._run, token_ids, batch)), batch
+        self._graphs = {shape: self._graphs[shape] for shape in sorted(shapes)}
 
     def forward(self, step: Step) -> None:
         with isolated(self.target):
-            padded = self._graphs.shape_for(step) if self._graphs else None
+            padded = shape_for(step, self._graphs)
             shape = self._staging.fill(step, padded)
-            if self._graphs and padded:
-                self._unsampled = self._graphs.replay(shape), self._graph_batches[shape]
+            if padded:
+                graph, batch = self._graphs[padded]
+                graph.replay()
+                self._unsampled = graph.output, batch
             else:
                 token_ids, batch = self._bind(shape)
                 self._unsampled = self._run(token_ids, batch), batch

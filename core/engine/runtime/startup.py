@@ -5,7 +5,6 @@ from dataclasses import replace
 
 import torch
 
-from engine.loading.capabilities import CUDA_GRAPHS
 from engine.loading.memory import size_kv_cache
 from engine.loading.planner import Blueprint
 from engine.plugin import Plan
@@ -30,6 +29,8 @@ def start_runner(blueprint: Blueprint) -> tuple[Runner, Plan]:
         runner = _load(blueprint)
         warm_up(runner, blueprint.plan)
         runner.allocate_pool(blueprint.plan.num_blocks)
+        if shapes := graph_shapes(blueprint.plan):
+            runner.capture_graphs(shapes)
         return runner, blueprint.plan
 
 
@@ -61,7 +62,7 @@ def _start_on_gpu(blueprint: Blueprint) -> tuple[Runner, Plan]:
     taken_bytes = torch.cuda.memory_reserved() - reserved_before
     free_bytes = torch.cuda.mem_get_info()[0] + taken_bytes
 
-    shapes = graph_shapes(plan) if CUDA_GRAPHS.name in plan.features else []
+    shapes = graph_shapes(plan)
     if shapes:
         step_bytes = torch.cuda.memory_reserved() - reserved_loaded
         taken_bytes += step_bytes * shapes[-1].num_tokens // plan.max_num_batched_tokens

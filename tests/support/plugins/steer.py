@@ -12,7 +12,7 @@ class SteerOptions(Options):
 
 STEER = Feature(
     name="steer",
-    traits=frozenset({traits.GRAPH_SAFE, traits.PREFIX_SAFE}),
+    traits=frozenset({traits.GRAPH_SAFE, traits.REPLAY_SAFE, traits.PREFIX_SAFE}),
     wanted=lambda settings: settings[SteerOptions].steer_by != 0,
     way_out="set steer_by=0",
     requires=(Requirement(traits.PREFIX_SAFE, ("model",), "steering is cached with the prefix"),),

@@ -10,7 +10,8 @@ import inspect
 import struct
 import threading
 from collections.abc import Callable, Iterator
-from functools import cache
+from contextlib import contextmanager
+from functools import cache, partial
 from pathlib import Path
 from typing import Any, get_args
 
@@ -22,12 +23,12 @@ from numba.extending import intrinsic
 from engine.kernels.cpu.codegen import I64, Builder, Lowering, NumbaType, Value, routine
 from engine.kernels.cpu.pointers import PointerType
 from engine.kernels.cpu.target import CACHE_LINE
-from engine.kernels.cpu.workers import REJECTED, Worker
+from engine.kernels.cpu.workers import CLAIMED, FINISHED, REJECTED, Worker
 
 _STORED = {torch.float32: "float32", torch.bfloat16: "bfloat16", torch.float16: "float16"}
 # A launch's frame has 8-byte slots: the workers' counters, where their scratch is, then the arguments.
 _SCRATCH, _SCRATCH_STRIDE, _FIRST_ARGUMENT = range(REJECTED + 1, REJECTED + 4)
-_FRAME_SLOTS = 64
+_Frame = ctypes.c_int64 * 64
 _LINE_FLOATS = CACHE_LINE // 4
 
 
@@ -45,12 +46,36 @@ _parallel_for = _find_parallel_for()
 
 class _Workspace:
     def __init__(self) -> None:
-        self.frame = (ctypes.c_int64 * _FRAME_SLOTS)()
+        self.frame = _Frame()
         self.reserve(0)
+
+    def launch(self, address: int, workers: int) -> None:
+        _launch(address, workers, self.frame)
 
     def reserve(self, floats: int) -> None:
         self._scratch = torch.empty(floats, dtype=torch.float32, device="cpu")
         self.capacity, self.address = floats, self._scratch.data_ptr()
+
+
+class _RecordingWorkspace(_Workspace):
+    """Its scratch is its own, because a recording may be replayed on any thread."""
+
+    def __init__(self, steps: list[Callable[[], object]], memory: list[object]) -> None:
+        self._steps, self._memory = steps, memory
+        super().__init__()
+
+    def launch(self, address: int, workers: int) -> None:
+        self._memory.append(self._scratch)
+        self._steps.append(partial(_launch, address, workers, _Frame.from_buffer_copy(self.frame)))
+        super().launch(address, workers)
+
+
+def _launch(address: int, workers: int, frame: Any) -> None:
+    frame[CLAIMED] = frame[FINISHED] = frame[REJECTED] = 0
+    if _parallel_for(0, workers, 1, address, frame):
+        raise RuntimeError("torch could not run a kernel on its threads")
+    if frame[REJECTED]:
+        raise IndexError("the token layout or the block table points outside its tensors")
 
 
 class _PerThread(threading.local):
@@ -60,6 +85,16 @@ class _PerThread(threading.local):
 
 _per_thread = _PerThread()
 _kernels: dict[str, "Kernel"] = {}
+
+
+@contextmanager
+def recorded_launches(steps: list[Callable[[], object]], memory: list[object]) -> Iterator[None]:
+    """This thread's launches also add a step that repeats them, and the scratch that it needs."""
+    usual, _per_thread.workspace = _per_thread.workspace, _RecordingWorkspace(steps, memory)
+    try:
+        yield
+    finally:
+        _per_thread.workspace = usual
 
 
 class Kernel:
@@ -95,12 +130,9 @@ class Kernel:
             scratch += -scratch % _LINE_FLOATS
             if workers * scratch + shared_scratch > workspace.capacity:
                 workspace.reserve(workers * scratch + shared_scratch)
-        frame = workspace.frame
-        self._pack(frame, 0, 0, 0, 0, workspace.address + 4 * workers * scratch, scratch, *arguments)
-        if _parallel_for(0, workers, 1, address, frame):
-            raise RuntimeError(f"torch could not run {self.name} on its threads")
-        if frame[REJECTED]:
-            raise IndexError("the token layout or the block table points outside its tensors")
+        shared_address = workspace.address + 4 * workers * scratch
+        self._pack(workspace.frame, 0, 0, 0, 0, shared_address, scratch, *arguments)
+        workspace.launch(address, workers)
 
     def _compile(self, stored: torch.dtype) -> int:
         if stored not in _STORED:
