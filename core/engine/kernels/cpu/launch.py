@@ -11,7 +11,7 @@ import struct
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import cache, partial
+from functools import cache
 from pathlib import Path
 from typing import Any, get_args
 
@@ -23,12 +23,12 @@ from numba.extending import intrinsic
 from engine.kernels.cpu.codegen import I64, Builder, Lowering, NumbaType, Value, routine
 from engine.kernels.cpu.pointers import PointerType
 from engine.kernels.cpu.target import CACHE_LINE
-from engine.kernels.cpu.workers import CLAIMED, FINISHED, REJECTED, Worker
+from engine.kernels.cpu.workers import REJECTED, Worker
 
 _STORED = {torch.float32: "float32", torch.bfloat16: "bfloat16", torch.float16: "float16"}
 # A launch's frame has 8-byte slots: the workers' counters, where their scratch is, then the arguments.
 _SCRATCH, _SCRATCH_STRIDE, _FIRST_ARGUMENT = range(REJECTED + 1, REJECTED + 4)
-_Frame = ctypes.c_int64 * 64
+FRAME_SLOTS = 64
 _LINE_FLOATS = CACHE_LINE // 4
 
 
@@ -41,46 +41,30 @@ def _find_parallel_for() -> Any:
     return function
 
 
-_parallel_for = _find_parallel_for()
+parallel_for = _find_parallel_for()
 
 
-class _Workspace:
+class Workspace:
+    """A thread's frame and scratch."""
+
     def __init__(self) -> None:
-        self.frame = _Frame()
+        self.frame = (ctypes.c_int64 * FRAME_SLOTS)()
         self.reserve(0)
 
-    def launch(self, address: int, workers: int) -> None:
-        _launch(address, workers, self.frame)
-
     def reserve(self, floats: int) -> None:
-        self._scratch = torch.empty(floats, dtype=torch.float32, device="cpu")
-        self.capacity, self.address = floats, self._scratch.data_ptr()
+        self.scratch = torch.empty(floats, dtype=torch.float32, device="cpu")
+        self.capacity, self.address = floats, self.scratch.data_ptr()
 
-
-class _RecordingWorkspace(_Workspace):
-    """Its scratch is its own, because a recording may be replayed on any thread."""
-
-    def __init__(self, steps: list[Callable[[], object]], memory: list[object]) -> None:
-        self._steps, self._memory = steps, memory
-        super().__init__()
-
-    def launch(self, address: int, workers: int) -> None:
-        self._memory.append(self._scratch)
-        self._steps.append(partial(_launch, address, workers, _Frame.from_buffer_copy(self.frame)))
-        super().launch(address, workers)
-
-
-def _launch(address: int, workers: int, frame: Any) -> None:
-    frame[CLAIMED] = frame[FINISHED] = frame[REJECTED] = 0
-    if _parallel_for(0, workers, 1, address, frame):
-        raise RuntimeError("torch could not run a kernel on its threads")
-    if frame[REJECTED]:
-        raise IndexError("the token layout or the block table points outside its tensors")
+    def launch(self, entry: int, workers: int) -> None:
+        if parallel_for(0, workers, 1, entry, self.frame):
+            raise RuntimeError("torch could not run a kernel on its threads")
+        if self.frame[REJECTED]:
+            raise IndexError("the token layout or the block table points outside its tensors")
 
 
 class _PerThread(threading.local):
     def __init__(self) -> None:
-        self.workspace = _Workspace()
+        self.workspace = Workspace()
 
 
 _per_thread = _PerThread()
@@ -88,9 +72,8 @@ _kernels: dict[str, "Kernel"] = {}
 
 
 @contextmanager
-def recorded_launches(steps: list[Callable[[], object]], memory: list[object]) -> Iterator[None]:
-    """This thread's launches also add a step that repeats them, and the scratch that it needs."""
-    usual, _per_thread.workspace = _per_thread.workspace, _RecordingWorkspace(steps, memory)
+def launching_in(workspace: Workspace) -> Iterator[None]:
+    usual, _per_thread.workspace = _per_thread.workspace, workspace
     try:
         yield
     finally:

@@ -4,46 +4,85 @@ Every matrix product sweeps the interpreter out of the processor's caches, so at
 between kernels takes a quarter of a step.
 """
 
+import ctypes
+from array import array
 from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+from llvmlite import ir
+from numba import types
+from numba.extending import intrinsic
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from engine.kernels.cpu.launch import recorded_launches
+from engine.kernels.cpu.codegen import I32, I64, Builder, Lowering, NumbaType, Value
+from engine.kernels.cpu.launch import FRAME_SLOTS, Kernel, Workspace, launching_in, parallel_for
+from engine.kernels.cpu.pointers import Longs
+from engine.kernels.cpu.workers import CLAIMED, FINISHED, REJECTED, Worker, reject
 
 _ALLOCATIONS = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided"}
+_PARALLEL_FOR = ctypes.cast(parallel_for, ctypes.c_void_p).value or 0
+# A recorded launch is its frame, then the kernel's entry and the number of workers.
+_ENTRY, _WORKERS, _LAUNCH_SLOTS = range(FRAME_SLOTS, FRAME_SLOTS + 3)
 
 
 class Recording:
     """The call may compute only through torch's operations and these kernels, and read no result itself."""
 
     def __init__(self, call: Callable[[], Tensor]) -> None:
-        self._steps: list[Callable[[], object]] = []
-        # Steps hold raw addresses, so nothing that the call allocated may be freed.
-        self._memory: list[object] = []
-        with recorded_launches(self._steps, self._memory), _TorchRecorder(self._steps, self._memory):
+        self._tape = _Tape()
+        with launching_in(self._tape), _TorchRecorder(self._tape):
             self.output = call()
+        # Replaying nothing compiles the loop, which a request must not wait for.
+        _Launches()()
 
     def replay(self) -> None:
-        for step in self._steps:
+        for step in self._tape.steps:
             step()
 
 
-class _TorchRecorder(TorchDispatchMode):
-    def __init__(self, steps: list[Callable[[], object]], memory: list[object]) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
-        self._steps, self._memory = steps, memory
+class _Launches:
+    """Consecutive launches, repeated without returning to Python."""
 
-    def __torch_dispatch__(self, operation: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __init__(self) -> None:
+        self.table = array("q")
+
+    def __call__(self) -> None:
+        address, size = self.table.buffer_info()
+        _repeat(1, _PARALLEL_FOR, address, size // _LAUNCH_SLOTS)
+
+
+class _Tape(Workspace):
+    """Its scratch is its own, because a recording may be replayed on any thread."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.steps: list[Callable[[], object]] = []
+        # Launches hold raw addresses, so nothing that the call allocated may be freed.
+        self.memory: list[object] = []
+
+    def launch(self, entry: int, workers: int) -> None:
+        if not (self.steps and isinstance(launches := self.steps[-1], _Launches)):
+            self.steps.append(launches := _Launches())
+        launches.table.extend([*self.frame, entry, workers])
+        self.memory.append(self.scratch)
+        super().launch(entry, workers)
+
+
+class _TorchRecorder(TorchDispatchMode):
+    def __init__(self, tape: _Tape) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self._tape = tape
+
+    def __torch_dispatch__(self, operation: Any, classes: Any, args: Any = (), kwargs: Any = None) -> Any:
         again = partial(operation, *args, **(kwargs or {}))
         result = again()
-        self._memory.append(result)
+        self._tape.memory.append(result)
         if operation._schema.is_mutable:
-            self._steps.append(again)
+            self._tape.steps.append(again)
         elif operation.overloadpacket.__name__ not in _ALLOCATIONS and not _is_view(result, args):
-            self._steps.append(partial(_recompute, _tensors(result), again))
+            self._tape.steps.append(partial(_recompute, _tensors(result), again))
         return result
 
 
@@ -61,3 +100,27 @@ def _is_view(result: object, arguments: object) -> bool:
 def _recompute(outputs: list[Tensor], operation: Callable[[], object]) -> None:
     for output, fresh in zip(outputs, _tensors(operation()), strict=True):
         output.copy_(fresh)
+
+
+@intrinsic
+def _call_parallel_for(
+    typing: Any, function: NumbaType, workers: NumbaType, entry: NumbaType, frame: NumbaType
+) -> Lowering:
+    def emit(context: Any, builder: Builder, signature: Any, arguments: Any) -> Value:
+        address, num_workers, entry_address, first_slot = arguments
+        kind = ir.FunctionType(I32, [I64, I64, I64, I64, first_slot.type])
+        callee = builder.inttoptr(address, kind.as_pointer())
+        return builder.call(callee, [I64(0), num_workers, I64(1), entry_address, first_slot])
+
+    return types.int32(types.int64, types.int64, types.int64, frame), emit
+
+
+@Kernel
+def _repeat(worker: Worker, function: int, table: Longs, count: int) -> None:
+    """Launched with one worker, which torch runs inline, so the launches within still get all threads."""
+    for index in range(count):
+        frame = table + index * _LAUNCH_SLOTS
+        frame[CLAIMED], frame[FINISHED], frame[REJECTED] = 0, 0, 0
+        if _call_parallel_for(function, frame[_WORKERS], frame[_ENTRY], frame) or frame[REJECTED]:
+            reject(worker)
+            return
