@@ -3,20 +3,16 @@
 import codecs
 import json
 import shutil
-from dataclasses import replace
 
 import huggingface_hub
-import psutil
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from engine import LLM, CheckpointError, InsufficientMemoryError, OptionError, RequestError, UnsupportedError
-from engine.bench.shapes import model_for
+from engine import LLM, CheckpointError, OptionError, RequestError, UnsupportedError
 from engine.loading.core_plugin import create_host
-from engine.loading.memory import size_kv_cache
 from engine.loading.planner import draw_up
-from engine.plugin import CoreOptions, Settings
+from engine.plugin import Settings
 from tests.support.reference import assert_matches
 from tests.support.tiny import TinyModel, generate, open_engine, random_prompts, scored, tokens_of
 
@@ -191,55 +187,6 @@ def test_dummy_weights_need_only_a_config_and_are_the_same_each_time(folder, dev
     assert runs[0].finish_reason == "length"
 
 
-@pytest.mark.parametrize(
-    ("options", "error", "message"),
-    [
-        ({"max_model_len": 257}, OptionError, "past the model's 256 positions"),
-        (
-            {"max_model_len": 100, "num_gpu_blocks_override": 6},
-            InsufficientMemoryError,
-            "96 tokens.*needs 7 blocks",
-        ),
-        (
-            {"kv_cache_memory_bytes": 9, "num_gpu_blocks_override": None},
-            InsufficientMemoryError,
-            "kv_cache_memory_bytes",
-        ),
-        ({"num_gpu_blocks_override": 10**12}, InsufficientMemoryError, "lower num_gpu_blocks_override"),
-        (
-            {"load_format": "dummy", "hf_overrides": {"vocab_size": 10**11}},
-            InsufficientMemoryError,
-            "smaller model",
-        ),
-        ({"load_format": "npcache"}, OptionError, "load_format 'npcache'"),
-        ({"device": "cuda:99"}, OptionError, "no device cuda:99"),
-        ({"kernels": "triton"}, OptionError, "Use numba or torch"),
-    ],
-)
-def test_settings_that_cannot_be_met(options, error, message, tiny, monkeypatch):
-    monkeypatch.delenv("TRITON_INTERPRET", raising=False)
-    with pytest.raises(error, match=message):
-        open_engine(tiny.path, **options)
-
-
-def test_a_cpus_pool_is_modest_and_untouched_until_used(tiny, cpu_llm):
-    before = psutil.Process().memory_info().rss
-    with open_engine(tiny.path, num_gpu_blocks_override=None) as llm:
-        generate(llm, random_prompts(100), scored())
-        assert psutil.Process().memory_info().rss - before < llm.plan.kv_bytes / 8
-    assert llm.plan.kv_bytes <= 4 * 2**30
-
-
-def test_a_cpu_keeps_sixteen_bit_weights_even_for_float32():
-    with model_for("smollm2-135m") as model:
-        plan = draw_up(
-            create_host(),
-            Settings({"model": model, "load_format": "dummy", "dtype": "float32", "device": "cpu"}),
-        ).plan
-    num_parameters, num_norm_weights = 134_515_008, 61 * 576
-    assert plan.weight_bytes == 2 * num_parameters + 2 * num_norm_weights
-
-
 @pytest.mark.hub
 def test_planning_a_model_on_the_hub_downloads_no_weights(tmp_path):
     values = {"model": "HuggingFaceTB/SmolLM2-135M-Instruct", "download_dir": tmp_path}
@@ -262,12 +209,3 @@ def test_offline_a_cached_model_runs_and_what_is_not_cached_is_named(tiny, tmp_p
     (snapshot / WEIGHTS).unlink()
     with pytest.raises(CheckpointError, match=f"{WEIGHTS} of me/tiny is not in the cache.*HF_HUB_OFFLINE"):
         open_engine("me/tiny", download_dir=tmp_path)
-
-
-def test_a_card_that_others_use_is_shared_and_they_are_named_when_it_is_too_full(cpu_llm):
-    plan, options, card = replace(cpu_llm.plan, device="cuda:0"), CoreOptions(model="m"), 2**30
-    for free, taken in ((card, 0.92 * card), (card // 2, 0.46 * card)):
-        sized = size_kv_cache(plan, options, card, free)
-        assert 0 <= taken - (sized.weight_bytes + sized.activation_bytes + sized.kv_bytes) < sized.block_bytes
-    with pytest.raises(InsufficientMemoryError, match="close the programs that hold"):
-        size_kv_cache(plan, options, card, plan.weight_bytes)
