@@ -75,12 +75,13 @@ class Admission:
     def _recipes(
         self, params: ParamsPerPrompt, count: int, default_kind: RequestOutputKind | None
     ) -> list[Recipe]:
-        shared = params is None or isinstance(params, SamplingParams)
-        if not shared and (isinstance(params, dict) or not isinstance(params, Iterable)):
+        if params is None or isinstance(params, SamplingParams):
+            return [self._recipe(params, default_kind)] * count if count else []
+        if isinstance(params, dict) or not isinstance(params, Iterable):
             raise RequestError(
                 f"sampling_params should be SamplingParams or a list of them, not {params!r:.60}."
             )
-        each = [params] * count if params is None or isinstance(params, SamplingParams) else list(params)
+        each = list(params)
         if len(each) != count:
             raise RequestError(
                 f"There are {count} prompts but {len(each)} SamplingParams. Give one, or one each."
@@ -88,7 +89,7 @@ class Admission:
         recipes: dict[int, Recipe] = {}
         for index, given in enumerate(each):
             if id(given) not in recipes:
-                with _naming(index, 1 if shared else count):
+                with _naming(index, count):
                     recipes[id(given)] = self._recipe(given, default_kind)
         return [recipes[id(given)] for given in each]
 

@@ -20,7 +20,7 @@ def configure(parser: argparse.ArgumentParser, host: PluginHost) -> None:
         ("repeats", "Runs of each measurement; the median counts."),
     ):
         default = getattr(defaults, name)
-        flag = f"--{name.replace('_', '-')}"
+        flag = flags.flag_for(name)
         parser.add_argument(flag, type=int, default=default, metavar="N", help=f"{text} Default: {default}.")
     parser.add_argument(
         "--batch-sizes",

@@ -19,7 +19,7 @@ _GREETING = "Ctrl-C stops an answer, /reset starts over, and /exit or Ctrl-D lea
 
 def configure(parser: argparse.ArgumentParser, host: PluginHost) -> None:
     parser.add_argument("--system-prompt", metavar="TEXT", help="The conversation's system message.")
-    flags.add_sampling_flags(parser, ("n", "logprobs", "prompt_logprobs", "logprob_token_ids", "detokenize"))
+    flags.add_sampling_flags(parser, leave_out=flags.NOT_PLAIN_TEXT)
     flags.add_engine_flags(parser, host)
     parser.set_defaults(run=run)
 

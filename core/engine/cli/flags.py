@@ -19,6 +19,8 @@ if TYPE_CHECKING:
 
     from engine.plugin.host import PluginHost
 
+NOT_PLAIN_TEXT = frozenset({"n", "logprobs", "prompt_logprobs", "logprob_token_ids", "detokenize"})
+"""Sampling parameters whose results one stream of text cannot show."""
 _OPTION, _SAMPLING = "option:", "sampling:"
 
 
@@ -33,7 +35,11 @@ def add_engine_flags(
     for name in IGNORED_OPTIONS:
         action: Any = argparse.BooleanOptionalAction if name in IGNORED_SWITCHES else "store"
         parser.add_argument(
-            _flag(name), dest=_OPTION + name, action=action, default=argparse.SUPPRESS, help=argparse.SUPPRESS
+            flag_for(name),
+            dest=_OPTION + name,
+            action=action,
+            default=argparse.SUPPRESS,
+            help=argparse.SUPPRESS,
         )
 
 
@@ -55,7 +61,7 @@ def engine_options(arguments: argparse.Namespace) -> dict[str, Any]:
 def sampling_values(arguments: argparse.Namespace) -> dict[str, Any]:
     """The parameters given. They are checked here as well, so that a slip shows before the model loads."""
     values = _given(arguments, _SAMPLING)
-    if str(values.get("max_tokens")).lower() == "none" and "max_tokens" in values:
+    if values.get("max_tokens", "").lower() == "none":
         values["max_tokens"] = None
     with_defaults(SamplingParams(), values, max_tokens=None)
     return values
@@ -72,7 +78,7 @@ def _given(arguments: argparse.Namespace, prefix: str) -> dict[str, Any]:
     }
 
 
-def _flag(name: str) -> str:
+def flag_for(name: str) -> str:
     return f"--{name.replace('_', '-')}"
 
 
@@ -103,10 +109,10 @@ def _add_fields(
             **_shape(field),
         )
         try:
-            add(*([str(short)] if short else []), _flag(name))
+            add(*([str(short)] if short else []), flag_for(name))
         except argparse.ArgumentError:
             # A plugin cannot know every command's own flags.
-            add(_flag(f"plugin_{name}"))
+            add(flag_for(f"plugin_{name}"))
 
 
 def _shape(field: FieldInfo) -> dict[str, Any]:

@@ -25,7 +25,6 @@ if TYPE_CHECKING:
     from engine.plugin.host import PluginHost
 
 _DEFAULT_MAX_TOKENS = 256
-_NOT_PLAIN_TEXT = {"n", "logprobs", "prompt_logprobs", "logprob_token_ids", "detokenize"}
 
 
 def configure(parser: argparse.ArgumentParser, host: PluginHost) -> None:
@@ -49,7 +48,7 @@ def run(arguments: argparse.Namespace) -> int:
     else:
         entries = read_entries(arguments.input)
     destination = _check_destination(arguments.output, arguments.input)
-    wants_records = arguments.json or arguments.input or destination or sampling.keys() & _NOT_PLAIN_TEXT
+    wants_records = arguments.json or arguments.input or destination or sampling.keys() & flags.NOT_PLAIN_TEXT
 
     from engine.api.front import Front
 

@@ -20,9 +20,6 @@ class RMSNorm:
         self._weight = builder.vector(f"{name}.weight", size)
         self._eps = eps
 
-    def __call__(self, x: Tensor, batch: Batch) -> Tensor:
-        return batch.kernels.rms_norm(x, self._weight.value, self._eps)
-
     def of_sum(self, x: Tensor, residual: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
         """The norm of `x + residual`, and that sum."""
         return batch.kernels.add_rms_norm(x, residual, self._weight.value, self._eps)

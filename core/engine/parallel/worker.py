@@ -35,7 +35,6 @@ class LocalWorker:
     runner: Runner
 
     def __init__(self, blueprint: Blueprint) -> None:
-        # The blueprint's slots will hold the weights, so nothing else may keep it.
         self._blueprint = blueprint
         self._device = blueprint.target.device
 

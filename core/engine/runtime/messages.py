@@ -6,7 +6,8 @@ from typing import TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-Ints: TypeAlias = NDArray[np.int32]
+from engine.kernels.layout import Ints
+
 Floats: TypeAlias = NDArray[np.float32]
 
 KNOBS = np.dtype(
