@@ -1,7 +1,7 @@
 """Seeded steps over a paged cache in which every row that a kernel must not read holds NaN."""
 
 from contextlib import contextmanager
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, fields, is_dataclass, replace
 
 import numpy as np
 import torch
@@ -31,7 +31,8 @@ def make_layout(runs, padding_rows=0, padding_tiles=0):
     sequences = np.concatenate([np.arange(len(runs)).repeat(lengths), [-1] * padding_rows])
     empty = np.zeros((padding_tiles, TILE_FIELDS))
     tiles = [np.concatenate([part, empty]) for part in cut_tiles(firsts, lengths, padding_rows)]
-    return TokenLayout(*(torch.tensor(part, dtype=torch.int32) for part in (positions, sequences, *tiles)))
+    parts = positions, sequences, *tiles, firsts + lengths
+    return TokenLayout(*(torch.tensor(part, dtype=torch.int32) for part in parts))
 
 
 def make_cache(runs, heads, block_size, dtype=torch.float32, window=None):
@@ -51,8 +52,8 @@ def make_cache(runs, heads, block_size, dtype=torch.float32, window=None):
 
 
 def copy_to(device, value):
-    """A copy of a tensor, a cache or a layout; anything else as it is."""
-    if isinstance(value, PagedCache | TokenLayout):
+    """A copy of a tensor, or of a dataclass that holds tensors; anything else as it is."""
+    if is_dataclass(value):
         return replace(value, **{f.name: copy_to(device, getattr(value, f.name)) for f in fields(value)})
     return value.to(device, copy=True) if isinstance(value, torch.Tensor) else value
 

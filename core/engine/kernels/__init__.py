@@ -2,5 +2,15 @@
 
 from engine.kernels.interface import Activation, Kernels, load_kernels
 from engine.kernels.layout import PagedCache, TokenLayout
+from engine.kernels.operands import HeadNorms, Rotation, Routing
 
-__all__ = ["Activation", "Kernels", "PagedCache", "TokenLayout", "load_kernels"]
+__all__ = [
+    "Activation",
+    "HeadNorms",
+    "Kernels",
+    "PagedCache",
+    "Rotation",
+    "Routing",
+    "TokenLayout",
+    "load_kernels",
+]

@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from torch import Tensor
 
     from engine.kernels.layout import PagedCache, TokenLayout
+    from engine.kernels.operands import HeadNorms, Rotation, Routing
 
 Activation = Literal["silu", "gelu_tanh"]
 _MODULES = {"torch": "reference", "triton": "gpu", "numba": "cpu"}
@@ -21,8 +22,8 @@ class Kernels(Protocol):
     except the plain torch set, so the others can be captured in a CUDA graph.
     """
 
-    def store_weight(self, weight: Tensor) -> Tensor:
-        """The same matrix, contiguous, in the memory that `linear` reads fastest."""
+    def store_weight(self, *parts: Tensor) -> Tensor:
+        """The parts end to end along their first axis, contiguous, in the memory that `linear` reads fastest."""
 
     def linear(self, x: Tensor, weight: Tensor, exact: bool) -> Tensor:
         """`x @ weight.T`. On a CPU the weight may have 16 bits, and unless `exact`, `x` may be rounded."""
@@ -36,14 +37,29 @@ class Kernels(Protocol):
     def gated_activation(self, gate_up: Tensor, activation: Activation) -> Tensor:
         """`activation(gate) * up`, of the two halves of each row."""
 
-    def rope_and_cache(
-        self, qkv: Tensor, frequencies: Tensor, amplitude: float, cache: PagedCache, layout: TokenLayout
-    ) -> Tensor:
-        """Rotate q and k, write k and v to the cache, and return q as `[tokens, heads, head size]`.
+    def route(self, logits: Tensor, top_k: int, renormalize: bool, layout: TokenLayout) -> Routing:
+        """Each token's `top_k` largest `[tokens, experts]` logits, the lower expert first among equals.
 
-        With `n` float32 frequencies, features `i` and `i + n` of a head turn by the float32 product
-        `position * frequencies[i]` and are scaled by `amplitude`. Features past `2n` stay as they are.
+        Shares are a float32 softmax over all experts or, with `renormalize`, over the chosen ones.
+        Logits that are not finite still give distinct experts that exist.
         """
+
+    def grouped_linear(
+        self, x: Tensor, weights: Tensor, slots: Tensor | None, routing: Routing, exact: bool
+    ) -> Tensor:
+        """`linear` of each pair with its expert's matrix, as `[pairs, rows]`.
+
+        `x` has a row for each token, or for each pair. Expert `e` is `weights[slots[e]]`, with int32 `slots`,
+        or else `weights[e]`. A pair whose expert or slot is -1 gives zeros.
+        """
+
+    def mix_experts(self, outputs: Tensor, routing: Routing) -> Tensor:
+        """For each token, the float32 sum of its pairs' rows times their shares."""
+
+    def rope_and_cache(
+        self, qkv: Tensor, norms: HeadNorms | None, rotation: Rotation, cache: PagedCache, layout: TokenLayout
+    ) -> Tensor:
+        """Normalize and rotate q and k, cache k and v, and return q as `[tokens, heads, head size]`."""
 
     def attention(
         self,

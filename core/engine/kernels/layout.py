@@ -34,14 +34,16 @@ class TokenLayout:
     sequences: Tensor  # [tokens]
     short_tiles: Tensor  # [tiles, 4], of up to SHORT_TILE_TOKENS rows
     long_tiles: Tensor  # [tiles, 4], of up to LONG_TILE_TOKENS rows
+    sequence_lengths: Tensor  # [sequences]: all known tokens, with those that later steps will compute
 
 
 @dataclass(frozen=True, slots=True)
 class PagedCache:
-    """One layer's keys and values, with the block table of the layer's cache group.
+    """One layer's keys and values, with their block table.
 
     Position `p` of sequence `s` is row `p % block_size` of block `blocks[table_starts[s] + p // block_size]`.
-    Rows that were never written hold anything, NaN included.
+    Rows that were never written hold anything, NaN included. A table lacks the blocks that lie wholly before
+    its layer's window, so its start can be negative.
     """
 
     keys: Tensor  # [blocks, kv heads, block size, head size], contiguous

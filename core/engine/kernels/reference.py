@@ -6,6 +6,7 @@ from torch.nn import functional
 
 from engine.kernels.interface import Activation
 from engine.kernels.layout import PagedCache, TokenLayout
+from engine.kernels.operands import HeadNorms, Rotation, Routing
 
 # The multipliers of MurmurHash3's 32-bit finalizer, and 2^32 over the golden ratio.
 MIX_FIRST, MIX_SECOND, TOKEN_STRIDE = 0x85EBCA6B, 0xC2B2AE35, 0x9E3779B9
@@ -14,8 +15,8 @@ _WORD = 0xFFFFFFFF
 _MAX_SCORES = 1 << 25
 
 
-def store_weight(weight: Tensor) -> Tensor:
-    return weight.contiguous()
+def store_weight(*parts: Tensor) -> Tensor:
+    return torch.cat(parts) if len(parts) > 1 else parts[0].contiguous()
 
 
 def linear(x: Tensor, weight: Tensor, exact: bool) -> Tensor:
@@ -38,15 +39,47 @@ def gated_activation(gate_up: Tensor, activation: Activation) -> Tensor:
     return (gate * up).to(gate_up.dtype)
 
 
+def route(logits: Tensor, top_k: int, renormalize: bool, layout: TokenLayout) -> Routing:
+    ordered, experts = logits.float().sort(descending=True, stable=True)
+    shares = (ordered[:, :top_k] if renormalize else ordered).softmax(1)[:, :top_k]
+    is_padding = layout.sequences[:, None] < 0
+    experts = experts[:, :top_k].masked_fill(is_padding, -1).int().contiguous()
+    return Routing(experts, shares.masked_fill(is_padding, 0).contiguous(), logits.shape[1])
+
+
+def grouped_linear(x: Tensor, weights: Tensor, slots: Tensor | None, routing: Routing, exact: bool) -> Tensor:
+    chosen = routing.experts.flatten()
+    if slots is not None:
+        chosen = slots[chosen].masked_fill(chosen < 0, -1)
+    out = x.new_zeros(len(chosen), weights.shape[1])
+    for slot in chosen[chosen >= 0].unique().tolist():
+        pairs = (chosen == slot).nonzero().flatten()
+        out[pairs] = linear(x[pairs // (len(chosen) // len(x))], weights[slot], exact)
+    return out
+
+
+def mix_experts(outputs: Tensor, routing: Routing) -> Tensor:
+    by_token = outputs.view(*routing.shares.shape, -1)
+    return (by_token * routing.shares[:, :, None]).sum(1).to(outputs.dtype)
+
+
 def rope_and_cache(
-    qkv: Tensor, frequencies: Tensor, amplitude: float, cache: PagedCache, layout: TokenLayout
+    qkv: Tensor, norms: HeadNorms | None, rotation: Rotation, cache: PagedCache, layout: TokenLayout
 ) -> Tensor:
     _, kv_heads, block_size, head_size = cache.keys.shape
     heads = qkv.view(len(qkv), -1, head_size)
+    turning = heads[:, :-kv_heads].float()
+    if norms is not None:
+        q, k = turning.tensor_split([-kv_heads], dim=1)
+        turning = torch.cat([rms_norm(q, norms.queries, norms.eps), rms_norm(k, norms.keys, norms.eps)], 1)
+
+    frequencies, half = rotation.frequencies, len(rotation.frequencies)
+    if rotation.long_frequencies is not None:
+        is_long = (layout.sequences >= 0) & (layout.sequence_lengths[layout.sequences] > rotation.long_after)
+        frequencies = rotation.long_frequencies.where(is_long[:, None, None], frequencies)
     angles = layout.positions[:, None, None].float() * frequencies
-    cos, sin = angles.cos() * amplitude, angles.sin() * amplitude
-    half = len(frequencies)
-    first, second, rest = heads[:, :-kv_heads].float().tensor_split([half, 2 * half], dim=-1)
+    cos, sin = angles.cos() * rotation.amplitude, angles.sin() * rotation.amplitude
+    first, second, rest = turning.tensor_split([half, 2 * half], dim=-1)
     rotated = torch.cat([first * cos - second * sin, second * cos + first * sin, rest], dim=-1)
 
     real = (layout.sequences >= 0).nonzero().flatten()

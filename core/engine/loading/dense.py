@@ -25,7 +25,7 @@ class DenseWeight(Weight):
         parts = [weight.tensors["weight"] for weight in (self, *others) if isinstance(weight, DenseWeight)]
         if len(parts) <= len(others) or len({part.dtype for part in parts}) > 1:
             return None
-        return self.with_tensors({"weight": self.target.kernels.store_weight(torch.cat(parts))})
+        return self.with_tensors({"weight": self.target.kernels.store_weight(*parts)})
 
 
 class DenseSpec(WeightSpec):

@@ -3,7 +3,7 @@
 from torch import Tensor
 
 from engine.errors import UnsupportedError
-from engine.kernels import Activation
+from engine.kernels import Activation, Rotation
 from engine.models.rope import Rope
 from engine.plugin import Batch, ModelBuilder
 
@@ -53,7 +53,9 @@ class Attention:
     def __call__(self, x: Tensor, batch: Batch) -> Tensor:
         kernels, cache, rope = batch.kernels, batch.caches[self._cache_index], self._rope
         qkv = self._qkv(x, batch)
-        q = kernels.rope_and_cache(qkv, rope.frequencies.value, rope.amplitude, cache, batch.layout)
+        q = kernels.rope_and_cache(
+            qkv, None, Rotation(rope.frequencies.value, rope.amplitude), cache, batch.layout
+        )
         attended = kernels.attention(q, cache, batch.layout, self._scale, window=None, soft_cap=None)
         return self._output(attended, batch)
 

@@ -89,7 +89,9 @@ class Staging:
         token_ids, positions, sequences, starts, short, long, blocks = (
             self._buffer[s] for s in shape.spans()
         )
-        layout = TokenLayout(positions, sequences, short.view(-1, TILE_FIELDS), long.view(-1, TILE_FIELDS))
+        layout = TokenLayout(
+            positions, sequences, short.view(-1, TILE_FIELDS), long.view(-1, TILE_FIELDS), starts
+        )
         return Inputs(token_ids, layout, starts, blocks)
 
     def resolve(self, token_ids: Tensor) -> Tensor:

@@ -12,13 +12,15 @@ from engine.kernels.cpu.tensors import FLOAT, INT, address
 from engine.kernels.cpu.vector_math import copy, load_part, store_part
 from engine.kernels.cpu.workers import Worker, claim, count_workers, reject
 from engine.kernels.layout import PagedCache, TokenLayout
+from engine.kernels.operands import HeadNorms, Rotation
 
 _VALUES_PER_WORKER = 1 << 12
 
 
 def rope_and_cache(
-    qkv: Tensor, frequencies: Tensor, amplitude: float, cache: PagedCache, layout: TokenLayout
+    qkv: Tensor, norms: HeadNorms | None, rotation: Rotation, cache: PagedCache, layout: TokenLayout
 ) -> Tensor:
+    frequencies, amplitude = rotation.frequencies, rotation.amplitude
     pages = describe(cache)
     kv_heads, _, head_size = pages[-3:]
     rows, width = qkv.shape

@@ -10,9 +10,11 @@ from torch import Tensor
 _HUGE_PAGE = 2 << 20
 
 
-def store_weight(weight: Tensor) -> Tensor:
+def store_weight(*parts: Tensor) -> Tensor:
     """Always a copy: the source may map a file, which can be evicted or rewritten."""
-    return _allocate(weight.nbytes).view(weight.dtype).view(weight.shape).copy_(weight.detach())
+    stored = _allocate(sum(part.nbytes for part in parts)).view(parts[0].dtype)
+    shape = sum(map(len, parts)), *parts[0].shape[1:]
+    return torch.cat([part.detach() for part in parts], out=stored.view(shape))
 
 
 def _allocate(size: int) -> Tensor:

@@ -6,10 +6,11 @@ compiled depends on the model, and on the batch only through the few thresholds 
 
 from engine.kernels.gpu.filters import cutoffs
 from engine.kernels.gpu.gumbel import draw
-from engine.kernels.gpu.matmul import linear, store_weight
+from engine.kernels.gpu.matmul import linear
 from engine.kernels.gpu.paged_attention import attention
 from engine.kernels.gpu.rope import rope_and_cache
 from engine.kernels.gpu.rowwise import add_rms_norm, gated_activation, rms_norm
+from engine.kernels.reference import store_weight
 
 __all__ = [
     "add_rms_norm",

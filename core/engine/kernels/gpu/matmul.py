@@ -24,10 +24,6 @@ _THIRTY_TWO_ROWS = _SIXTEEN_ROWS._replace(rows=32)
 _FLOAT32 = Blocking(rows=32, outputs=64, inputs=32, warps=4, stages=2)
 
 
-def store_weight(weight: Tensor) -> Tensor:
-    return weight.contiguous()
-
-
 def linear(x: Tensor, weight: Tensor, exact: bool) -> Tensor:
     weight = weight.to(x.dtype)
     blocking = _blocking(x, weight)

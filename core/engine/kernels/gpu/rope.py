@@ -6,14 +6,16 @@ from torch import Tensor
 
 from engine.kernels.gpu.launch import await_inputs, card_of, ceil_div, ceil_power_of_2
 from engine.kernels.layout import PagedCache, TokenLayout
+from engine.kernels.operands import HeadNorms, Rotation
 
 # The heads of one program share their sines and cosines.
 _FEATURES_PER_PROGRAM = 1024
 
 
 def rope_and_cache(
-    qkv: Tensor, frequencies: Tensor, amplitude: float, cache: PagedCache, layout: TokenLayout
+    qkv: Tensor, norms: HeadNorms | None, rotation: Rotation, cache: PagedCache, layout: TokenLayout
 ) -> Tensor:
+    frequencies, amplitude = rotation.frequencies, rotation.amplitude
     _, kv_heads, block_size, head_size = cache.keys.shape
     tokens, all_heads = qkv.shape[0], qkv.shape[1] // head_size
     q = qkv.new_empty((tokens, all_heads - 2 * kv_heads, head_size))
