@@ -5,8 +5,8 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from engine.kernels import PagedCache, TokenLayout, cpu, reference
-from engine.kernels.layout import cut_tiles
+from engine.kernels import HeadNorms, PagedCache, Rotation, cpu, reference
+from tests.kernels.batches import copy_to, make_layout
 
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
 # (heads, KV heads, head size, block size)
@@ -38,28 +38,45 @@ def make_step(runs, kv_heads, head_size, block_size, dtype, padding=0):
         for part in keys, values:
             rows = torch.randn(length, kv_heads, head_size).to(dtype)
             part[blocks[start + seen // block_size], :, seen % block_size] = rows
-    positions = [first + index for first, count in runs for index in range(count)] + [0] * padding
-    sequences = np.arange(len(runs)).repeat(new).tolist() + [-1] * padding
-    tiles = [
-        np.concatenate([part, np.zeros((min(padding, 1), 4))]) for part in cut_tiles(cached, new, padding)
-    ]
-    layout = TokenLayout(*(torch.tensor(part, dtype=torch.int32) for part in (positions, sequences, *tiles)))
-    return PagedCache(keys, values, blocks, starts), layout
+    return PagedCache(keys, values, blocks, starts), make_layout(runs, padding, min(padding, 1))
+
+
+def make_frequencies(count, base=1e4):
+    return base ** -torch.linspace(0, 1, count)
+
+
+def check_rope(cache, layout, heads, norms, rotation):
+    _, kv_heads, _, head_size = cache.keys.shape
+    qkv = torch.randn(len(layout.positions), (heads + 2 * kv_heads) * head_size)
+    expected = copy_to("cpu", cache)
+    q = cpu.rope_and_cache(qkv, norms, rotation, cache, layout)
+    assert_close(q, reference.rope_and_cache(qkv, norms, rotation, expected, layout), atol=2e-6, rtol=1e-6)
+    assert_close(cache.keys, expected.keys, equal_nan=True)
+    assert_close(cache.values, expected.values, atol=0, rtol=0, equal_nan=True)
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize("shape", SHAPES)
 @pytest.mark.parametrize("rotary_share", [1, 0.5, 0])
-def test_rope_and_cache(dtype, shape, rotary_share):
-    heads, kv_heads, head_size, _ = shape
-    cache, layout = make_step(BATCHES["mixed"], *shape[1:], dtype, padding=3)
-    expected = replace(cache, keys=cache.keys.clone(), values=cache.values.clone())
-    qkv = torch.randn(len(layout.positions), (heads + 2 * kv_heads) * head_size)
-    frequencies = 1e4 ** -torch.linspace(0, 1, int(head_size * rotary_share) // 2)
-    q = cpu.rope_and_cache(qkv, frequencies, 1.25, cache, layout)
-    assert_close(q, reference.rope_and_cache(qkv, frequencies, 1.25, expected, layout), atol=2e-6, rtol=1e-6)
-    assert_close(cache.keys, expected.keys, equal_nan=True)
-    assert_close(cache.values, expected.values, atol=0, rtol=0, equal_nan=True)
+@pytest.mark.parametrize("has_norms", [False, True])
+def test_rope_and_cache(dtype, shape, rotary_share, has_norms):
+    heads, _, head_size, _ = shape
+    norms = HeadNorms(*torch.rand(2, head_size), eps=0.1) if has_norms else None
+    rotation = Rotation(make_frequencies(int(head_size * rotary_share) // 2), 1.25)
+    check_rope(*make_step(BATCHES["mixed"], *shape[1:], dtype, padding=3), heads, norms, rotation)
+
+
+def test_long_frequencies_go_by_the_length_of_the_whole_sequence():
+    cache, layout = make_step([(0, 30), (30, 1), (3, 9), (28, 1)], 2, 22, 5, torch.float32, padding=2)
+    layout.sequence_lengths[2] = 31
+    check_rope(cache, layout, 4, None, Rotation(make_frequencies(9), 1.25, make_frequencies(9, 50), 30))
+
+
+def test_a_sequence_without_a_length_raises():
+    cache, layout = make_step([(0, 1), (0, 1)], 1, 8, 16, torch.float32)
+    layout = replace(layout, sequence_lengths=layout.sequence_lengths[:1])
+    with pytest.raises(IndexError):
+        cpu.rope_and_cache(torch.randn(2, 24), None, Rotation(torch.ones(4)), cache, layout)
 
 
 @pytest.mark.parametrize("dtype", DTYPES[1:], ids=str)
@@ -69,7 +86,7 @@ def test_values_are_rounded_as_torch_rounds(dtype):
     anything = torch.randint(-(1 << 31), 1 << 31, (1 << 16,), dtype=torch.int32).view(torch.float32)
     values = torch.cat([exact.float(), ties, anything, torch.tensor([65519.0, 65520.0, 3.4e38, -0.0])])
     cache, layout = make_step([(0, 1)], 1, len(values), 1, dtype)
-    cpu.rope_and_cache(values.repeat(1, 3), torch.empty(0), 1.0, cache, layout)
+    cpu.rope_and_cache(values.repeat(1, 3), None, Rotation(torch.empty(0)), cache, layout)
     assert_close(cache.values[cache.blocks[0]].flatten(), values.to(dtype), atol=0, rtol=0, equal_nan=True)
 
 
@@ -106,18 +123,41 @@ def test_blocks_before_the_window_are_not_read(new):
     check_attention(cache, layout, 4, window=20)
 
 
+@pytest.mark.parametrize("kernels", [cpu, reference], ids=["numba", "torch"])
+@pytest.mark.parametrize("runs", [[(1100, 1)], [(500, 70)], [(700, 3), (2, 1), (327, 40), (206, 16)]])
+@pytest.mark.parametrize("window", [1, 200])
+def test_tables_may_lack_the_blocks_before_the_window(monkeypatch, kernels, runs, window):
+    # Enough workers that a lone context is split among them.
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 3)
+    whole, layout = make_step(runs, 2, 24, 8, torch.float32, padding=2)
+    dropped = torch.tensor([max(0, first - window + 1) // 8 for first, _ in runs])
+    tables = whole.blocks.tensor_split(whole.table_starts[1:].tolist())
+    blocks = torch.cat([table[count:] for table, count in zip(tables, dropped, strict=True)])
+    starts = whole.table_starts - dropped.cumsum(0).int()
+    trimmed = replace(copy_to("cpu", whole), blocks=blocks, table_starts=starts)
+    assert trimmed.table_starts.min() < 0
+
+    qkv, results = torch.randn(len(layout.positions), 8 * 24), []
+    for cache in whole, trimmed:
+        q = kernels.rope_and_cache(qkv, None, Rotation(make_frequencies(12)), cache, layout)
+        results.append((kernels.attention(q, cache, layout, 0.2, window, None), cache.keys, cache.values))
+    assert results[0][0].isfinite().all()
+    assert_close(*results, atol=0, rtol=0, equal_nan=True)
+
+
 @pytest.mark.parametrize("new", [1, 40])
-@pytest.mark.parametrize("fault", ["block", "negative block", "short table", "sequence"])
+@pytest.mark.parametrize("fault", ["block", "negative block", "short table", "late table", "sequence"])
 def test_a_table_that_leads_outside_the_cache_raises(new, fault):
     cache, layout = make_step([(20, new)], 1, 8, 16, torch.float32)
     cache = {
         "block": replace(cache, blocks=cache.blocks + 100),
         "negative block": replace(cache, blocks=cache.blocks - 100),
         "short table": replace(cache, blocks=cache.blocks[:1]),
+        "late table": replace(cache, table_starts=cache.table_starts - 2),
         "sequence": replace(cache, table_starts=cache.table_starts[:0]),
     }[fault]
     with pytest.raises(IndexError):
-        cpu.rope_and_cache(torch.randn(new, 24), torch.ones(4), 1.0, cache, layout)
+        cpu.rope_and_cache(torch.randn(new, 24), None, Rotation(torch.ones(4)), cache, layout)
     with pytest.raises(IndexError):
         cpu.attention(torch.randn(new, 1, 8), cache, layout, 1.0, None, None)
 
@@ -139,7 +179,7 @@ def test_offsets_have_64_bits(new):
     cache = replace(small, keys=huge[:-1], values=huge[1:], blocks=torch.tensor([1 << 20], dtype=torch.int32))
     qkv, results = torch.randn(new, 3 * 64), []
     for each in small, cache:
-        q = cpu.rope_and_cache(qkv, torch.ones(32), 1.0, each, layout)
+        q = cpu.rope_and_cache(qkv, None, Rotation(torch.ones(32)), each, layout)
         results.append(cpu.attention(q, each, layout, 0.1, None, None))
     assert torch.equal(*results)
     assert torch.equal(huge[-1, 0, :new], qkv[:, -64:].bfloat16())

@@ -56,6 +56,13 @@ def test_a_stored_weight_is_a_contiguous_copy(shape):
         assert stored.data_ptr() != source.data_ptr() or not source.numel()
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.uint8, torch.int32], ids=str)
+@pytest.mark.parametrize("shape", [(), (5,), (3, 7), (700, 501)])
+def test_a_stored_weight_joins_its_parts(dtype, shape):
+    parts = [torch.randint(100, (length, *shape)).to(dtype) for length in (2, 1, 3)]
+    assert_close(cpu.store_weight(*parts), torch.cat(parts), atol=0, rtol=0)
+
+
 @pytest.mark.parametrize("shape", [(0, 8), (1, 1), (1, 576), (5, 37), (70, 4099)])
 def test_norms(shape):
     x, residual, weight = 3 * torch.randn(shape), torch.randn(shape), torch.randn(shape[1])

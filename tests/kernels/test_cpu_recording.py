@@ -33,7 +33,7 @@ def test_a_replay_on_new_inputs_equals_a_fresh_call_on_any_thread():
 def test_a_replay_still_refuses_a_block_outside_the_cache():
     zero, one_tile = torch.zeros(1, dtype=torch.int32), torch.tensor([[0, 1, 0, 0]], dtype=torch.int32)
     cache = PagedCache(*torch.ones(2, 1, 1, 4, 8), blocks=zero.clone(), table_starts=zero)
-    layout, q = TokenLayout(zero, zero, one_tile, one_tile[:0]), torch.ones(1, 1, 8)
+    layout, q = TokenLayout(zero, zero, one_tile, one_tile[:0], zero + 1), torch.ones(1, 1, 8)
     recording = Recording(lambda: load_kernels("numba").attention(q, cache, layout, 1.0, None, None))
     cache.blocks[0] = 1
     with pytest.raises(IndexError, match="block table"):

@@ -13,7 +13,7 @@ from numba.core import event
 from torch.testing import assert_close
 
 import engine
-from engine.kernels import cpu, load_kernels
+from engine.kernels import HeadNorms, Rotation, cpu, load_kernels, reference
 from tests.kernels.test_cpu_attention import make_step
 
 ROOT = Path(__file__).parents[2]
@@ -28,20 +28,27 @@ print(len(passes.buffer))
 """
 
 
-def make_layer(runs, window=None, soft_cap=None, activation="silu", filters=True, eps=1e-5):
-    """A function that runs every kernel on fixed inputs."""
+def make_layer(runs, window=None, soft_cap=None, activation="silu", extras=True, eps=1e-5):
+    """A function that runs every kernel on fixed inputs, with or without their optional arguments."""
     torch.manual_seed(0)
     cache, layout = make_step(runs, 2, 32, 16, torch.bfloat16)
     rows = len(layout.positions)
     x, weight, ones = torch.randn(rows, 96), torch.randn(256, 96).bfloat16() / 10, torch.ones(rows)
     gains, frequencies, keys = torch.ones(96), torch.rand(16), torch.ones(rows, 2, dtype=torch.int32)
-    settings = ones / 100, *((9 * ones.int(), ones / 2) if filters else (None, None))
+    settings = ones / 100, *((9 * ones.int(), ones / 2) if extras else (None, None))
+    norms = HeadNorms(*torch.rand(2, 32), eps) if extras else None
+    rotation = Rotation(frequencies, 1, frequencies / 2 if extras else None, 50)
+    router, experts = torch.randn(rows, 5), torch.randn(5, 70, 128).bfloat16() / 10
+    slots = torch.randperm(5, dtype=torch.int32) if extras else None
 
     def run():
         hidden, _ = cpu.add_rms_norm(cpu.rms_norm(x, gains, eps), x, gains, eps)
         qkv = cpu.linear(hidden, cpu.store_weight(weight), True)
-        q = cpu.rope_and_cache(qkv, frequencies, 1, cache, layout)
-        logits = cpu.gated_activation(cpu.attention(q, cache, layout, 0.2, window, soft_cap), activation)
+        q = cpu.rope_and_cache(qkv, norms, rotation, cache, layout)
+        attended = cpu.attention(q, cache, layout, 0.2, window, soft_cap)
+        routing = cpu.route(router, 2, extras, layout)
+        mixed = cpu.mix_experts(cpu.grouped_linear(attended, experts, slots, routing, True), routing)
+        logits = cpu.gated_activation(mixed, activation)
         return logits, cpu.draw(logits, ones, cpu.cutoffs(logits, ones, *settings), keys)
 
     return run
@@ -62,7 +69,7 @@ def test_nothing_compiles_after_a_warm_up():
     make_layer([(0, 1)])()
     make_layer([(0, 70)])()
     with event.install_recorder("numba:compiler_lock") as compilations:
-        make_layer([(500, 1), (0, 300), (9, 3)], 40, 30, "gelu_tanh", filters=False, eps=1)()
+        make_layer([(500, 1), (0, 300), (9, 3)], 40, 30, "gelu_tanh", extras=False, eps=1)()
         make_layer([(900, 7)])()
     assert not compilations.buffer
 
@@ -108,6 +115,18 @@ def test_results_ignore_the_defaults_of_torch():
 
 X = torch.ones(4, 8)
 CACHE, LAYOUT = make_step([(0, 4)], 2, 2, 4, torch.float32)
+EXPERTS = torch.ones(8, 3, 8)
+
+
+def rotate(rows=4, norms=None, frequencies=X[0, :1], long_frequencies=None):
+    rotation = Rotation(frequencies, long_frequencies=long_frequencies)
+    return cpu.rope_and_cache(torch.ones(rows, 12), norms, rotation, CACHE, LAYOUT)
+
+
+def route(kernels=cpu):
+    return kernels.route(X, 2, True, LAYOUT)
+
+
 MISUSES = {
     "depth": lambda: cpu.linear(X, torch.ones(3, 9), True),
     "activation dtype": lambda: cpu.linear(X.bfloat16(), X, True),
@@ -117,8 +136,19 @@ MISUSES = {
     "norm weight": lambda: cpu.rms_norm(X, torch.ones(7), 1e-5),
     "residual": lambda: cpu.add_rms_norm(X, X[:2], X[0], 1e-5),
     "odd halves": lambda: cpu.gated_activation(torch.ones(2, 7), "silu"),
-    "frequencies": lambda: cpu.rope_and_cache(torch.ones(4, 12), torch.ones(2), 1.0, CACHE, LAYOUT),
-    "rows": lambda: cpu.rope_and_cache(torch.ones(5, 12), torch.ones(1), 1.0, CACHE, LAYOUT),
+    "frequencies": lambda: rotate(frequencies=torch.ones(2)),
+    "long frequencies": lambda: rotate(long_frequencies=torch.ones(0)),
+    "query norm": lambda: rotate(norms=HeadNorms(torch.ones(1), torch.ones(2), 1e-5)),
+    "key norm": lambda: rotate(norms=HeadNorms(torch.ones(2), torch.ones(2).half(), 1e-5)),
+    "rows": lambda: rotate(rows=5),
+    "no experts": lambda: cpu.route(X, 0, True, LAYOUT),
+    "too many experts": lambda: cpu.route(X, 9, True, LAYOUT),
+    "routed rows": lambda: cpu.route(X[:3], 2, True, LAYOUT),
+    "foreign routing": lambda: cpu.grouped_linear(X, EXPERTS, None, route(reference), True),
+    "grouped rows": lambda: cpu.grouped_linear(X[:2], EXPERTS, None, route(), True),
+    "grouped depth": lambda: cpu.grouped_linear(X, torch.ones(8, 3, 9), None, route(), True),
+    "slots": lambda: cpu.grouped_linear(X, EXPERTS, torch.zeros(7, dtype=torch.int32), route(), True),
+    "mixed rows": lambda: cpu.mix_experts(X, route()),
     "heads": lambda: cpu.attention(torch.ones(4, 3, 2), CACHE, LAYOUT, 1.0, None, None),
     "window": lambda: cpu.attention(torch.ones(4, 2, 2), CACHE, LAYOUT, 1.0, -1, None),
     "temperatures": lambda: cpu.cutoffs(X, torch.ones(3), torch.ones(4), None, None),
@@ -153,7 +183,7 @@ def test_the_disk_cache_serves_a_second_process_until_any_source_changes(tmp_pat
 
 def test_a_generic_processor_gives_the_same_results():
     """On x86 that means four lanes, no fused multiply-add and no float16 instructions."""
-    files = [f"tests/kernels/test_cpu_{part}.py" for part in ("dense", "attention", "sampling")]
+    files = [f"tests/kernels/test_cpu_{part}.py" for part in ("dense", "attention", "sampling", "experts")]
     selection = "(float16 and not bfloat16) or test_norms or test_gated or (sampling and plain)"
     run_python(
         "-m", "pytest", "-q", "-p", "no:cacheprovider", "-k", selection, *files, NUMBA_CPU_NAME="generic"

@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from engine.kernels.cpu.codegen import routine
 from engine.kernels.cpu.launch import Kernel
 from engine.kernels.cpu.pointers import Floats
 from engine.kernels.cpu.target import LANES
@@ -54,6 +55,18 @@ def gated_activation(gate_up: Tensor, activation: Activation) -> Tensor:
     return out
 
 
+@routine
+def normalize_row(out: Floats, x: Floats, weight: Floats, size: int, eps: float) -> None:
+    squares = splat(0.0)
+    for at in range(0, size, LANES):
+        values = load_part(x + at, size - at, 0.0)
+        squares = fma(values, values, squares)
+    factor = np.float32(1 / math.sqrt(sum_lanes(squares) / size + eps))
+    for at in range(0, size, LANES):
+        values, gains = load_part(x + at, size - at, 0.0), load_part(weight + at, size - at, 0.0)
+        store_part(out + at, size - at, values * factor * gains)
+
+
 @Kernel
 def _normalize(
     worker: Worker,
@@ -70,17 +83,12 @@ def _normalize(
     """Without a residual, `total` is `x` itself and is only read."""
     for task in claim(worker, -(-rows // _ROWS_PER_TASK)):
         for row in range(task * _ROWS_PER_TASK, min((task + 1) * _ROWS_PER_TASK, rows)):
-            start, end, squares = row * size, (row + 1) * size, splat(0.0)
-            for at in range(start, end, LANES):
-                values = load_part(x + at, end - at, 0.0)
-                if has_residual:
-                    values += load_part(residual + at, end - at, 0.0)
+            start, end = row * size, (row + 1) * size
+            if has_residual:
+                for at in range(start, end, LANES):
+                    values = load_part(x + at, end - at, 0.0) + load_part(residual + at, end - at, 0.0)
                     store_part(total + at, end - at, values)
-                squares = fma(values, values, squares)
-            factor = np.float32(1 / math.sqrt(sum_lanes(squares) / size + eps))
-            for at in range(start, end, LANES):
-                gains = load_part(weight + (at - start), end - at, 0.0)
-                store_part(out + at, end - at, load_part(total + at, end - at, 0.0) * factor * gains)
+            normalize_row(out + start, total + start, weight, size, eps)
 
 
 @Kernel
