@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from engine.kernels import PagedCache, TokenLayout, cpu, reference
+from engine.kernels import HeadNorms, PagedCache, Rotation, TokenLayout, cpu, reference
 from engine.kernels.layout import cut_tiles
 
 BLOCK_SIZE = 16
@@ -27,6 +27,8 @@ class Model(NamedTuple):
     kv_heads: int
     head_size: int
     vocabulary: int
+    experts: int = 0  # each as wide as `mlp`
+    top_k: int = 0
 
     @property
     def qkv(self) -> int:
@@ -41,6 +43,7 @@ class Model(NamedTuple):
 MODELS = {
     "smollm2-135m": Model(576, 1536, 9, 3, 64, 49152),
     "llama-3-8b": Model(4096, 14336, 32, 8, 128, 128256),
+    "qwen3-30b-a3b": Model(2048, 768, 32, 4, 128, 151936, experts=128, top_k=8),
 }
 
 
@@ -73,7 +76,8 @@ def make_step(
     tiles = cut_tiles(np.full(batch, cached, np.int32), np.full(batch, new, np.int32))
     positions = torch.arange(cached, cached + new, dtype=torch.int32).repeat(batch)
     cache = PagedCache(keys, values, torch.randperm(len(keys), dtype=torch.int32), sequences * blocks_each)
-    return cache, TokenLayout(positions, sequences.repeat_interleave(new), *map(torch.from_numpy, tiles))
+    rows, lengths = sequences.repeat_interleave(new), torch.full_like(sequences, cached + new)
+    return cache, TokenLayout(positions, rows, *map(torch.from_numpy, tiles), lengths)
 
 
 def time_linear(model: Model, dtype: torch.dtype) -> None:
@@ -131,9 +135,54 @@ def time_rowwise(model: Model, dtype: torch.dtype) -> None:
         x, label = torch.randn(rows, model.hidden), f"{rows} rows"
         compare(label, "add_rms_norm", x, x.clone(), torch.ones(model.hidden), 1e-5)
         compare(label, "gated_activation", torch.randn(rows, 2 * model.mlp), "silu")
-        frequencies = 1e5 ** -torch.linspace(0, 1, model.head_size // 2)
-        step = make_step(model, dtype, 1, 1000, rows)
-        compare(label, "rope_and_cache", torch.randn(rows, model.qkv), frequencies, 1.0, *step)
+        rotation = Rotation(1e5 ** -torch.linspace(0, 1, model.head_size // 2))
+        qkv, step = torch.randn(rows, model.qkv), make_step(model, dtype, 1, 1000, rows)
+        compare(label, "rope_and_cache", qkv, None, rotation, *step)
+        norms = HeadNorms(*torch.ones(2, model.head_size), 1e-5)
+        compare(f"normed, {label}", "rope_and_cache", qkv, norms, rotation, *step)
+
+
+def time_experts(model: Model, dtype: torch.dtype) -> None:
+    """One layer's experts. Torch widens each matrix that it uses."""
+    if not model.experts:
+        return
+    layer = [
+        cpu.store_weight(*[torch.randn(1, *shape).to(dtype)] * model.experts) for shape in model.linears[2:]
+    ]
+    for tokens, is_skewed in (1, False), (16, False), (256, False), (1024, False), (256, True):
+        time_grouped_linears(model, layer, tokens, is_skewed)
+    for tokens in 1, 512:
+        logits, (_, layout) = torch.randn(tokens, model.experts), make_step(model, dtype, 1, 0, tokens)
+        routed = logits, model.top_k, True, layout
+        compare(f"{tokens} rows", "route", *routed)
+        outputs = torch.randn(tokens * model.top_k, model.hidden)
+        compare(f"{tokens} rows", "mix_experts", outputs, cpu.route(*routed))
+
+
+def time_grouped_linears(model: Model, layer: list[torch.Tensor], tokens: int, is_skewed: bool) -> None:
+    """The note compares with `linear` on as many weights, at the rows of the average expert in use."""
+    _, layout = make_step(model, layer[0].dtype, 1, 0, tokens)
+    pairs = tokens * model.top_k
+    logits = torch.randn(max(1, model.experts // pairs), 1 if is_skewed else tokens, model.experts)
+    routings = [cpu.route(each.expand(tokens, -1).contiguous(), model.top_k, True, layout) for each in logits]
+    inputs = torch.randn(tokens, model.hidden), torch.randn(pairs, model.mlp)
+    products = list(zip(inputs, layer, strict=True))
+    calls = [(x, weights, None, routing, True) for routing in routings for x, weights in products]
+    ours, torchs = (
+        len(layer) * seconds_per_call([partial(grouped_linear, *call) for call in calls])
+        for grouped_linear in (cpu.grouped_linear, reference.grouped_linear)
+    )
+
+    used = round(np.mean([len(routing.experts.unique()) for routing in routings]))
+    dense = [
+        partial(cpu.linear, x[: round(pairs / used)], weights[first : first + used].flatten(0, 1), True)
+        for first in range(0, used * len(routings), used)
+        for x, weights in products
+    ]
+    elements = sum(weights[0].numel() for weights in layer)
+    note = rates(used * elements * layer[0].itemsize, 2 * pairs * elements, ours)
+    note += f", {len(layer) * seconds_per_call(dense) / ours:.0%} of linear's speed"
+    report(f"{'the same ' if is_skewed else ''}experts, {tokens} rows", ours, torchs, note)
 
 
 def time_sampling(model: Model, dtype: torch.dtype) -> None:
@@ -150,6 +199,7 @@ SECTIONS = {
     "linear": time_linear,
     "attention": time_attention,
     "rowwise": time_rowwise,
+    "experts": time_experts,
     "sampling": time_sampling,
 }
 

@@ -1,13 +1,29 @@
 """The reference kernels against torch and transformers."""
 
+from functools import partial
+
 import pytest
 import torch
 from torch.nn import functional
-from transformers import LlamaConfig, MinPLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
+from transformers import (
+    LlamaConfig,
+    MinPLogitsWarper,
+    MixtralConfig,
+    Phi3Config,
+    Qwen3Config,
+    Qwen3MoeConfig,
+    TopKLogitsWarper,
+    TopPLogitsWarper,
+)
 from transformers.activations import ACT2FN
+from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 from transformers.models.llama import modeling_llama as llama
+from transformers.models.mixtral.modeling_mixtral import MixtralSparseMoeBlock
+from transformers.models.phi3 import modeling_phi3 as phi3
+from transformers.models.qwen3 import modeling_qwen3 as qwen3
+from transformers.models.qwen3_moe.modeling_qwen3_moe import Qwen3MoeSparseMoeBlock
 
-from engine.kernels import reference
+from engine.kernels import HeadNorms, Rotation, reference
 from tests.kernels.batches import Heads, make_cache, make_layout, randn
 
 RUNS = [(0, 1), (0, 21), (50, 1), (13, 6)]
@@ -29,6 +45,76 @@ def test_gated_activation(ours, theirs):
     torch.testing.assert_close(reference.gated_activation(x, ours), ACT2FN[theirs](x[:, :11]) * x[:, 11:])
 
 
+def randomized(module):
+    for seed, parameter in enumerate(module.requires_grad_(False).parameters(), 10):
+        parameter.copy_(randn(*parameter.shape, seed=seed) / 4)
+    return module.eval()
+
+
+def with_padding(rows, value):
+    return functional.pad(rows, (0, 0, 0, 2), value=value)
+
+
+def make_experts(family, renormalize):
+    shared = {"hidden_size": 24, "num_experts_per_tok": 3, "experts_implementation": "eager"}
+    if family == "mixtral":
+        return MixtralSparseMoeBlock(MixtralConfig(num_local_experts=7, intermediate_size=13, **shared))
+    return Qwen3MoeSparseMoeBlock(
+        Qwen3MoeConfig(num_experts=7, moe_intermediate_size=13, norm_topk_prob=renormalize, **shared)
+    )
+
+
+@pytest.mark.parametrize(("family", "renormalize"), [("mixtral", True), ("qwen3", True), ("qwen3", False)])
+def test_experts(family, renormalize):
+    block, x = randomized(make_experts(family, renormalize)), randn(19, 24)
+    logits, shares, experts = block.gate(x)
+    routing = reference.route(logits, 3, renormalize, make_layout([(0, 17)], padding_rows=2))
+    torch.testing.assert_close(routing.experts, with_padding(experts[:17].int(), -1))
+    torch.testing.assert_close(routing.shares, with_padding(shares[:17], 0))
+
+    gate_up = reference.grouped_linear(x, block.experts.gate_up_proj, None, routing, True)
+    hidden = reference.gated_activation(gate_up, "silu")
+    outputs = reference.grouped_linear(hidden, block.experts.down_proj, None, routing, True)
+    torch.testing.assert_close(
+        reference.mix_experts(outputs, routing), with_padding(block(x[None])[0, :17], 0)
+    )
+
+
+def test_the_lower_expert_wins_a_tie():
+    routing = reference.route(torch.tensor([[1.0, 2, 1, 2, 1]]), 3, True, make_layout([(0, 1)]))
+    assert routing.experts.tolist() == [[1, 3, 0]]
+
+
+def test_slots_lead_to_an_expert_or_to_zeros():
+    routing = reference.route(torch.tensor([[3.0, 2, 1]] * 2), 3, True, make_layout([(0, 1)], padding_rows=1))
+    x, weights, slots = randn(2, 5), randn(2, 4, 5, seed=1), torch.tensor([1, -1, 0], dtype=torch.int32)
+    expected = torch.zeros(6, 4)
+    expected[0], expected[2] = weights[1] @ x[0], weights[0] @ x[0]
+    torch.testing.assert_close(reference.grouped_linear(x, weights, slots, routing, True), expected)
+
+
+def check_rope_and_cache(norms, rotation, embed):
+    """`embed` gives one sequence's q and k from its positions, q and k."""
+    layout, (cache, _) = make_layout(RUNS, padding_rows=2), make_cache(RUNS, HEADS, 5)
+    qkv = randn(len(layout.positions), 10, HEADS.size, seed=9)
+    expected_q, expected_cache = [], torch.stack([cache.keys, cache.values])
+    for sequence, start in enumerate(cache.table_starts):
+        rows = layout.sequences == sequence
+        positions, (q, k, v) = layout.positions[rows], qkv[rows].split([6, 2, 2], dim=1)
+        q, k = embed(positions, q, k)
+        expected_q.append(q)
+        expected_cache[:, cache.blocks[start + positions // 5], :, positions % 5] = torch.stack([k, v], 1)
+    actual = reference.rope_and_cache(qkv.flatten(1), norms, rotation, cache, layout)
+    torch.testing.assert_close(actual[:-2], torch.cat(expected_q))
+    torch.testing.assert_close(torch.stack([cache.keys, cache.values]), expected_cache, equal_nan=True)
+
+
+def rotate(rotary, positions, q, k):
+    """Phi-3's function is Llama's, except that it allows for features that do not turn."""
+    cos, sin = rotary(q, positions[None])
+    return phi3.apply_rotary_pos_emb(q, k, cos[0], sin[0])
+
+
 @pytest.mark.parametrize("turned", [16, 8])
 def test_rope_and_cache(turned):
     parameters = {
@@ -38,23 +124,39 @@ def test_rope_and_cache(turned):
         "original_max_position_embeddings": 512,
     }
     rotary = llama.LlamaRotaryEmbedding(LlamaConfig(head_dim=turned, rope_parameters=parameters))
-    layout, (cache, _) = make_layout(RUNS, padding_rows=2), make_cache(RUNS, HEADS, 5)
-    qkv = randn(len(layout.positions), 10, HEADS.size, seed=9)
-    q, k, v = qkv.clone().split([6, 2, 2], dim=1)
-    cos, sin = (part[0] for part in rotary(qkv, layout.positions[None]))
-    q[..., :turned], k[..., :turned] = llama.apply_rotary_pos_emb(q[..., :turned], k[..., :turned], cos, sin)
+    check_rope_and_cache(None, Rotation(rotary.inv_freq, rotary.attention_scaling), partial(rotate, rotary))
 
-    expected = torch.stack([cache.keys, cache.values])
-    for row, (sequence, position) in enumerate(
-        zip(layout.sequences[:-2], layout.positions[:-2], strict=True)
-    ):
-        block = cache.blocks[cache.table_starts[sequence] + position // 5]
-        expected[:, block, :, position % 5] = torch.stack([k[row], v[row]])
-    actual = reference.rope_and_cache(
-        qkv.flatten(1), rotary.inv_freq, rotary.attention_scaling, cache, layout
+
+def test_head_norms():
+    config = Qwen3Config(hidden_size=8, head_dim=HEADS.size, rms_norm_eps=0.1)
+    layer, rotary = randomized(qwen3.Qwen3Attention(config, 0)), qwen3.Qwen3RotaryEmbedding(config)
+    check_rope_and_cache(
+        HeadNorms(layer.q_norm.weight, layer.k_norm.weight, 0.1),
+        Rotation(rotary.inv_freq),
+        lambda positions, q, k: rotate(rotary, positions, layer.q_norm(q), layer.k_norm(k)),
     )
-    torch.testing.assert_close(actual, q)
-    torch.testing.assert_close(torch.stack([cache.keys, cache.values]), expected, equal_nan=True)
+
+
+# One sequence has 21 tokens.
+@pytest.mark.parametrize("long_after", [20, 21])
+def test_long_frequencies(long_after):
+    parameters = {
+        "rope_type": "longrope",
+        "rope_theta": 1e4,
+        "partial_rotary_factor": 0.75,
+        "short_factor": [1.0, 1.1, 1.2, 1.3, 1.4, 1.5],
+        "long_factor": [2.0, 3.0, 5.0, 8.0, 13.0, 21.0],
+    }
+    config = Phi3Config(
+        hidden_size=2 * HEADS.size,
+        num_attention_heads=2,
+        original_max_position_embeddings=long_after,
+        rope_parameters=parameters,
+    )
+    rotary = phi3.Phi3RotaryEmbedding(config)
+    long_frequencies, _ = ROPE_INIT_FUNCTIONS["longrope"](config, seq_len=long_after + 1)
+    rotation = Rotation(rotary.inv_freq, rotary.attention_scaling, long_frequencies, long_after)
+    check_rope_and_cache(None, rotation, partial(rotate, rotary))
 
 
 def dense_attention(q, k, v, window, soft_cap):
