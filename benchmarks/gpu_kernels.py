@@ -1,6 +1,6 @@
-"""Times the Triton kernels at the shapes of Llama-3-8B, beside cuBLAS and SDPA.
+"""Times the Triton kernels at the shapes of a published model, beside torch's own.
 
-    python benchmarks/gpu_kernels.py [linear] [attention] [rowwise] [sampling] [layers]
+    python benchmarks/gpu_kernels.py [--model NAME] [SECTION ...]
 
 Every figure is the median over replays of a CUDA graph whose calls rotate through more weights or caches than
 the L2 cache holds.
@@ -9,26 +9,54 @@ the L2 cache holds.
 import argparse
 import statistics
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import cache, partial
-from itertools import pairwise
+from itertools import pairwise, product
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from engine.kernels import PagedCache, TokenLayout, load_kernels
+from engine.kernels import HeadNorms, PagedCache, Rotation, TokenLayout, load_kernels
 from engine.kernels.layout import cut_tiles
 
-HIDDEN, HEADS, KV_HEADS, HEAD_SIZE, MLP, VOCAB_SIZE = 4096, 32, 8, 128, 14336, 128256
-LINEARS = {
-    "qkv": ((HEADS + 2 * KV_HEADS) * HEAD_SIZE, HIDDEN),
-    "o": (HIDDEN, HEADS * HEAD_SIZE),
-    "gate_up": (2 * MLP, HIDDEN),
-    "down": (HIDDEN, MLP),
-    "head": (VOCAB_SIZE, HIDDEN),
+
+@dataclass(frozen=True)
+class Model:
+    hidden: int
+    heads: int
+    kv_heads: int
+    head_size: int
+    mlp: int
+    vocab_size: int
+    experts: int = 0
+    top_k: int = 0
+    has_head_norms: bool = False
+    has_output_norms: bool = False
+    soft_cap: float | None = None
+
+    @property
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        stack = (self.experts,) if self.experts else ()
+        return {
+            "qkv": ((self.heads + 2 * self.kv_heads) * self.head_size, self.hidden),
+            "o": (self.hidden, self.heads * self.head_size),
+            **({"router": (self.experts, self.hidden)} if self.experts else {}),
+            "gate_up": (*stack, 2 * self.mlp, self.hidden),
+            "down": (*stack, self.hidden, self.mlp),
+            "head": (self.vocab_size, self.hidden),
+        }
+
+
+MODELS = {
+    "llama-3-8b": Model(4096, 32, 8, 128, 14336, 128256),
+    "gemma-2-9b": Model(3584, 16, 8, 256, 14336, 256000, has_output_norms=True, soft_cap=50.0),
+    "qwen3-30b-a3b": Model(2048, 32, 4, 128, 768, 151936, experts=128, top_k=8, has_head_norms=True),
+    "mixtral-8x7b": Model(4096, 32, 8, 128, 14336, 32000, experts=8, top_k=2),
 }
 COPIES = 8
+BYTES_PER_US, FLOPS_PER_US = 3.1e6, 8e8
 kernels = load_kernels("triton")
 
 
@@ -65,89 +93,128 @@ def randn(*shape: int, dtype: torch.dtype = torch.bfloat16) -> Tensor:
 
 
 @cache
-def weights(name: str) -> list[Tensor]:
-    return [randn(*LINEARS[name]) / 64 for _ in range(2 if name == "head" else COPIES)]
+def weights(model: Model, name: str) -> list[Tensor]:
+    return [randn(*model.shapes[name]).div_(64) for _ in range(2 if name == "head" else COPIES)]
 
 
 def step(
-    sequences: int, new: int, context: int, block_size: int = 16
+    model: Model, sequences: int, new: int, context: int, block_size: int = 16
 ) -> tuple[TokenLayout, list[PagedCache]]:
     """Sequences that each end with `new` tokens of this step, in scattered blocks."""
     firsts, lengths = np.full(sequences, context - new), np.full(sequences, new)
     rows = np.arange(sequences * new)
-    parts = context - new + rows % new, rows // new, *cut_tiles(firsts, lengths)
+    parts = context - new + rows % new, rows // new, *cut_tiles(firsts, lengths), firsts + lengths
     layout = TokenLayout(*(torch.tensor(part, dtype=torch.int32, device="cuda") for part in parts))
     table_length = -(-context // block_size)
     blocks = torch.randperm(sequences * table_length, dtype=torch.int32, device="cuda")
     starts = torch.arange(sequences, dtype=torch.int32, device="cuda") * table_length
-    shape = len(blocks), KV_HEADS, block_size, HEAD_SIZE
+    shape = len(blocks), model.kv_heads, block_size, model.head_size
     return layout, [PagedCache(randn(*shape), randn(*shape), blocks, starts) for _ in range(COPIES)]
 
 
-def time_attention(layout: TokenLayout, caches: list[PagedCache]) -> float:
-    q = randn(len(layout.positions), HEADS, HEAD_SIZE)
-    return microseconds([partial(kernels.attention, q, each, layout, 0.088, None, None) for each in caches])
+def rope_of(model: Model) -> tuple[HeadNorms | None, Rotation]:
+    gain = torch.ones(model.head_size, device="cuda")
+    frequencies = 5e5 ** -torch.linspace(0, 1, model.head_size // 2, device="cuda")
+    return HeadNorms(gain, gain, 1e-6) if model.has_head_norms else None, Rotation(frequencies)
 
 
-def time_layer(layout: TokenLayout, caches: list[PagedCache]) -> float:
-    gain = torch.ones(HIDDEN, device="cuda")
-    frequencies = 5e5 ** -torch.linspace(0, 1, HEAD_SIZE // 2, device="cuda")
-    inputs = randn(len(layout.positions), HIDDEN)
+def feed_forward(model: Model, x: Tensor, copy: int, layout: TokenLayout) -> Tensor:
+    gate_up, down = weights(model, "gate_up")[copy], weights(model, "down")[copy]
+    if not model.experts:
+        return kernels.linear(
+            kernels.gated_activation(kernels.linear(x, gate_up, False), "silu"), down, False
+        )
+    logits = kernels.linear(x, weights(model, "router")[copy], False)
+    routing = kernels.route(logits, model.top_k, True, layout)
+    x = kernels.gated_activation(kernels.grouped_linear(x, gate_up, None, routing, False), "silu")
+    return kernels.mix_experts(kernels.grouped_linear(x, down, None, routing, False), routing)
+
+
+def time_layer(model: Model, layout: TokenLayout, caches: list[PagedCache]) -> float:
+    gain, rope = torch.ones(model.hidden, device="cuda"), rope_of(model)
+    inputs = randn(len(layout.positions), model.hidden)
+
+    def add_and_normalize(x: Tensor, residual: Tensor) -> tuple[Tensor, Tensor]:
+        x = kernels.rms_norm(x, gain, 1e-5) if model.has_output_norms else x
+        return kernels.add_rms_norm(x, residual, gain, 1e-5)
 
     def forward() -> None:
         x = residual = inputs
-        for index, kv in enumerate(2 * caches):
-            qkv, o, gate_up, down = (
-                weights(name)[index % COPIES] for name in ("qkv", "o", "gate_up", "down")
+        for copy, kv in 2 * list(enumerate(caches)):
+            x, residual = add_and_normalize(x, residual)
+            q = kernels.rope_and_cache(
+                kernels.linear(x, weights(model, "qkv")[copy], False), *rope, kv, layout
             )
-            x, residual = kernels.add_rms_norm(x, residual, gain, 1e-5)
-            q = kernels.rope_and_cache(kernels.linear(x, qkv, False), frequencies, 1.0, kv, layout)
-            x = kernels.linear(kernels.attention(q, kv, layout, 0.088, None, None), o, False)
-            x, residual = kernels.add_rms_norm(x, residual, gain, 1e-5)
-            x = kernels.linear(
-                kernels.gated_activation(kernels.linear(x, gate_up, False), "silu"), down, False
-            )
+            x = kernels.attention(q, kv, layout, 0.088, None, model.soft_cap)
+            x, residual = add_and_normalize(kernels.linear(x, weights(model, "o")[copy], False), residual)
+            x = feed_forward(model, x, copy, layout)
 
     return microseconds([forward], replays=5) / (2 * COPIES)
 
 
-def linear() -> None:
-    for rows in 1, 2, 8, 16, 32, 64:
-        for name, (_, inputs) in LINEARS.items():
-            x = randn(rows, inputs)
-            ours = microseconds([partial(kernels.linear, x, weight, False) for weight in weights(name)])
-            cublas = microseconds([partial(functional.linear, x, weight) for weight in weights(name)])
-            print(f"{name:8}{rows:3} rows {ours:7.1f} us   cuBLAS {cublas:7.1f}")
+def linear(model: Model) -> None:
+    matrices = [name for name, shape in model.shapes.items() if len(shape) == 2]
+    for rows, name in product((1, 2, 8, 16, 32, 64), matrices):
+        x, copies = randn(rows, model.shapes[name][1]), weights(model, name)
+        ours = microseconds([partial(kernels.linear, x, weight, False) for weight in copies])
+        cublas = microseconds([partial(functional.linear, x, weight) for weight in copies])
+        print(f"{name:8}{rows:3} rows {ours:7.1f} us   cuBLAS {cublas:7.1f}")
 
 
-def attention() -> None:
+def experts(model: Model) -> None:
+    """The floor is an H100's, for the experts in use. The peer is given its rows already in order."""
+    for tokens in (1, 2, 8, 64, 512, 2048, 8192) if model.experts else ():
+        layout, _ = step(model, 1, tokens, tokens)
+        route = partial(kernels.route, randn(tokens, model.experts), model.top_k, True, layout)
+        routing, pairs = route(), tokens * model.top_k
+        mixes = [partial(kernels.mix_experts, randn(pairs, model.hidden), routing) for _ in range(COPIES)]
+        routed, mixed = microseconds([route] * COPIES), microseconds(mixes)
+        print(f"{tokens:5} tokens: route {routed:.1f} us   mix_experts {mixed:.1f}")
+        counts = routing.experts.flatten().bincount(minlength=model.experts)
+        ends, used = counts.cumsum(0).int(), int(counts.count_nonzero())
+        for name, rows in ("gate_up", tokens), ("down", pairs):
+            (_, outputs, inputs), copies = model.shapes[name], weights(model, name)
+            x, in_order = randn(rows, inputs), randn(pairs, inputs)
+            ours = microseconds(
+                [partial(kernels.grouped_linear, x, w, None, routing, False) for w in copies], 3
+            )
+            peer = microseconds([partial(torch._grouped_mm, in_order, w.mT, ends) for w in copies], 3)
+            floor = 2 * outputs * inputs * max(used / BYTES_PER_US, pairs / FLOPS_PER_US)
+            print(f"{name:>13} {ours:7.1f} us   torch._grouped_mm {peer:7.1f}   floor {floor:7.1f}")
+
+
+def attention(model: Model) -> None:
     decodes = (1, 192), (1, 8192), (1, 131072), (8, 2048), (64, 192), (64, 4096), (1024, 192)
     prefills = (16, 128), (1, 2048), (1, 8192)
     for sequences, new, context in [(n, 1, c) for n, c in decodes] + [(n, c, c) for n, c in prefills]:
-        layout, caches = step(sequences, new, context)
-        ours = time_attention(layout, caches)
-        q = randn(sequences, HEADS, new, HEAD_SIZE)
+        layout, caches = step(model, sequences, new, context)
+        q = randn(sequences * new, model.heads, model.head_size)
+        ours = microseconds(
+            [partial(kernels.attention, q, kv, layout, 0.088, None, model.soft_cap) for kv in caches]
+        )
+        q = randn(sequences, model.heads, new, model.head_size)
         attend = partial(functional.scaled_dot_product_attention, q, is_causal=new > 1, enable_gqa=True)
-        dense = sequences, KV_HEADS, context, HEAD_SIZE
+        dense = sequences, model.kv_heads, context, model.head_size
         sdpa = microseconds([partial(attend, kv.keys.view(dense), kv.values.view(dense)) for kv in caches])
         print(f"{sequences:5} x {new:4} tokens on {context:6} keys {ours:8.1f} us   unpaged SDPA {sdpa:8.1f}")
 
 
-def rowwise() -> None:
-    gain, frequencies = randn(HIDDEN, dtype=torch.float32), torch.rand(HEAD_SIZE // 2, device="cuda")
+def rowwise(model: Model) -> None:
+    gain = randn(model.hidden, dtype=torch.float32)
     for rows in 1, 64, 2048:
-        layout, caches = step(1, rows, rows)
-        norms = [partial(kernels.add_rms_norm, x, y, gain, 1e-5) for x, y in randn(COPIES, 2, rows, HIDDEN)]
-        gates = [partial(kernels.gated_activation, randn(rows, 2 * MLP), "silu") for _ in caches]
-        qkvs = randn(COPIES, rows, LINEARS["qkv"][0])
-        ropes = [partial(kernels.rope_and_cache, qkv, frequencies, 1.0, caches[0], layout) for qkv in qkvs]
+        layout, caches = step(model, 1, rows, rows)
+        addends, qkvs = randn(COPIES, 2, rows, model.hidden), randn(COPIES, rows, model.shapes["qkv"][0])
+        norms = [partial(kernels.add_rms_norm, x, y, gain, 1e-5) for x, y in addends]
+        gate_ups = randn(COPIES, rows * (model.top_k or 1), 2 * model.mlp)
+        gates = [partial(kernels.gated_activation, gate_up, "silu") for gate_up in gate_ups]
+        ropes = [partial(kernels.rope_and_cache, qkv, *rope_of(model), caches[0], layout) for qkv in qkvs]
         norm, gate, rope = microseconds(norms), microseconds(gates), microseconds(ropes)
         print(f"{rows:5} rows: add_rms_norm {norm:5.1f} us   gated_activation {gate:5.1f}   rope {rope:5.1f}")
 
 
-def sampling() -> None:
+def sampling(model: Model) -> None:
     for rows in 1, 64, 1024:
-        logits, ones = 3 * randn(rows, VOCAB_SIZE, dtype=torch.float32), torch.ones(rows, device="cuda")
+        logits, ones = 3 * randn(rows, model.vocab_size, dtype=torch.float32), torch.ones(rows, device="cuda")
         keys = torch.randint(2**31, (rows, 2), dtype=torch.int32, device="cuda")
         calls: dict[str, Callable[[], object]] = {
             "draw": partial(kernels.draw, logits, ones, -torch.inf * ones, keys),
@@ -161,21 +228,24 @@ def sampling() -> None:
         print(f"{rows:5} rows:", "   ".join(times))
 
 
-def layers() -> None:
+def layers(model: Model) -> None:
     for sequences, new, context in *((n, 1, 192) for n in (1, 2, 8, 16, 32, 64, 1024)), (1, 2048, 2048):
-        layer = time_layer(*step(sequences, new, context))
+        layer = time_layer(model, *step(model, sequences, new, context))
         print(f"{sequences:5} x {new:4} tokens on {context:4} keys {layer:7.1f} us a layer")
 
 
 def main() -> None:
-    sections = {section.__name__: section for section in (linear, attention, rowwise, sampling, layers)}
+    sections = {
+        section.__name__: section for section in (linear, experts, attention, rowwise, sampling, layers)
+    }
     parser = argparse.ArgumentParser(description="Time the Triton kernels.")
     parser.add_argument("sections", nargs="*", help=f"any of {', '.join(sections)}; by default all")
-    names = parser.parse_args().sections or sections
+    parser.add_argument("--model", choices=MODELS, default="llama-3-8b")
+    args = parser.parse_args()
     print(torch.cuda.get_device_name())
-    for name in names:
+    for name in args.sections or sections:
         print(f"\n{name}")
-        sections[name]()
+        sections[name](MODELS[args.model])
 
 
 if __name__ == "__main__":

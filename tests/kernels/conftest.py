@@ -2,6 +2,7 @@ import multiprocessing
 import os
 import warnings
 from concurrent.futures import ProcessPoolExecutor
+from contextlib import contextmanager
 from functools import partial
 
 import pytest
@@ -17,11 +18,24 @@ def _start_interpreter():
     warnings.simplefilter("ignore", RuntimeWarning)
 
 
-def _run(device, name, *args):
+@contextmanager
+def _poisoned_allocations():
+    """In this mode torch fills new tensors with NaN, or with the largest integer."""
+    torch.use_deterministic_algorithms(True, warn_only=True)
+    try:
+        yield
+    finally:
+        torch.use_deterministic_algorithms(False)
+
+
+def _run(device, operation, *args):
     """The result of an operation, and the caches among its arguments as it left them."""
     args = [copy_to(device, arg) for arg in args]
-    result = getattr(load_kernels("triton"), name)(*args)
-    result = tuple(part.cpu() for part in result) if isinstance(result, tuple) else result.cpu()
+    with _poisoned_allocations():
+        result = (getattr(load_kernels("triton"), operation) if isinstance(operation, str) else operation)(
+            *args
+        )
+    result = tuple(part.cpu() for part in result) if isinstance(result, tuple) else copy_to("cpu", result)
     return result, [copy_to("cpu", arg) for arg in args if isinstance(arg, PagedCache)]
 
 
@@ -32,14 +46,15 @@ class TritonKernels:
         self._run, self.dtype = run, dtype
 
     def __getattr__(self, name):
-        def call(*args):
-            result, caches = self._run(name, *args)
-            for cache, after in zip([a for a in args if isinstance(a, PagedCache)], caches, strict=True):
-                cache.keys.copy_(after.keys)
-                cache.values.copy_(after.values)
-            return result
+        return partial(self.call, name)
 
-        return call
+    def call(self, operation, *args):
+        """Runs one of the set's operations by name, or a function that launches kernels."""
+        result, caches = self._run(operation, *args)
+        for cache, after in zip([a for a in args if isinstance(a, PagedCache)], caches, strict=True):
+            cache.keys.copy_(after.keys)
+            cache.values.copy_(after.values)
+        return result
 
 
 @pytest.fixture(scope="session")

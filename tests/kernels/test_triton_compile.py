@@ -5,8 +5,9 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from engine.kernels import PagedCache, TokenLayout, load_kernels
+from engine.kernels import HeadNorms, PagedCache, Rotation, TokenLayout, load_kernels
 from tests.kernels.batches import Heads, tf32_allowed
+from tests.kernels.test_triton_experts import multiply_nibbles
 
 triton = pytest.importorskip("triton")
 
@@ -51,13 +52,18 @@ def empty(*shape, dtype=torch.int32):
     return torch.empty(shape, dtype=dtype, device="meta")
 
 
+def empty_layout(tokens):
+    return TokenLayout(empty(tokens), empty(tokens), empty(tokens, 4), empty(tokens, 4), empty(tokens))
+
+
 def attend(heads, dtype, tokens=1, window=None, soft_cap=None):
     kernels = load_kernels("triton")
     pool = empty(9, heads.kv, 16, heads.size, dtype=dtype)
-    cache = PagedCache(pool, pool, empty(9), empty(tokens))
-    layout = TokenLayout(empty(tokens), empty(tokens), empty(tokens, 4), empty(tokens, 4))
+    cache, layout = PagedCache(pool, pool, empty(9), empty(tokens)), empty_layout(tokens)
     qkv = empty(tokens, (heads.queries + 2 * heads.kv) * heads.size, dtype=dtype)
-    q = kernels.rope_and_cache(qkv, empty(heads.size // 2, dtype=torch.float32), 1.0, cache, layout)
+    gain, frequencies = (empty(size, dtype=torch.float32) for size in (heads.size, heads.size // 2))
+    rotation = Rotation(frequencies, 1.0, frequencies, 4096)
+    q = kernels.rope_and_cache(qkv, HeadNorms(gain, gain, 1e-6), rotation, cache, layout)
     kernels.attention(q, cache, layout, 0.1, window, soft_cap)
 
 
@@ -73,6 +79,13 @@ def run_all_but_attention(tokens):
     kernels.draw(
         logits, column, kernels.cutoffs(logits, column, column, empty(tokens), column), empty(tokens, 2)
     )
+
+
+def run_experts(tokens, dtype=torch.bfloat16):
+    kernels = load_kernels("triton")
+    routing = kernels.route(empty(tokens, 60, dtype=dtype), 3, True, empty_layout(tokens))
+    x, weights = empty(tokens, 2048, dtype=dtype), empty(9, 768, 2048, dtype=dtype)
+    kernels.mix_experts(kernels.grouped_linear(x, weights, empty(60), routing, False), routing)
 
 
 def assert_fits(card):
@@ -105,6 +118,22 @@ def test_the_other_kernels_fit(card):
     assert_fits(card)
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
+def test_experts_fit(card, dtype):
+    for power in range(16):
+        run_experts(2**power, dtype)
+    assert_fits(card)
+
+
+def test_a_packed_format_fits(card):
+    codes, scales = empty(4, 768, 1024, dtype=torch.uint8), empty(4, 768, 16, dtype=torch.float32)
+    for tokens in 1, 2, 8192:
+        x = empty(tokens, 2048, dtype=torch.bfloat16)
+        routing = load_kernels("triton").route(empty(tokens, 4, dtype=x.dtype), 2, True, empty_layout(tokens))
+        multiply_nibbles(x, codes, scales, None, routing)
+    assert_fits(card)
+
+
 def test_float32_stays_exact_when_torch_allows_tf32(card):
     x = empty(100, 4096, dtype=torch.float32)
     with tf32_allowed():
@@ -122,3 +151,13 @@ def test_powers_of_two_reach_every_variant(card):
 
     warmed = variants([2**n for n in range(8)], None)
     assert variants([*range(1, 70), 1000, 4096], 4095) <= warmed
+
+
+def test_the_next_power_of_two_reaches_the_same_variants_of_experts(card):
+    def variants(tokens):
+        card.launched.clear()
+        run_experts(tokens)
+        return {kernel.hash for kernel in card.launched}
+
+    for power in range(1, 16):
+        assert variants(2 ** (power - 1) + 1) == variants(2**power)

@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from engine.kernels import reference
+from engine.kernels import HeadNorms, Rotation, reference
 from tests.kernels.batches import Heads, copy_to, make_cache, make_layout, randn
 
 # Two roundings of a 16-bit result; for float32, sums in another order.
@@ -61,12 +61,25 @@ def test_linear(triton_kernels, rows, outputs, inputs):
     ],
     ids=str,
 )
-def test_rope_and_cache(triton_kernels, heads, pairs, block_size):
+@pytest.mark.parametrize("has_norms", [False, True])
+def test_rope_and_cache(triton_kernels, heads, pairs, block_size, has_norms):
     dtype, runs = triton_kernels.dtype, [(0, 3), (14, 5), (40, 1)]
     layout = make_layout(runs, padding_rows=2)
     cache, _ = make_cache(runs, heads, block_size, dtype)
     qkv = randn(11, (heads.queries + 2 * heads.kv) * heads.size, seed=9, dtype=dtype)
-    check_rope(triton_kernels, qkv, 1e4 ** -torch.linspace(0, 1, pairs), cache, layout)
+    norms = HeadNorms(*randn(2, heads.size, seed=3), eps=0.1) if has_norms else None
+    check_rope(triton_kernels, qkv, norms, Rotation(1e4 ** -torch.linspace(0, 1, pairs), 1.25), cache, layout)
+
+
+def test_long_sequences_turn_by_the_long_frequencies(triton_kernels):
+    dtype, runs = triton_kernels.dtype, [(5, 3), (14, 6), (20, 1), (3, 2)]
+    # The last sequence is a long prompt's early chunk.
+    lengths = torch.tensor([8, 20, 21, 50], dtype=torch.int32)
+    layout = replace(make_layout(runs, padding_rows=2), sequence_lengths=lengths)
+    cache, _ = make_cache(runs, Heads(2, 1, 96), 8, dtype)
+    short, long = (base ** -torch.linspace(0, 1, 36) for base in (1e2, 1e6))
+    qkv = randn(14, 4 * 96, seed=9, dtype=dtype)
+    check_rope(triton_kernels, qkv, None, Rotation(short, 1.25, long, long_after=20), cache, layout)
 
 
 def test_rope_is_accurate_at_late_positions(triton_kernels):
@@ -75,13 +88,15 @@ def test_rope_is_accurate_at_late_positions(triton_kernels):
     tables = torch.arange(2, dtype=torch.int32).repeat_interleave(1 << 16)
     cache = replace(cache, blocks=cache.blocks[tables], table_starts=cache.table_starts << 16)
     qkv = randn(3, 3 * 64, seed=9, dtype=dtype)
-    check_rope(triton_kernels, qkv, 5e5 ** -torch.linspace(0, 1, 32), cache, make_layout(runs))
+    check_rope(
+        triton_kernels, qkv, None, Rotation(5e5 ** -torch.linspace(0, 1, 32)), cache, make_layout(runs)
+    )
 
 
-def check_rope(kernels, qkv, frequencies, cache, layout):
+def check_rope(kernels, qkv, norms, rotation, cache, layout):
     expected_cache = copy_to("cpu", cache)
-    expected = reference.rope_and_cache(qkv, frequencies, 1.25, expected_cache, layout)
-    assert_close(kernels.rope_and_cache(qkv, frequencies, 1.25, cache, layout), expected, qkv.dtype)
+    expected = reference.rope_and_cache(qkv, norms, rotation, expected_cache, layout)
+    assert_close(kernels.rope_and_cache(qkv, norms, rotation, cache, layout), expected, qkv.dtype)
     assert_close(cache.keys, expected_cache.keys, qkv.dtype)
     torch.testing.assert_close(cache.values, expected_cache.values, rtol=0, atol=0, equal_nan=True)
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from engine.kernels import load_kernels
+from engine.kernels import Rotation, load_kernels
 from tests.kernels.batches import Heads, copy_to, make_cache, make_layout, randn, tf32_allowed
 
 pytestmark = pytest.mark.gpu
@@ -25,7 +25,7 @@ def on_card(*shape, seed=0, dtype=torch.bfloat16):
 
 
 def attend(kernels, qkv, frequencies, cache, layout):
-    q = kernels.rope_and_cache(qkv, frequencies, 1.0, cache, layout)
+    q = kernels.rope_and_cache(qkv, None, Rotation(frequencies), cache, layout)
     return kernels.attention(q, cache, layout, 0.1, None, None)
 
 

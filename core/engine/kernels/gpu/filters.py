@@ -11,6 +11,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from engine.kernels.gpu.float_order import from_rank, to_rank
 from engine.kernels.gpu.launch import ceil_power_of_2
 
 _MAX_LANES = 2048
@@ -88,7 +89,7 @@ def _search(
 ) -> tl.tensor:
     """The largest bound from `floor` up that keeps `wanted` logits or, given a sharpness, share of mass."""
     # The bound's rank is in [low, high), and the logits from `high` up weigh `above`.
-    low, high = _rank(floor), _rank(peak) + 1
+    low, high = to_rank(floor), to_rank(peak) + 1
     above, goal = tl.zeros([], tl.float32), wanted
     held_1 = tl.full([1, LANES], -float("inf"), tl.float32)
     held_2, held_3, held_4 = held_1, held_1, held_1
@@ -105,7 +106,7 @@ def _search(
         above = tl.max(tl.where(pivots >= high, weights, above))
         inside = tl.max(tl.where(pivots >= low, weights, above)) - above
         # Every logit inside weighs at least as much as one at `low`, which bounds their number.
-        if inside <= _weigh(_unrank(low), peak, sharpness) * (LANES // 4):
+        if inside <= _weigh(from_rank(low), peak, sharpness) * (LANES // 4):
             held_1, held_2, held_3, held_4, overflowed = _collect(logits, low, high, VOCAB_SIZE, LANES)
         passes += 1
 
@@ -114,15 +115,15 @@ def _search(
         tallies = _tally(held_1, pivots, peak, sharpness) + _tally(held_2, pivots, peak, sharpness)
         tallies += _tally(held_3, pivots, peak, sharpness) + _tally(held_4, pivots, peak, sharpness)
         low, high = _narrow(low, high, pivots, above + tl.sum(tallies, 1, keep_dims=True) >= goal)
-    return _unrank(low)
+    return from_rank(low)
 
 
 @triton.jit
 def _pivots(low: tl.tensor, high: tl.tensor, passes: tl.tensor) -> tl.tensor:
     """A column of ranks inside the bracket, rising from `low`."""
     steps = tl.arange(0, _PIVOTS)[:, None]
-    top = _unrank(high - 1)
-    even = _rank(top - tl.minimum(top - _unrank(low), _USUAL_SPREAD) * (1 - steps / _PIVOTS))
+    top = from_rank(high - 1)
+    even = to_rank(top - tl.minimum(top - from_rank(low), _USUAL_SPREAD) * (1 - steps / _PIVOTS))
     pivots = tl.where(passes < _EVEN_PASSES, even, low + (high - low) * steps // _PIVOTS)
     return tl.where(steps == 0, low, tl.minimum(tl.maximum(pivots, low), high - 1))
 
@@ -139,7 +140,7 @@ def _collect(
     logits: tl.tensor, low: tl.tensor, high: tl.tensor, VOCAB_SIZE: tl.constexpr, LANES: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
     """The last four logits strictly inside the bracket that each lane saw, and whether any saw more."""
-    bottom, top = _unrank(low), _unrank(high)
+    bottom, top = from_rank(low), from_rank(high)
     dropped = tl.full([1, LANES], -float("inf"), tl.float32)
     held_1, held_2, held_3, held_4 = dropped, dropped, dropped, dropped
     for start in tl.range(0, VOCAB_SIZE, LANES, num_stages=_STAGES):
@@ -164,22 +165,9 @@ def _load_logits(
 @triton.jit
 def _tally(values: tl.tensor, pivots: tl.tensor, peak: tl.tensor, sharpness: tl.tensor) -> tl.tensor:
     # A product rather than a selection, which runs at half the rate.
-    return (values >= _unrank(pivots)).to(tl.float32) * _weigh(values, peak, sharpness)
+    return (values >= from_rank(pivots)).to(tl.float32) * _weigh(values, peak, sharpness)
 
 
 @triton.jit
 def _weigh(values: tl.tensor, peak: tl.tensor, sharpness: tl.tensor) -> tl.tensor:
     return 1.0 if sharpness is None else tl.exp2((values - peak) * sharpness)
-
-
-@triton.jit
-def _rank(value: tl.tensor) -> tl.tensor:
-    """Numbers the float32 values consecutively, with both zeros at 0."""
-    bits = value.to(tl.int32, bitcast=True)
-    return tl.where(bits < 0, -(bits & 0x7FFFFFFF), bits).to(tl.int64)
-
-
-@triton.jit
-def _unrank(rank: tl.tensor) -> tl.tensor:
-    magnitude = tl.abs(rank).to(tl.int32).to(tl.float32, bitcast=True)
-    return tl.where(rank < 0, -magnitude, magnitude)

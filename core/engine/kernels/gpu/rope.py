@@ -1,4 +1,4 @@
-"""Rotary position embedding, fused with the write to the KV cache."""
+"""Rotary position embedding, fused with the heads' norms before it and the write to the KV cache after it."""
 
 import triton
 import triton.language as tl
@@ -15,7 +15,6 @@ _FEATURES_PER_PROGRAM = 1024
 def rope_and_cache(
     qkv: Tensor, norms: HeadNorms | None, rotation: Rotation, cache: PagedCache, layout: TokenLayout
 ) -> Tensor:
-    frequencies, amplitude = rotation.frequencies, rotation.amplitude
     _, kv_heads, block_size, head_size = cache.keys.shape
     tokens, all_heads = qkv.shape[0], qkv.shape[1] // head_size
     q = qkv.new_empty((tokens, all_heads - 2 * kv_heads, head_size))
@@ -29,20 +28,24 @@ def rope_and_cache(
         cache.table_starts,
         layout.positions,
         layout.sequences,
-        frequencies,
-        float(amplitude),
+        None if norms is None else (norms.queries, norms.keys, float(norms.eps)),
+        rotation.frequencies,
+        float(rotation.amplitude),
+        rotation.long_frequencies,
+        None if rotation.long_frequencies is None else layout.sequence_lengths,
+        rotation.long_after,
         HEADS=q.shape[1],
         KV_HEADS=kv_heads,
         HEAD_SIZE=head_size,
         BLOCK_SIZE=block_size,
-        PAIRS=frequencies.shape[0],
+        PAIRS=rotation.frequencies.shape[0],
         BLOCK_HEADS=block_heads,
         **card_of(q.device).options,
     )
     return q
 
 
-@triton.jit(do_not_specialize=["blocks", "table_starts", "positions", "sequences"])
+@triton.jit(do_not_specialize=["blocks", "table_starts", "positions", "sequences", "lengths", "long_after"])
 def _rope_kernel(
     qkv: tl.tensor,
     q: tl.tensor,
@@ -52,8 +55,12 @@ def _rope_kernel(
     table_starts: tl.tensor,
     positions: tl.tensor,
     sequences: tl.tensor,
+    norms: tl.tuple,
     frequencies: tl.tensor,
     amplitude: tl.tensor,
+    long_frequencies: tl.tensor,
+    lengths: tl.tensor,
+    long_after: tl.tensor,
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     HEAD_SIZE: tl.constexpr,
@@ -69,8 +76,11 @@ def _rope_kernel(
     is_real = sequence >= 0
     table = blocks + tl.load(table_starts + sequence, is_real, 0)
     block = tl.load(table + position // BLOCK_SIZE, is_real, 0).to(tl.int64)
+    if long_frequencies is not None:
+        is_long = is_real & (tl.load(lengths + sequence, is_real, 0) > long_after)
+        frequencies = tl.where(is_long, long_frequencies, frequencies)
 
-    # Query, key and value heads differ only in where they go, and in that values do not turn.
+    # Query, key and value heads differ only in where they go, and in that values stay as they are.
     heads = tl.program_id(1) * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS)[:, None]
     is_query, is_value = heads < HEADS, heads >= HEADS + KV_HEADS
     kv_head = heads - tl.where(is_value, HEADS + KV_HEADS, HEADS)
@@ -80,11 +90,18 @@ def _rope_kernel(
     target = tl.where(is_query, q + (token * HEADS + heads) * HEAD_SIZE, cached)
     is_written = heads < tl.where(is_real, HEADS + 2 * KV_HEADS, HEADS)
 
+    gains, scale = None, None
+    if norms is not None:
+        features = tl.arange(0, triton.next_power_of_2(HEAD_SIZE))[None, :]
+        head = tl.load(source + features, is_written & (features < HEAD_SIZE), 0.0).to(tl.float32)
+        scale = tl.rsqrt(tl.sum(head * head, 1, keep_dims=True) / HEAD_SIZE + norms[2])
+        gains = tl.where(is_query, norms[0], norms[1])
+
     if PAIRS > 0:
         pairs = tl.arange(0, triton.next_power_of_2(PAIRS))[None, :]
         turned = is_written & (pairs < PAIRS)
-        first = tl.load(source + pairs, turned).to(tl.float32)
-        second = tl.load(source + PAIRS + pairs, turned).to(tl.float32)
+        first = _load_normed(source, pairs, turned, gains, scale, is_value)
+        second = _load_normed(source, PAIRS + pairs, turned, gains, scale, is_value)
         angles = position.to(tl.float32) * tl.load(frequencies + pairs, pairs < PAIRS, 0.0)
         cos, sin = tl.cos(angles) * amplitude, tl.sin(angles) * amplitude
         tl.store(target + pairs, tl.where(is_value, first, first * cos - second * sin), turned)
@@ -92,4 +109,19 @@ def _rope_kernel(
     if 2 * PAIRS < HEAD_SIZE:
         rest = 2 * PAIRS + tl.arange(0, triton.next_power_of_2(HEAD_SIZE - 2 * PAIRS))[None, :]
         copied = is_written & (rest < HEAD_SIZE)
-        tl.store(target + rest, tl.load(source + rest, copied), copied)
+        tl.store(target + rest, _load_normed(source, rest, copied, gains, scale, is_value), copied)
+
+
+@triton.jit
+def _load_normed(
+    source: tl.tensor,
+    features: tl.tensor,
+    mask: tl.tensor,
+    gains: tl.tensor,
+    scale: tl.tensor,
+    is_value: tl.tensor,
+) -> tl.tensor:
+    loaded = tl.load(source + features, mask).to(tl.float32)
+    if gains is not None:
+        loaded = tl.where(is_value, loaded, loaded * scale * tl.load(gains + features, mask))
+    return loaded

@@ -1,0 +1,65 @@
+"""The inner loop of every matmul kernel: some rows of activations times some rows of a weight."""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+from engine.kernels.gpu.launch import ceil_power_of_2
+
+
+class Blocking(NamedTuple):
+    rows: int
+    outputs: int
+    inputs: int
+    warps: int
+    stages: int
+
+    @property
+    def options(self) -> dict[str, int]:
+        return {
+            "BLOCK_ROWS": self.rows,
+            "BLOCK_OUTPUTS": self.outputs,
+            "BLOCK_INPUTS": self.inputs,
+            "num_warps": self.warps,
+            "num_stages": self.stages,
+        }
+
+
+FLOAT32_BLOCKING = Blocking(rows=32, outputs=64, inputs=32, warps=4, stages=2)
+
+
+def one_row_blocking(inputs: int) -> Blocking:
+    block_inputs = min(max(ceil_power_of_2(inputs), 256), 2048)
+    return Blocking(rows=1, outputs=4096 // block_inputs, inputs=block_inputs, warps=4, stages=1)
+
+
+@triton.jit
+def multiply_block(
+    x: tl.tensor,
+    rows: tl.tensor,
+    is_live: tl.tensor,
+    tensors: tl.tuple,
+    slot: tl.tensor,
+    outputs: tl.tensor,
+    DECODE: tl.constexpr,
+    constants: tl.tuple,
+    INPUTS: tl.constexpr,
+    BLOCK_INPUTS: tl.constexpr,
+) -> tl.tensor:
+    """Float32 `[outputs, rows]`. The weight is the left operand, the one that may stay in registers."""
+    ROWS: tl.constexpr = rows.shape[0]
+    # One row needs no tensor cores: its products are summed once, at the end.
+    sums = tl.zeros([outputs.shape[0], BLOCK_INPUTS if ROWS == 1 else ROWS], tl.float32)
+    for start in range(0, INPUTS, BLOCK_INPUTS):
+        inputs = start + tl.arange(0, BLOCK_INPUTS)[None, :]
+        inside = (inputs < INPUTS) | (INPUTS % BLOCK_INPUTS == 0)
+        w = DECODE(tensors, slot, outputs, start, BLOCK_INPUTS, *constants).to(x.dtype.element_ty)
+        a = tl.load(x + rows[:, None] * INPUTS + inputs, inside & is_live[:, None], 0.0)
+        if ROWS == 1:
+            sums += w.to(tl.float32) * a.to(tl.float32)
+        else:
+            sums = tl.dot(w, tl.trans(a), sums, input_precision="ieee")
+    if ROWS == 1:
+        sums = tl.sum(sums, 1, keep_dims=True)
+    return sums

@@ -1,0 +1,149 @@
+"""Sending tokens to experts, and mixing what comes back."""
+
+from dataclasses import dataclass
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from engine.kernels.gpu.float_order import to_rank
+from engine.kernels.gpu.launch import await_inputs, card_of, ceil_div, ceil_power_of_2
+from engine.kernels.layout import TokenLayout
+from engine.kernels.operands import Routing
+
+_SORT_BLOCK = 4096
+_MIX_BLOCK = 1024
+_TAKEN, _NAN_RANK = tl.constexpr(-(2**31) + 1), tl.constexpr(2**31 - 1)
+
+
+@dataclass(frozen=True)
+class SortedRouting(Routing):
+    """The pairs of expert `e`, from -1 up, are `order[bounds[e + 1] : bounds[e + 2]]`."""
+
+    order: Tensor  # int32 [pairs]
+    bounds: Tensor  # int32 [experts + 2]
+
+
+def pairs_per_expert(routing: Routing) -> float:
+    """The mean at the next power of two of tokens, so that those reach every kernel that this selects."""
+    tokens, top_k = routing.experts.shape
+    return ceil_power_of_2(tokens) * top_k / routing.num_experts
+
+
+def route(logits: Tensor, top_k: int, renormalize: bool, layout: TokenLayout) -> Routing:
+    tokens, num_experts = logits.shape
+    experts = logits.new_empty((tokens, top_k), dtype=torch.int32)
+    shares = logits.new_empty((tokens, top_k), dtype=torch.float32)
+    _choose_kernel[(tokens,)](
+        logits.contiguous(),
+        layout.sequences,
+        experts,
+        shares,
+        EXPERTS=num_experts,
+        TOP_K=top_k,
+        RENORMALIZE=renormalize,
+        num_warps=1,
+        **card_of(logits.device).options,
+    )
+    routing = Routing(experts, shares, num_experts)
+    # Pairs that seldom share an expert gain nothing from being multiplied together.
+    is_sparse = tokens == 1 or pairs_per_expert(routing) <= 1 / 8
+    return routing if is_sparse else sort_pairs(routing)
+
+
+def sort_pairs(routing: Routing) -> SortedRouting:
+    experts, pairs, num_experts = routing.experts, routing.experts.numel(), routing.num_experts
+    order, bounds = experts.new_empty(pairs), experts.new_empty(num_experts + 2)
+    _sort_kernel[(num_experts + 1,)](
+        experts, order, bounds, pairs, _SORT_BLOCK, num_warps=16, **card_of(experts.device).options
+    )
+    return SortedRouting(experts, routing.shares, num_experts, order, bounds)
+
+
+def mix_experts(outputs: Tensor, routing: Routing) -> Tensor:
+    (tokens, top_k), width = routing.shares.shape, outputs.shape[1]
+    out = outputs.new_empty((tokens, width))
+    _mix_kernel[(tokens, ceil_div(width, _MIX_BLOCK))](
+        outputs.contiguous(), routing.shares, out, top_k, width, _MIX_BLOCK, **card_of(out.device).options
+    )
+    return out
+
+
+@triton.jit(do_not_specialize=["sequences"])
+def _choose_kernel(
+    logits: tl.tensor,
+    sequences: tl.tensor,
+    experts: tl.tensor,
+    shares: tl.tensor,
+    EXPERTS: tl.constexpr,
+    TOP_K: tl.constexpr,
+    RENORMALIZE: tl.constexpr,
+    OVERLAP: tl.constexpr,
+) -> None:
+    await_inputs(OVERLAP)
+    token = tl.program_id(0).to(tl.int64)
+    is_real = tl.load(sequences + token) >= 0
+    candidates = tl.arange(0, triton.next_power_of_2(EXPERTS))
+    values = tl.load(logits + token * EXPERTS + candidates, candidates < EXPERTS, -float("inf"))
+    values = values.to(tl.float32)
+
+    # Integers have a total order, and a warp finds their maximum in one instruction.
+    ranks = tl.where(values == values, to_rank(values).to(tl.int32), _NAN_RANK)
+    places = tl.full(candidates.shape, TOP_K, tl.int32)
+    for place in range(TOP_K):
+        is_best = candidates == tl.min(tl.where(ranks == tl.max(ranks), candidates, EXPERTS))
+        ranks, places = tl.where(is_best, _TAKEN, ranks), tl.where(is_best, place, places)
+
+    is_chosen = places < TOP_K
+    weights = tl.exp(values - tl.max(values))
+    weights /= tl.sum(tl.where(is_chosen, weights, 0.0) if RENORMALIZE else weights)
+    tl.store(experts + token * TOP_K + places, tl.where(is_real, candidates, -1), is_chosen)
+    tl.store(shares + token * TOP_K + places, tl.where(is_real, weights, 0.0), is_chosen)
+
+
+@triton.jit(do_not_specialize=["num_pairs"])
+def _sort_kernel(
+    experts: tl.tensor,
+    order: tl.tensor,
+    bounds: tl.tensor,
+    num_pairs: tl.tensor,
+    BLOCK: tl.constexpr,
+    OVERLAP: tl.constexpr,
+) -> None:
+    """A program for each expert counts the pairs of lower experts, then lists its own after them."""
+    await_inputs(OVERLAP)
+    expert = tl.program_id(0) - 1
+    lower = tl.zeros([BLOCK], tl.int32)
+    for start in tl.range(0, num_pairs, BLOCK, num_stages=3):
+        pairs = start + tl.arange(0, BLOCK)
+        lower += (tl.load(experts + pairs, pairs < num_pairs, expert) < expert).to(tl.int32)
+    end = tl.sum(lower)
+    tl.store(bounds + expert + 1, end)
+    for start in tl.range(0, num_pairs, BLOCK, num_stages=3):
+        pairs = start + tl.arange(0, BLOCK)
+        is_own = tl.load(experts + pairs, pairs < num_pairs, expert + 1) == expert
+        tl.store(order + end + tl.cumsum(is_own.to(tl.int32)) - 1, pairs, is_own)
+        end += tl.sum(is_own.to(tl.int32))
+    tl.store(bounds + expert + 2, end, tl.program_id(0) == tl.num_programs(0) - 1)
+
+
+@triton.jit
+def _mix_kernel(
+    outputs: tl.tensor,
+    shares: tl.tensor,
+    out: tl.tensor,
+    TOP_K: tl.constexpr,
+    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
+    OVERLAP: tl.constexpr,
+) -> None:
+    await_inputs(OVERLAP)
+    token = tl.program_id(0).to(tl.int64)
+    features = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    inside = features < WIDTH
+    sums = tl.zeros([BLOCK], tl.float32)
+    for place in tl.range(TOP_K, loop_unroll_factor=8):
+        pair = token * TOP_K + place
+        sums += tl.load(outputs + pair * WIDTH + features, inside).to(tl.float32) * tl.load(shares + pair)
+    tl.store(out + token * WIDTH + features, sums, inside)
