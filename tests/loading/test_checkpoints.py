@@ -144,7 +144,7 @@ def test_configs_that_are_refused_by_name(overrides, error, message, tiny):
         ("config.json", None, "no config.json"),
         ("config.json", "{", "config.json is not readable JSON"),
         ("config.json", "[]", "should hold a JSON object"),
-        (WEIGHTS, None, "no safetensors weights"),
+        (WEIGHTS, None, "no model.safetensors or pytorch_model.bin"),
         ("tokenizer.json", None, "tokenizer=.*skip_tokenizer_init"),
         ("generation_config.json", '{"top_p": 7}', "top_p.*generation_config='vllm'"),
     ],

@@ -74,7 +74,7 @@ def test_sixteen_bits_stay_as_near_to_float32_as_transformers_does(dtype, device
     with open_engine(tmp_path, device=device, dtype="auto") as llm:
         assert llm.plan.dtype == str(dtype).removeprefix("torch.")
         outputs = generate(llm, PROMPTS, scored(prompt_logprobs=-1))
-    narrow = type(tiny.model).from_pretrained(tmp_path, dtype=dtype)
+    narrow = tiny.rounded_to(dtype)
     tokens = PROMPTS[-1] + outputs[-1].outputs[0].token_ids
     exact, rounded = (reference_logits(model, tokens).log_softmax(1) for model in (tiny.model, narrow))
     assert_matches(tiny.model, outputs, tolerance=1.5 * (exact - rounded).abs().max())

@@ -5,7 +5,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from engine.loading.checkpoints import SafetensorsCheckpoint
+from engine.loading.checkpoints import StoredCheckpoint
 from tests.support.tiny import TinyModel
 
 
@@ -32,7 +32,7 @@ def install(tmp_path, monkeypatch):
 
 @pytest.fixture
 def no_weights_read(monkeypatch):
-    monkeypatch.setattr(SafetensorsCheckpoint, "read", lambda *_: pytest.fail("a weight was read"))
+    monkeypatch.setattr(StoredCheckpoint, "read", lambda *_: pytest.fail("a weight was read"))
 
 
 @pytest.fixture(scope="session")

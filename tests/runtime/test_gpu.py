@@ -65,7 +65,7 @@ def test_a_sequence_beyond_element_2_to_the_31_of_the_pool(tmp_path):
         (near,) = generate(llm, random_prompts(100), scored())
         pool = llm._front.loop.scheduler.kv.pool
         while pool.num_available > 20:
-            pool.allocate()
+            pool.allocate(1)
         (far,) = generate(llm, random_prompts(100), scored())
     assert far.outputs == near.outputs
 
@@ -130,7 +130,7 @@ def test_bfloat16_at_a_real_width_stays_as_near_to_float32_as_transformers_does(
         outputs = [
             output for batch in batches for output in generate(llm, random_prompts(*batch), scored(20))
         ]
-    exact, narrow = tiny.model.cuda(), type(tiny.model).from_pretrained(tmp_path, dtype=torch.bfloat16).cuda()
+    narrow, exact = tiny.rounded_to(torch.bfloat16).cuda(), tiny.model.cuda()
     tokens = outputs[0].prompt_token_ids
     theirs = reference_logits(exact, tokens).log_softmax(1) - reference_logits(narrow, tokens).log_softmax(1)
     assert_matches(exact, outputs, tolerance=theirs.abs().max())

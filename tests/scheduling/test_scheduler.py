@@ -1,113 +1,39 @@
-"""The scheduler against a simulated device, whose cache slots remember the prefix that wrote them."""
+"""The scheduler and the KV manager against a simulated device."""
 
 import random
-from collections import Counter
 
 import pytest
 
 from engine.scheduling.kv_manager import KVManager
 from engine.scheduling.scheduler import Scheduler
 from engine.scheduling.sequence import Sequence
+from tests.scheduling.simulation import Simulation, cache_groups, next_token
 
 
-def next_token(salt, prefix):
-    return (sum(prefix) * 7 + len(prefix) + len(salt)) % 3
+def least_blocks(groups, num_tokens, chunk):
+    pages = sum(group.most_blocks(num_tokens, chunk) * group.pages_per_block for group in groups)
+    return -(-pages // sum(group.pages_per_block for group in groups))
 
 
-class Simulation:
-    def __init__(
-        self, num_blocks, block_size, max_sequences, max_tokens, chunk=0, caches=True, overlaps=True
-    ):
-        kv = KVManager(num_blocks, block_size, caches)
-        self.scheduler = Scheduler(kv, max_sequences, max_tokens, chunk)
-        self.limits = max_sequences, max_tokens, chunk or max_tokens
-        self.overlaps = overlaps
-        self.slots, self.samples, self.sequences = {}, [], []
-        self.in_flight = None
-        self.num_computed = 0
-
-    def add(self, prompt, max_len, salt=b"", **options):
-        self.sequences.append(Sequence(list(prompt), max_len, salt, **options))
-        self.scheduler.add(self.sequences[-1])
-        return self.sequences[-1]
-
-    def step(self):
-        schedule = self.scheduler.schedule()
-        samples = self.run(schedule) if schedule else None
-        self.record()
-        if schedule:
-            self.in_flight, self.samples = schedule, samples
-        self.account()
-        if not self.overlaps:
-            self.record()
-
-    def finish_all(self):
-        for _ in range(5000):
-            self.step()
-            if not self.in_flight and all(sequence.finished for sequence in self.sequences):
-                return
-        pytest.fail("the scheduler stopped making progress")
-
-    def run(self, schedule):
-        max_sequences, max_tokens, chunk = self.limits
-        assert len(set(schedule.sequences)) == len(schedule.sequences) <= max_sequences
-        assert sum(schedule.lengths) == len(schedule.token_ids) <= max_tokens
-        assert 0 < min(schedule.lengths) <= max(schedule.lengths) <= chunk
-        self.num_computed += len(schedule.token_ids)
-        size, tokens, ends, row = self.scheduler.kv.block_size, iter(schedule.token_ids), {}, -1
-        for sequence, start, length in zip(
-            schedule.sequences, schedule.starts, schedule.lengths, strict=True
-        ):
-            slots = [(sequence.blocks[p // size], p % size) for p in range(start + length)]
-            prefix = ()
-            for slot in slots[:start]:
-                salt, written = self.slots[slot]
-                assert (salt, written[:-1]) == (sequence.salt, prefix)
-                prefix = written
-            for slot in slots[start:]:
-                token = next(tokens)
-                prefix += (self.samples[~token] if token < 0 else token,)
-                self.slots[slot] = sequence.salt, prefix
-            assert list(prefix[: len(sequence.token_ids)]) == sequence.token_ids[: len(prefix)]
-            row += length
-            ends[row] = sequence, next_token(sequence.salt, prefix)
-        assert [ends[row][0] for row in schedule.sampled_rows] == schedule.sampled
-        return [ends[row][1] for row in schedule.sampled_rows]
-
-    def record(self):
-        if schedule := self.in_flight:
-            self.in_flight = None
-            self.scheduler.record(schedule, self.samples)
-            for sequence in schedule.sampled:
-                if len(sequence.token_ids) >= sequence.max_len and not sequence.finished:
-                    self.scheduler.finish(sequence)
-
-    def account(self):
-        flying = self.in_flight.sequences if self.in_flight else []
-        holders = {*self.scheduler.running, *flying}
-        assert {sequence for sequence in self.sequences if sequence.blocks} == holders
-        held = Counter(block for sequence in holders for block in sequence.blocks)
-        pool = self.scheduler.kv.pool
-        in_use, cached, free = pool.census()
-        assert (in_use, in_use + cached + free) == (len(held), pool.num_blocks)
-        for sequence in holders:
-            assert all(held[block] == 1 for block in sequence.blocks[sequence.num_published_blocks :])
-
-
-@pytest.mark.parametrize("seed", range(300))
+@pytest.mark.parametrize("seed", range(500))
 def test_random_traffic_reads_only_its_own_prefixes_and_returns_every_block(seed):
     rng = random.Random(seed)
-    num_blocks, block_size = rng.randint(2, 14), rng.choice([1, 2, 3, 4, 8])
+    block_size, capacity = rng.choice([1, 2, 3, 4, 8]), rng.randint(3, 60)
+    windows = rng.choice([[None], [None], [5], [1, None], [None, 4], [8, None], [3, 9, None]])
+    groups = cache_groups(block_size, [(window, rng.randint(1, 3)) for window in windows])
+    max_tokens, chunk = rng.randint(6, 20), rng.choice([0, 0, 1, 5])
+    # Often the least that is promised to do.
+    num_blocks = least_blocks(groups, capacity, chunk or max_tokens) + rng.choice([0, 0, 1, 12])
     simulation = Simulation(
         num_blocks,
-        block_size,
-        max_sequences=rng.randint(1, 6),
-        max_tokens=rng.randint(6, 20),
-        chunk=rng.choice([0, 0, 1, 5]),
+        groups,
+        rng.randint(1, 6),
+        max_tokens,
+        chunk,
         caches=rng.random() < 0.8,
         overlaps=rng.random() < 0.7,
+        stale_after=rng.choice([None, None, rng.randint(1, 12)]),
     )
-    capacity = num_blocks * block_size
     stems = [rng.choices(range(3), k=capacity) for _ in range(2)]
     prompt_lengths, aborted = {}, set()
     for _ in range(80):
@@ -126,7 +52,7 @@ def test_random_traffic_reads_only_its_own_prefixes_and_returns_every_block(seed
         simulation.step()
     simulation.finish_all()
 
-    assert simulation.scheduler.kv.pool.num_available == num_blocks
+    assert simulation.scheduler.kv.pool.census()[0] == 0
     for sequence, length in prompt_lengths.items():
         tokens = sequence.token_ids
         assert sequence in aborted or len(tokens) == sequence.max_len
@@ -136,7 +62,7 @@ def test_random_traffic_reads_only_its_own_prefixes_and_returns_every_block(seed
 
 
 def test_a_full_pool_preempts_the_youngest_and_finishes_the_oldest_first():
-    simulation = Simulation(num_blocks=6, block_size=2, max_sequences=4, max_tokens=16, caches=False)
+    simulation = Simulation(6, cache_groups(2), max_sequences=4, max_tokens=16, caches=False)
     old, young = simulation.add([1], 11), simulation.add([2], 11)
     while not simulation.scheduler.num_preemptions:
         simulation.step()
@@ -148,8 +74,9 @@ def test_a_full_pool_preempts_the_youngest_and_finishes_the_oldest_first():
 
 
 @pytest.mark.parametrize("overlaps", [False, True])
-def test_a_prefix_that_arrives_many_times_at_once_is_computed_once(overlaps):
-    simulation = Simulation(num_blocks=99, block_size=4, max_sequences=8, max_tokens=400, overlaps=overlaps)
+@pytest.mark.parametrize("windows", [[(None, 1)], [(6, 1)], [(6, 3), (None, 1)]])
+def test_a_prefix_that_arrives_many_times_at_once_is_computed_once(overlaps, windows):
+    simulation = Simulation(99, cache_groups(4, windows), max_sequences=8, max_tokens=400, overlaps=overlaps)
     stem = [1, 2, 0, 1] * 10
     copies = [simulation.add([*stem, 0], 42) for _ in range(5)]
     other = simulation.add([2, 2, 2], 9)
@@ -161,17 +88,44 @@ def test_a_prefix_that_arrives_many_times_at_once_is_computed_once(overlaps):
 
 
 def test_the_least_recently_used_prefix_is_evicted_tail_first():
-    simulation = Simulation(num_blocks=6, block_size=2, max_sequences=1, max_tokens=16)
-
-    def cached_tokens(prompt):
-        sequence = simulation.add(prompt, len(prompt) + 1)
-        simulation.finish_all()
-        return sequence.num_cached_tokens
-
+    simulation = Simulation(6, cache_groups(2), max_sequences=1, max_tokens=16)
+    cached_tokens = simulation.cached_tokens
     first, second = [0, 0, 0, 0, 1], [1, 1, 1, 1, 1]
     assert [cached_tokens(prompt) for prompt in (first, second, first)] == [0, 0, 4]
     cached_tokens([2, 2, 2, 2, 2])
     assert [cached_tokens(prompt) for prompt in (first, second)] == [4, 2]
+
+
+@pytest.mark.parametrize("overlaps", [False, True])
+def test_a_windowed_group_holds_its_window_and_the_chunks_in_flight(overlaps):
+    simulation = Simulation(400, cache_groups(4, [(16, 5), (None, 1)]), 4, max_tokens=8, overlaps=overlaps)
+    sequence = simulation.add([1, 2, 0] * 70, 260)
+    while len(sequence.token_ids) < 250:
+        simulation.step()
+    assert [len(table.blocks) for table in sequence.tables] == [5, 63]
+    assert simulation.most_pages_in_use <= 5 * (16 + 2 * 8 + 4) // 4 + 63
+    assert simulation.scheduler.num_preemptions == 0
+
+
+def test_a_long_prompt_does_not_flush_other_prefixes_with_the_blocks_behind_its_window():
+    simulation = Simulation(40, cache_groups(2, [(4, 5), (None, 1)]), max_sequences=1, max_tokens=4)
+    first, second = [0] * 100, [1] * 100
+    assert [simulation.cached_tokens(prompt, 12) for prompt in (first, second)] == [0, 0]
+    assert [simulation.cached_tokens([*prompt[:-3], 2, 2]) for prompt in (first, second)] == [96, 96]
+
+
+def test_windows_are_kept_where_prompts_have_been_seen_to_part():
+    simulation = Simulation(45, cache_groups(2, [(4, 5), (None, 1)]), max_sequences=1, max_tokens=4)
+    prompts = [[0] * 20 + [1, 2, *ending] * 25 for ending in ([0, 0], [1, 1], [2, 2])]
+    assert [simulation.cached_tokens(prompt) for prompt in prompts] == [0, 0, 22]
+
+
+@pytest.mark.parametrize("overlaps", [False, True])
+def test_a_sequence_whose_keys_go_stale_is_computed_again_once(overlaps):
+    simulation = Simulation(99, cache_groups(2), 4, max_tokens=99, overlaps=overlaps, stale_after=10)
+    assert simulation.cached_tokens([1] * 7, num_new=8) == 0
+    assert (simulation.num_computed, simulation.scheduler.num_preemptions) == (10 + 14, 0)
+    assert [simulation.cached_tokens([1] * 7 + [9] * more) for more in (3, 4)] == [6, 6]
 
 
 def test_a_step_never_looks_down_a_queue_of_100000():
@@ -182,7 +136,7 @@ def test_a_step_never_looks_down_a_queue_of_100000():
             touched.add(id(self))
             return super().__getattribute__(name)
 
-    scheduler = Scheduler(KVManager(64, 4, True), max_sequences=8, max_tokens=64)
+    scheduler = Scheduler(KVManager(64, cache_groups(4), True), max_sequences=8, max_tokens=64)
     queue = [Watched([index % 7] * 5, 8) for index in range(100_000)]
     for sequence in queue:
         scheduler.add(sequence)

@@ -10,20 +10,37 @@ def reference_logits(model, token_ids):
         return model(torch.tensor([token_ids], device=model.device)).logits[0].float().cpu()
 
 
-def largest_error(model, output):
-    """Over every logprob that the output reports, given the tokens that it chose."""
+def reference_logprobs(model, prompt, generated):
+    """At each position, as transformers gives them when it generates."""
+    tokens = prompt + generated
+    logits = reference_logits(model, tokens)
+    rope = model.config.get_text_config().rope_parameters
+    # LongRoPE goes by the length of the whole input, which was shorter when these tokens were drawn.
+    if rope.get("rope_type") == "longrope" and len(prompt) <= (
+        short := rope["original_max_position_embeddings"]
+    ):
+        logits[:short] = reference_logits(model, tokens[:short])
+    return logits.log_softmax(1)
+
+
+def reported_logprobs(output):
+    """Every logprob that the output reports, and the positions and token ids that they are for."""
     (completion,) = output.outputs
-    expected = reference_logits(model, output.prompt_token_ids + completion.token_ids).log_softmax(1)
     rows = list(enumerate(completion.logprobs, start=len(output.prompt_token_ids) - 1))
     assert len(rows) == len(completion.token_ids) > 0
     if output.prompt_logprobs is not None:
         assert len(output.prompt_logprobs) == len(output.prompt_token_ids)
         rows += enumerate(output.prompt_logprobs[1:])
-    errors = [
-        torch.tensor([entry.logprob for entry in reported.values()]) - expected[position, list(reported)]
-        for position, reported in rows
-    ]
-    return torch.cat(errors).abs().max().item()
+    values = torch.tensor([entry.logprob for _, reported in rows for entry in reported.values()])
+    places = torch.tensor([(position, token_id) for position, reported in rows for token_id in reported])
+    return values, tuple(places.T)
+
+
+def largest_error(model, output):
+    """Given the tokens that the output chose."""
+    values, places = reported_logprobs(output)
+    expected = reference_logprobs(model, output.prompt_token_ids, output.outputs[0].token_ids)
+    return (values - expected[places]).abs().max().item()
 
 
 def assert_matches(model, outputs, tolerance=FLOAT32_TOLERANCE, with_prompts=False):
@@ -43,7 +60,7 @@ def assert_idle(llm):
         llm._front.step(lambda deliveries: None)
     scheduler = scheduler_of(llm)
     in_use, cached, free = scheduler.kv.pool.census()
-    assert (in_use, cached + free) == (0, llm.plan.num_blocks)
+    assert (in_use, cached + free) == (0, llm.plan.num_blocks * llm.plan.pages_per_block)
     assert not (scheduler.waiting or scheduler.running or llm._front.loop.has_work)
 
 

@@ -132,6 +132,10 @@ def _announce(blueprint: Blueprint, plan: Plan) -> None:
     logger.info("%s", plan)
     for name, reason in plan.fallbacks.items():
         logger.warning("%s is off, because %s.", name, reason)
+    if skipped := blueprint.skeleton.skipped:
+        logger.warning("Skipping %s: only the text model runs.", " and ".join(skipped))
+    if plan.dtype == "float16" and blueprint.architecture.overflows_float16:
+        logger.warning("%s can overflow float16. Use dtype='bfloat16' or 'float32'.", plan.architecture)
     if blueprint.settings.core.max_model_len is None and plan.max_model_len < plan.model_max_len:
         logger.warning(
             "max_model_len is %d, which is what the KV cache holds; the model could take %d.",

@@ -38,6 +38,7 @@ def find_eos_ids(
     sources = [
         published.get("eos_token_id"),
         getattr(config, "eos_token_id", None),
+        getattr(config.get_text_config(), "eos_token_id", None),
         getattr(tokenizer, "eos_token_id", None),
     ]
     ids = [id_ for source in sources for id_ in (source if isinstance(source, list | tuple) else [source])]

@@ -77,8 +77,9 @@ class Loop:
 
     def _start_afresh(self) -> None:
         plan = self._plan
+        caches_prefixes = PREFIX_CACHING.name in plan.features
         self.scheduler: Scheduler[Choice] = Scheduler(
-            KVManager(plan.num_blocks, plan.block_size, PREFIX_CACHING.name in plan.features),
+            KVManager(plan.num_blocks, plan.cache_groups, caches_prefixes, plan.kv_stale_after),
             plan.max_num_seqs,
             plan.max_num_batched_tokens,
             self._options.long_prefill_token_threshold,

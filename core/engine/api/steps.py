@@ -9,19 +9,30 @@ from engine.api.logit_edits import EditsBuilder
 from engine.api.outputs import Logprob, PositionLogprobs
 from engine.api.recipe import Recipe
 from engine.api.request import Choice
+from engine.kernels.layout import Ints
 from engine.runtime.messages import FAILED_TOKEN, KNOBS, Edits, Sampled, Sampling, Scores, Scoring, Step
 from engine.scheduling.scheduler import Schedule
 
 
 def build_step(schedule: Schedule[Choice]) -> Step:
-    tables = [choice.blocks for choice in schedule.sequences]
-    sizes = np.fromiter(map(len, tables), np.int32, len(tables))
+    pages: list[Ints] = []
+    table_starts: list[Ints] = []
+    offset = 0
+    for tables in zip(*[choice.tables for choice in schedule.sequences], strict=True):
+        sizes = np.array([len(table.blocks) for table in tables], np.int32)
+        starts = sizes.cumsum(dtype=np.int32) - sizes - np.array([table.first for table in tables], np.int32)
+        blocks = np.frombuffer(b"".join([table.pages for table in tables]), np.int32)
+        for column in blocks.reshape(-1, tables[0].group.pages_per_block).T:
+            pages.append(column)
+            table_starts.append(starts + offset)
+            offset += len(column)
     return Step(
         token_ids=np.array(schedule.token_ids, np.int32),
         first_positions=np.array(schedule.starts, np.int32),
         lengths=np.array(schedule.lengths, np.int32),
-        blocks=np.frombuffer(b"".join(tables), np.int32),
-        table_starts=sizes.cumsum(dtype=np.int32) - sizes,
+        known_lengths=np.array(schedule.known_lengths, np.int32),
+        pages=np.concatenate(pages),
+        table_starts=np.array(table_starts),
     )
 
 

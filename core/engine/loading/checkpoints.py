@@ -1,67 +1,49 @@
-"""Checkpoints in the Hugging Face layout: safetensors files, or random weights for a config."""
+"""Checkpoints in the Hugging Face layout: files of weights, or random weights for a config."""
 
 import logging
 import zlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import PurePosixPath
 from typing import Any
 
 import torch
-from safetensors import SafetensorError, safe_open
 from transformers import PreTrainedTokenizerBase
 
 from engine.errors import CheckpointError, OptionError
 from engine.loading.config import read_config
-from engine.loading.files import (
-    Files,
-    Folder,
-    Header,
-    HubRepository,
-    UnreachableError,
-    locate,
-    read_local_header,
-)
+from engine.loading.files import Files, Folder, HubRepository, UnreachableError, locate
 from engine.loading.tokenizers import load_tokenizer
-from engine.plugin import Checkpoint, CoreOptions, TensorInfo
+from engine.loading.weight_files import PickleFile, SafetensorsFile, WeightFile
+from engine.plugin import Checkpoint, CoreOptions, Index, TensorInfo
 
 logger = logging.getLogger(__name__)
-_SINGLE_FILE = "model.safetensors"
-_INDEX = "model.safetensors.index.json"
 _PARALLEL_REQUESTS = 8
-_DTYPES = {
-    "BOOL": torch.bool,
-    "U8": torch.uint8,
-    "U16": torch.uint16,
-    "U32": torch.uint32,
-    "U64": torch.uint64,
-    "I8": torch.int8,
-    "I16": torch.int16,
-    "I32": torch.int32,
-    "I64": torch.int64,
-    "F8_E4M3": torch.float8_e4m3fn,
-    "F8_E5M2": torch.float8_e5m2,
-    "BF16": torch.bfloat16,
-    "F16": torch.float16,
-    "F32": torch.float32,
-    "F64": torch.float64,
+# Pages that were read stay mapped until their file is closed, but opening it for each expert would be slow.
+_BYTES_PER_OPENING = 256 * 2**20
+_FILE_KINDS: dict[str, Sequence[type[WeightFile]]] = {
+    "auto": (SafetensorsFile, PickleFile),
+    "hf": (SafetensorsFile, PickleFile),
+    "safetensors": (SafetensorsFile,),
+    "pt": (PickleFile,),
 }
 
 
 def open_checkpoint(options: CoreOptions) -> Checkpoint:
-    if options.load_format not in ("auto", "hf", "safetensors", "dummy"):
+    if options.load_format not in (*_FILE_KINDS, "dummy"):
         raise OptionError(
-            f"No installed plugin reads load_format {options.load_format!r}. Use auto, safetensors or dummy."
+            f"No installed plugin reads load_format {options.load_format!r}. "
+            "Use auto, safetensors, pt or dummy."
         )
     files = locate(options.model, options.revision, options.download_dir)
-    return (DummyCheckpoint if options.load_format == "dummy" else SafetensorsCheckpoint)(files, options)
+    return (DummyCheckpoint if options.load_format == "dummy" else StoredCheckpoint)(files, options)
 
 
 class _HuggingFaceCheckpoint(Checkpoint):
     def __init__(self, files: Files, options: CoreOptions) -> None:
         self._files, self._options = files, options
-        self._infos: dict[str, TensorInfo] = {}
-        super().__init__(files.name, read_config(files, options.hf_overrides or {}), self._infos)
+        super().__init__(files.name, read_config(files, options.hf_overrides or {}))
 
     def read_json(self, filename: str) -> dict[str, Any] | None:
         try:
@@ -82,87 +64,119 @@ class _HuggingFaceCheckpoint(Checkpoint):
         )
 
 
-class SafetensorsCheckpoint(_HuggingFaceCheckpoint):
+class StoredCheckpoint(_HuggingFaceCheckpoint):
     def __init__(self, files: Files, options: CoreOptions) -> None:
         super().__init__(files, options)
+        self._kind: type[WeightFile] = SafetensorsFile
         self._filename_of: dict[str, str] = {}
-        for filename, header in _read_headers(files).items():
-            for name, (shape, dtype) in header.items():
-                if self._filename_of.setdefault(name, filename) != filename:
+        self._open: tuple[str, WeightFile] | None = None
+        self._bytes_read = 0
+
+    def list_tensors(self) -> dict[str, TensorInfo]:
+        self._kind, filenames = _find_weights(self._files, _FILE_KINDS[self._options.load_format])
+        with ThreadPoolExecutor(_PARALLEL_REQUESTS if self._kind is SafetensorsFile else 1) as pool:
+            listings = list(pool.map(self._list_file, filenames))
+        for filename, listing in zip(filenames, listings, strict=True):
+            for info in listing:
+                if (other := self._filename_of.setdefault(info.name, filename)) != filename:
                     raise CheckpointError(
-                        f"{self.name} has tensor {name} in both {self._filename_of[name]} and {filename}. "
+                        f"{self.name} has tensor {info.name} in both {other} and {filename}. "
                         "Remove the file that does not belong."
                     )
-                if dtype not in _DTYPES:
-                    raise CheckpointError(f"Tensor {name} of {self.name} has the unsupported dtype {dtype}.")
-                self._infos[name] = TensorInfo(name, shape, _DTYPES[dtype])
+        return {info.name: info for listing in listings for info in listing}
 
     def fetch(self) -> None:
-        for filename in sorted(set(self._filename_of.values())):
-            read_local_header(self._files.require(filename))
+        # A pickle had to be there to be listed.
+        if self._kind is SafetensorsFile:
+            for filename in sorted(set(self._filename_of.values())):
+                SafetensorsFile(self._files.require(filename))
 
-    def read(self, name: str, device: torch.device) -> torch.Tensor:
-        path = self._files.require(self._filename_of[name])
-        try:
-            # Opened for each tensor, so that pages already read do not stay mapped.
-            with safe_open(path, "pt") as file:
-                tensor: torch.Tensor = file.get_tensor(name).to(device, copy=True)
-        except (OSError, SafetensorError) as error:
-            raise CheckpointError(f"Tensor {name} cannot be read from {path}: {error}.") from error
+    def read_part(self, name: str, index: Index, device: torch.device) -> torch.Tensor:
+        filename = self._filename_of[name]
+        if self._open is None or self._open[0] != filename:
+            self.close()
+            self._open = filename, self._kind(self._files.require(filename))
+        file = self._open[1]
+        tensor = file.view(name, index).to(device, copy=True, memory_format=torch.contiguous_format)
+        self._bytes_read += tensor.nbytes
+        if file.is_mapped and self._bytes_read > _BYTES_PER_OPENING:
+            self.close()
         return tensor
+
+    def close(self) -> None:
+        self._open, self._bytes_read = None, 0
+
+    def _list_file(self, filename: str) -> list[TensorInfo]:
+        if self._kind is SafetensorsFile:
+            return self._files.list_safetensors(filename)
+        file = PickleFile(self._files.require(filename))
+        # A tied head would otherwise be loaded as a second copy of the embedding.
+        repeated = file.shared_names() if getattr(self.config, "tie_word_embeddings", False) else ()
+        return [
+            info
+            for info in file.list_tensors()
+            if not (info.name in repeated and info.name.endswith("lm_head.weight"))
+        ]
 
 
 class DummyCheckpoint(_HuggingFaceCheckpoint):
     """Has whatever tensors a format expects, filled with random values that depend only on their names."""
+
+    def __init__(self, files: Files, options: CoreOptions) -> None:
+        super().__init__(files, options)
+        self._infos: dict[str, TensorInfo] = {}
+
+    def list_tensors(self) -> dict[str, TensorInfo]:
+        return self._infos
 
     def expect(self, name: str, shape: tuple[int, ...], dtype: torch.dtype | None = None) -> TensorInfo:
         stated = self.config.dtype if isinstance(self.config.dtype, torch.dtype) else torch.float32
         self._infos.setdefault(name, TensorInfo(name, shape, dtype or stated))
         return super().expect(name, shape, dtype)
 
-    def read(self, name: str, device: torch.device) -> torch.Tensor:
+    def read_part(self, name: str, index: Index, device: torch.device) -> torch.Tensor:
         info = self._infos[name]
         generator = torch.Generator(device).manual_seed(zlib.crc32(name.encode()))
         tensor = torch.empty(info.shape, dtype=info.dtype, device=device)
-        if not info.dtype.is_floating_point:
+        if info.dtype.is_floating_point:
+            # About the size of trained values, so that activations neither vanish nor overflow.
+            middle = 1.0 if name.endswith("norm.weight") else 0.0
+            tensor.uniform_(middle - 0.03, middle + 0.03, generator=generator)
+        else:
             tensor.view(torch.uint8).random_(generator=generator)
-            return tensor
-        # About the size of trained values, so that activations neither vanish nor overflow.
-        middle = 1.0 if name.endswith("norm.weight") else 0.0
-        return tensor.uniform_(middle - 0.03, middle + 0.03, generator=generator)
+        return tensor[index].clone() if index else tensor
 
 
-def _read_headers(files: Files) -> Mapping[str, Header]:
-    try:
-        index = files.read_json(_INDEX)
-    except UnreachableError:
-        # Offline, a cached single file will do; without one, the next line tells of the connection.
-        index = None
-    if index is not None:
-        filenames = _shard_names(files, index)
-    elif (header := files.read_header(_SINGLE_FILE)) is not None:
-        return {_SINGLE_FILE: header}
-    else:
-        paths = sorted(files.path.iterdir()) if isinstance(files, Folder) else []
-        filenames = [p.name for p in paths if p.suffix.lower() == ".safetensors" and p.name[0] != "."]
-    if not filenames:
-        raise CheckpointError(
-            f"{files.name} has no safetensors weights. Save the model again with save_pretrained, "
-            "or pass load_format='dummy' for random weights."
-        )
+def _find_weights(files: Files, kinds: Sequence[type[WeightFile]]) -> tuple[type[WeightFile], list[str]]:
+    """The usual names come first, because folders also hold adapters and copies in other layouts."""
+    unreachable: list[UnreachableError] = []
+    for kind in kinds:
+        index_name = f"{kind.usual_name}.index.json"
+        # Offline, whichever is cached will do.
+        with suppress(UnreachableError):
+            if (index := files.read_json(index_name)) is not None:
+                return kind, _shard_names(files, index_name, index)
+        try:
+            if files.exists(kind.usual_name):
+                return kind, [kind.usual_name]
+        except UnreachableError as error:
+            unreachable.append(error)
+    if unreachable:
+        raise unreachable[0]
+    paths = sorted(files.path.iterdir()) if isinstance(files, Folder) and SafetensorsFile in kinds else []
+    if filenames := [p.name for p in paths if p.suffix.lower() == ".safetensors" and p.name[0] != "."]:
+        return SafetensorsFile, filenames
+    raise CheckpointError(
+        f"{files.name} has no weights: no {' or '.join(kind.usual_name for kind in kinds)}, and no index of "
+        "shards. Save the model again with save_pretrained, or pass load_format='dummy' for random weights."
+    )
 
-    def read(filename: str) -> Header:
-        return files.read_header(filename) or read_local_header(files.require(filename))
 
-    with ThreadPoolExecutor(_PARALLEL_REQUESTS) as pool:
-        return dict(zip(filenames, pool.map(read, filenames), strict=True))
-
-
-def _shard_names(files: Files, index: Mapping[str, Any]) -> list[str]:
+def _shard_names(files: Files, index_name: str, index: Mapping[str, Any]) -> list[str]:
     weight_map = index.get("weight_map")
-    if not isinstance(weight_map, dict) or not all(map(_stays_inside, weight_map.values())):
+    if not (isinstance(weight_map, dict) and weight_map and all(map(_stays_inside, weight_map.values()))):
         raise CheckpointError(
-            f"The {_INDEX} of {files.name} should have a weight_map that names files inside the model's "
+            f"The {index_name} of {files.name} should have a weight_map that names files inside the model's "
             "folder. Download it again."
         )
     return sorted(set(weight_map.values()))

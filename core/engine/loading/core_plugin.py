@@ -1,4 +1,4 @@
-"""The core's own plugin: safetensors, dense weights and the built-in models use the hooks like any other.
+"""The core's own plugin: checkpoints, dense weights and the built-in models use the hooks like any other.
 
 Hooks import what they need when called, so that listing plugins and flags does not load torch.
 """
@@ -27,7 +27,7 @@ def create_host(plugins: Iterable[object] = ()) -> PluginHost:
 
 @hookimpl
 def engine_plugin_info() -> PluginInfo:
-    summary = "Safetensors checkpoints, dense weights and the built-in models"
+    summary = "Hugging Face checkpoints, dense weights and the built-in models"
     return PluginInfo(api_version=API_VERSION, summary=summary, provides=CORE_COMPONENTS)
 
 

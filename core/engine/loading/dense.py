@@ -6,8 +6,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from engine.kernels import Routing
 from engine.loading.capabilities import DENSE
-from engine.plugin import Checkpoint, Module, Shard, Target, Weight, WeightSpec
+from engine.plugin import Checkpoint, ExpertStack, Module, Shard, Target, Weight, WeightSpec
 
 
 @dataclass(frozen=True, eq=False)
@@ -17,6 +18,10 @@ class DenseWeight(Weight):
 
     def apply(self, x: Tensor) -> Tensor:
         return self.target.kernels.linear(x, self.tensors["weight"], self.target.exact)
+
+    def apply_stack(self, stack: ExpertStack, x: Tensor, routing: Routing) -> Tensor:
+        target = self.target
+        return target.kernels.grouped_linear(x, stack.tensors["weight"], stack.slots, routing, target.exact)
 
     def lookup(self, token_ids: Tensor) -> Tensor:
         return self.tensors["weight"].index_select(0, token_ids).to(self.target.compute_dtype)

@@ -11,7 +11,7 @@ from transformers import PreTrainedConfig
 
 from engine.errors import OptionError
 from engine.loading import capabilities
-from engine.plugin import Component, CoreOptions, Target, traits
+from engine.plugin import Architecture, Component, CoreOptions, Target, traits
 from engine.plugin.discovery import is_importable
 
 _FIRST_TRITON_CAPABILITY = (8, 0)
@@ -26,7 +26,7 @@ class Hardware:
     """All of a GPU's memory, or what is available of the host's."""
 
 
-def choose_hardware(options: CoreOptions, config: PreTrainedConfig) -> Hardware:
+def choose_hardware(options: CoreOptions, config: PreTrainedConfig, architecture: Architecture) -> Hardware:
     device = _choose_device(options.device)
     if device.type == "cpu":
         component, memory_bytes = capabilities.CPU, available_host_bytes()
@@ -41,7 +41,7 @@ def choose_hardware(options: CoreOptions, config: PreTrainedConfig) -> Hardware:
     kernels = _choose_kernels(options.kernels, component)
     if kernels != ("numba" if device.type == "cpu" else "triton"):
         component = replace(component, traits=component.traits - {traits.GRAPH_SAFE, traits.REPLAY_SAFE})
-    dtype_name = options.dtype if options.dtype != "auto" else _natural_dtype(config, component)
+    dtype_name = options.dtype if options.dtype != "auto" else _natural_dtype(config, architecture, component)
     dtype = getattr(torch, dtype_name)
     target = Target(device, dtype, torch.float32 if device.type == "cpu" else dtype, kernels)
     return Hardware(target, (component, capabilities.DTYPES[dtype_name]), memory_bytes)
@@ -81,8 +81,11 @@ def _choose_kernels(name: str, device: Component) -> str:
     return usable[0] if name == "auto" else name
 
 
-def _natural_dtype(config: PreTrainedConfig, device: Component) -> str:
+def _natural_dtype(config: PreTrainedConfig, architecture: Architecture, device: Component) -> str:
     stated = str(config.dtype).removeprefix("torch.")
+    # Quantizers write float16 into the config, whatever the model was trained in.
+    if stated == "float16" and architecture.overflows_float16:
+        stated = "bfloat16"
     if device.name == capabilities.CPU.name:
         return stated if stated in capabilities.DTYPES else "float32"
     return "bfloat16" if stated != "float16" and traits.BFLOAT16 in device.traits else "float16"

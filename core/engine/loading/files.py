@@ -9,15 +9,13 @@ from typing import Any
 
 import huggingface_hub as hub
 from huggingface_hub import errors as hub_errors
-from safetensors import SafetensorError, safe_open
 
 from engine.errors import CheckpointError, first_line
+from engine.loading.weight_files import SafetensorsFile, describe_safetensor
+from engine.plugin import TensorInfo
 from engine.plugin.options import user_path
 
-Header = dict[str, tuple[tuple[int, ...], str]]
-"""The shape and the dtype's code of each tensor in a safetensors file."""
 CONFIG = "config.json"
-_LFS_POINTER = b"version https://git-lfs"
 
 
 class UnreachableError(CheckpointError):
@@ -37,9 +35,11 @@ class Files(ABC):
             raise CheckpointError(f"{self.name} has no {filename}. Download or export the model again.")
         return path
 
-    def read_header(self, filename: str) -> Header | None:
-        path = self.find(filename)
-        return None if path is None else read_local_header(path)
+    def exists(self, filename: str) -> bool:
+        return self.find(filename) is not None
+
+    def list_safetensors(self, filename: str) -> list[TensorInfo]:
+        return SafetensorsFile(self.require(filename)).list_tensors()
 
     def read_json(self, filename: str) -> dict[str, Any] | None:
         if (path := self.find(filename)) is None:
@@ -94,17 +94,30 @@ class HubRepository(Files):
                 return None
         return Path(path)
 
-    def read_header(self, filename: str) -> Header | None:
-        if self._cached(filename) is not None or hub.is_offline_mode():
-            return super().read_header(filename)
+    def exists(self, filename: str) -> bool:
+        if not self._needs_request(filename):
+            return super().exists(filename)
+        try:
+            hub.get_hf_file_metadata(hub.hf_hub_url(self.name, filename, revision=self.revision))
+        except Exception:
+            # `find` tells a missing file from a hub that is down, and remembers the former.
+            return super().exists(filename)
+        return True
+
+    def list_safetensors(self, filename: str) -> list[TensorInfo]:
+        if not self._needs_request(filename):
+            return super().list_safetensors(filename)
         with self._explained():
             try:
                 remote = hub.parse_safetensors_file_metadata(self.name, filename, revision=self.revision)
             except hub_errors.HfHubHTTPError as error:
                 if error.response.status_code == 404:
-                    return None
+                    return super().list_safetensors(filename)
                 raise
-        return {name: (tuple(info.shape), info.dtype) for name, info in remote.tensors.items()}
+        return [describe_safetensor(name, info.shape, info.dtype) for name, info in remote.tensors.items()]
+
+    def _needs_request(self, filename: str) -> bool:
+        return self._cached(filename) is None and not hub.is_offline_mode()
 
     def _cached(self, filename: str) -> object:
         with self._explained():
@@ -151,17 +164,3 @@ def locate(reference: str, revision: str | None, cache_dir: str | None) -> Folde
     if path.is_absolute() or reference.startswith("."):
         raise CheckpointError(f"There is no folder {path}. Check the path, or give a name on the hub.")
     return HubRepository(reference, revision, cache_dir and str(user_path(cache_dir)))
-
-
-def read_local_header(path: Path) -> Header:
-    try:
-        with safe_open(path, "pt") as file:
-            slices = {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118
-            return {name: (tuple(part.get_shape()), part.get_dtype()) for name, part in slices.items()}
-    except OSError as error:
-        raise CheckpointError(f"{path} cannot be read: {error}.") from error
-    except SafetensorError as error:
-        with path.open("rb") as start:
-            if start.read(len(_LFS_POINTER)) == _LFS_POINTER:
-                raise CheckpointError(f"{path} is a Git LFS pointer. Run `git lfs pull` there.") from None
-        raise CheckpointError(f"{path} is truncated or damaged ({error}). Download it again.") from error

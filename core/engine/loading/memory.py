@@ -1,5 +1,6 @@
 """Gives out memory in order: weights, activations, and the rest to the KV cache."""
 
+from bisect import bisect_right
 from dataclasses import replace
 
 from engine.errors import InsufficientMemoryError
@@ -20,7 +21,7 @@ def size_kv_cache(plan: Plan, options: CoreOptions, total_bytes: int, free_bytes
     share = 1 if setting or plan.device == "cpu" else options.gpu_memory_utilization
     budget_bytes = int(min(share * total_bytes, max(share, _MOST_OF_FREE) * free_bytes))
     spare_bytes = budget_bytes - plan.weight_bytes - plan.activation_bytes
-    needed_blocks = -(-(options.max_model_len or 2) // plan.block_size)
+    needed_blocks = plan.blocks_needed(options.max_model_len or 2)
     if not setting:
         kv_bytes = min(_CPU_KV_BYTES, spare_bytes // 2) if plan.device == "cpu" else spare_bytes
         num_blocks = max(kv_bytes // plan.block_bytes, needed_blocks)
@@ -28,8 +29,8 @@ def size_kv_cache(plan: Plan, options: CoreOptions, total_bytes: int, free_bytes
     if num_blocks < needed_blocks:
         wanted = f"max_model_len={options.max_model_len}" if options.max_model_len else "one request"
         raise InsufficientMemoryError(
-            f"{setting} gives a KV cache of {num_blocks * plan.block_size} tokens, but {wanted} needs "
-            f"{needed_blocks} blocks ({format_bytes(needed_blocks * plan.block_bytes)}). "
+            f"{setting} gives a KV cache for {_longest_sequence(plan, num_blocks)} tokens, but {wanted} "
+            f"needs {needed_blocks} blocks ({format_bytes(needed_blocks * plan.block_bytes)}). "
             f"Raise it{', or lower max_model_len' if options.max_model_len else ''}."
         )
     if num_blocks * plan.block_bytes > spare_bytes:
@@ -39,8 +40,13 @@ def size_kv_cache(plan: Plan, options: CoreOptions, total_bytes: int, free_bytes
         elif share < 1:
             error += f", or raise gpu_memory_utilization (now {share})"
         raise InsufficientMemoryError(f"{error}.")
-    max_model_len = options.max_model_len or min(plan.max_model_len, num_blocks * plan.block_size)
+    max_model_len = options.max_model_len or _longest_sequence(plan, num_blocks)
     return replace(plan, num_blocks=num_blocks, max_model_len=max_model_len)
+
+
+def _longest_sequence(plan: Plan, num_blocks: int) -> int:
+    """Up to the plan's `max_model_len`."""
+    return bisect_right(range(1, plan.max_model_len + 1), num_blocks, key=plan.blocks_needed)
 
 
 def _explicit_size(plan: Plan, options: CoreOptions) -> tuple[str | None, int]:
@@ -55,7 +61,8 @@ def _explicit_size(plan: Plan, options: CoreOptions) -> tuple[str | None, int]:
 def _explain_shortfall(plan: Plan, budget_bytes: int, setting: str | None) -> str:
     fitting_blocks = (budget_bytes - plan.weight_bytes - plan.activation_bytes) // plan.block_bytes
     if fitting_blocks > 0:
-        fix = f"lower {setting or 'max_model_len'} ({fitting_blocks * plan.block_size} tokens would fit)"
+        num_tokens = fitting_blocks * plan.block_size if setting else _longest_sequence(plan, fitting_blocks)
+        fix = f"lower {setting or 'max_model_len'} ({num_tokens} tokens would fit)"
     elif plan.weight_bytes < budget_bytes:
         fix = "lower max_num_batched_tokens and max_num_seqs"
     else:

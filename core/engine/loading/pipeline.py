@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Sequence
+from contextlib import closing
 from functools import partial
 from typing import TypeVar
 
@@ -9,38 +10,22 @@ import torch
 from torch import Tensor
 from tqdm.auto import tqdm
 
+from engine.loading.experts import apply_stacks, stack_experts
 from engine.loading.planner import Blueprint
 from engine.loading.skeleton import DeclaredSite, DeclaredStage
-from engine.plugin import Apply, Batch, Forward, Segment, Site, Stage, State, Weight, Wrapper
+from engine.plugin import Apply, Batch, Forward, Module, Segment, Site, Stage, State, Weight, Wrapper
+from engine.plugin.sites import SiteKind
 
 T = TypeVar("T")
 
 
 def load_model(blueprint: Blueprint) -> Forward:
     """Fill the model's slots, and return its forward from `(token ids,)` to `(hidden,)`."""
-    skeleton, device = blueprint.skeleton, blueprint.target.device
-    for info, slot in skeleton.vectors:
-        slot.value = blueprint.checkpoint.read(info.name, device).float()
-    for tensor, slot in skeleton.constants:
-        slot.value = tensor.to(device)
-
-    sites: dict[str, Site] = {}
-    total = sum(spec.nbytes(module.whole, blueprint.target) for module, spec in skeleton.specs.items())
-    with tqdm(
-        desc="Loading weights", total=total, unit="B", unit_scale=True, leave=False, disable=None
-    ) as bar:
-        for declared in skeleton.sites:
-            if declared.tied_to is None:
-                weights = _load_weights(blueprint, declared)
-                bar.update(sum(tensor.nbytes for weight in weights for tensor in weight.tensors.values()))
-            else:
-                weights = sites[declared.tied_to].weights
-            sites[declared.modules[0].name] = _bind_site(blueprint, declared, weights)
-
-    for block in skeleton.blocks:
-        _bind_stage(
-            blueprint, block, [site for name, site in sites.items() if name.startswith(f"{block.name}.")]
-        )
+    with closing(blueprint.checkpoint):
+        sites = _load_sites(blueprint)
+    for block in blueprint.skeleton.blocks:
+        inside = [site for name, site in sites.items() if name.startswith(f"{block.name}.")]
+        _bind_stage(blueprint, block, inside)
 
     model = blueprint.model
 
@@ -50,18 +35,57 @@ def load_model(blueprint: Blueprint) -> Forward:
     return _bind_stage(blueprint, DeclaredStage("model", "model", forward), list(sites.values()))
 
 
-def _load_weights(blueprint: Blueprint, declared: DeclaredSite) -> tuple[Weight, ...]:
+def _load_sites(blueprint: Blueprint) -> dict[str, Site]:
+    """By the name of their first module."""
+    skeleton, device = blueprint.skeleton, blueprint.target.device
+    for info, plus, slot in skeleton.vectors:
+        slot.value = blueprint.checkpoint.read(info.name, device).float() + plus
+    for tensor, slot in skeleton.constants:
+        slot.value = tensor.to(device)
+
+    sites: dict[str, Site] = {}
+    total = sum(spec.nbytes(module.whole, blueprint.target) for module, spec in skeleton.specs.items())
+    with tqdm(
+        desc="Loading weights", total=total, unit="B", unit_scale=True, leave=False, disable=None
+    ) as bar:
+        for declared in skeleton.sites:
+            segments = _segments(declared.modules)
+            if declared.tied_to is None:
+                weights = _load_weights(blueprint, declared.kind, segments)
+                bar.update(sum(tensor.nbytes for weight in weights for tensor in weight.tensors.values()))
+            else:
+                weights = sites[declared.tied_to].weights
+            site = Site(declared.kind, tuple(itertools.chain(*segments)), weights, blueprint.target)
+            _bind_site(blueprint, declared, site)
+            sites[declared.modules[0].name] = site
+    return sites
+
+
+def _segments(modules: Sequence[Module]) -> list[list[Segment]]:
+    """Those of each expert. Any other site counts as one."""
+    by_expert: dict[int | None, list[Segment]] = {}
+    for module in modules:
+        earlier = by_expert.setdefault(module.expert, [])
+        earlier.append(Segment(module, module.whole, sum(len(segment.shard.rows) for segment in earlier)))
+    return list(by_expert.values())
+
+
+def _load_weights(blueprint: Blueprint, kind: SiteKind, segments: list[list[Segment]]) -> tuple[Weight, ...]:
+    loaded = [_load_and_join(blueprint, neighbours) for neighbours in segments]
+    return stack_experts(loaded) if kind == "grouped" else tuple(loaded[0].values())
+
+
+def _load_and_join(blueprint: Blueprint, segments: list[Segment]) -> dict[int, Weight]:
+    """By their offsets."""
     specs = blueprint.skeleton.specs
-    first, *others = (specs[module].load(module.whole, blueprint.target) for module in declared.modules)
+    parts = {each.offset: specs[each.module].load(each.shard, blueprint.target) for each in segments}
+    first, *others = parts.values()
     joined = first.join(others) if others else None
-    return (first, *others) if joined is None else (joined,)
+    return parts if joined is None else {0: joined}
 
 
-def _bind_site(blueprint: Blueprint, declared: DeclaredSite, weights: tuple[Weight, ...]) -> Site:
-    modules, target = declared.modules, blueprint.target
-    offsets = itertools.accumulate((module.rows for module in modules[:-1]), initial=0)
-    segments = tuple(Segment(m, m.whole, offset) for m, offset in zip(modules, offsets, strict=True))
-    site = Site(modules[0].kind, segments, weights, target)
+def _bind_site(blueprint: Blueprint, declared: DeclaredSite, site: Site) -> None:
+    target = blueprint.target
     with blueprint.host.hooks() as hooks:
         wrappers = hooks.engine_wrap_site(site=site, plan=blueprint.plan, settings=blueprint.settings)
     apply = _wrap(blueprint, _apply_weights(site), wrappers)
@@ -69,10 +93,11 @@ def _bind_site(blueprint: Blueprint, declared: DeclaredSite, weights: tuple[Weig
         biases = [blueprint.checkpoint.read(bias.name, target.device) for bias in declared.biases]
         apply = partial(_add_bias, apply, torch.cat(biases).to(target.compute_dtype))
     declared.slot.value = apply
-    return site
 
 
 def _apply_weights(site: Site) -> Apply:
+    if site.kind == "grouped":
+        return apply_stacks(site)
     parts = [weight.lookup if site.kind == "embedding" else weight.apply for weight in site.weights]
     if len(parts) > 1:
         return lambda x, batch: torch.cat([part(x) for part in parts], dim=1)

@@ -11,9 +11,21 @@ from engine.errors import OptionError, UnsupportedError
 from engine.loading.capabilities import CPU_REPLAY, CUDA_GRAPHS
 from engine.loading.devices import Hardware, choose_hardware
 from engine.loading.memory import size_kv_cache
+from engine.loading.paging import Paging, lay_out_pages
 from engine.loading.skeleton import Skeleton
 from engine.models.registry import find_architecture
-from engine.plugin import Checkpoint, Component, CoreOptions, Feature, Format, Model, Plan, Settings, Target
+from engine.plugin import (
+    Architecture,
+    Checkpoint,
+    Component,
+    CoreOptions,
+    Feature,
+    Format,
+    Model,
+    Plan,
+    Settings,
+    Target,
+)
 from engine.plugin.capabilities import negotiate
 from engine.plugin.host import PluginHost
 
@@ -30,7 +42,9 @@ class Blueprint:
     checkpoint: Checkpoint
     target: Target
     skeleton: Skeleton
+    architecture: Architecture
     model: Model
+    paging: Paging
 
 
 def draw_up(host: PluginHost, settings: Settings) -> Blueprint:
@@ -39,9 +53,9 @@ def draw_up(host: PluginHost, settings: Settings) -> Blueprint:
         checkpoint: Checkpoint = hooks.engine_open_checkpoint(settings=settings)
     architecture = find_architecture(checkpoint.config, host.architectures)
     named_formats = _named_formats(host, checkpoint, options)
-    hardware = choose_hardware(options, checkpoint.config)
+    hardware = choose_hardware(options, checkpoint.config, architecture)
 
-    skeleton = Skeleton(checkpoint, host, settings)
+    skeleton = Skeleton(checkpoint, host, settings, hardware.target.dtype)
     # The process may have another default device, and constants are computed here.
     with torch.device("cpu"):
         model = architecture.build(checkpoint.config, skeleton)
@@ -60,7 +74,8 @@ def draw_up(host: PluginHost, settings: Settings) -> Blueprint:
     _refuse(conflict.with_fix() for conflict in agreement.refusals)
 
     max_num_seqs, max_num_tokens = _batch_limits(options, hardware)
-    kv_features = sum(2 * cache.num_kv_heads * cache.head_size for cache in skeleton.caches)
+    max_model_len = _context_limit(options, model)
+    paging = lay_out_pages(skeleton.caches, options.block_size, max_model_len)
     unsized = Plan(
         model=checkpoint.name,
         architecture=architecture.name,
@@ -72,19 +87,21 @@ def draw_up(host: PluginHost, settings: Settings) -> Blueprint:
         fallbacks={name: str(conflict) for name, conflict in agreement.fallbacks.items()},
         max_num_seqs=max_num_seqs,
         max_num_batched_tokens=max_num_tokens,
-        max_model_len=_context_limit(options, model),
+        max_model_len=max_model_len,
         model_max_len=model.max_positions,
         activation_bytes=_estimate_activations(
             skeleton, model, hardware.target, max_num_seqs, max_num_tokens
         ),
         block_size=options.block_size,
-        block_bytes=options.block_size * kv_features * hardware.target.dtype.itemsize,
+        block_bytes=options.block_size * paging.values_per_token * hardware.target.dtype.itemsize,
         num_blocks=0,
+        cache_groups=paging.groups,
+        kv_stale_after=_stale_after(skeleton),
     )
     plan = size_kv_cache(unsized, options, hardware.memory_bytes, hardware.memory_bytes)
     with host.hooks() as hooks:
         _refuse(hooks.engine_check_plan(plan=plan, settings=settings))
-    return Blueprint(plan, host, settings, checkpoint, hardware.target, skeleton, model)
+    return Blueprint(plan, host, settings, checkpoint, hardware.target, skeleton, architecture, model, paging)
 
 
 def _refuse(reasons: Iterable[str]) -> None:
@@ -126,6 +143,15 @@ def _context_limit(options: CoreOptions, model: Model) -> int:
     return options.max_model_len or model.max_positions
 
 
+def _stale_after(skeleton: Skeleton) -> int | None:
+    lengths = sorted({cache.stale_after for cache in skeleton.caches if cache.stale_after})
+    if len(lengths) > 1:
+        raise UnsupportedError(
+            f"The layers change their RoPE at different lengths, {lengths}. Give them all the same one."
+        )
+    return lengths[0] if lengths else None
+
+
 def _batch_limits(options: CoreOptions, hardware: Hardware) -> tuple[int, int]:
     if hardware.target.device.type == "cpu":
         num_sequences, num_tokens = 128, 1024
@@ -144,15 +170,15 @@ def _weight_bytes(skeleton: Skeleton, target: Target) -> dict[str, int]:
         by_format[spec.format.name] += spec.nbytes(module.whole, target)
     num_biases = sum(math.prod(bias.shape) for site in skeleton.sites for bias in site.biases)
     by_format["dense"] += num_biases * target.compute_dtype.itemsize
-    by_format["dense"] += sum(math.prod(info.shape) for info, _ in skeleton.vectors) * torch.float32.itemsize
+    by_format["dense"] += sum(vector.info.shape[0] for vector in skeleton.vectors) * torch.float32.itemsize
     return dict(by_format)
 
 
 def _estimate_activations(
     skeleton: Skeleton, model: Model, target: Target, num_sequences: int, num_tokens: int
 ) -> int:
-    linears = [site.modules for site in skeleton.sites if site.modules[0].kind == "linear"]
-    widest = max(sum(module.rows for module in modules) + modules[0].columns for modules in linears)
+    linears = [site for site in skeleton.sites if site.kind in ("linear", "grouped")]
+    widest = max((site.rows + site.modules[0].columns) * site.experts_per_token for site in linears)
     # Twice the widest site's input and output; and the logits, a copy for logprobs and room to score it.
     forward_bytes = 2 * num_tokens * widest * target.compute_dtype.itemsize
     return forward_bytes + 3 * num_sequences * model.vocab_size * torch.float32.itemsize

@@ -1,14 +1,18 @@
 """The decoder-only transformer: an embedding, blocks, a norm and a head."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
+from typing import ClassVar
 
 import torch
 from torch import Tensor
 from transformers import PreTrainedConfig
 
-from engine.models.layers import RMSNorm
-from engine.plugin import Apply, Batch, Forward, ModelBuilder, State
+from engine.kernels import Activation
+from engine.models.attention import Attention, AttentionDesign
+from engine.models.features import activation_named, refuse_features, window_of
+from engine.models.layers import GatedMLP, MLPDesign, RMSNorm
+from engine.models.rope import Rope
+from engine.plugin import Apply, Batch, ModelBuilder, State
 
 
 @dataclass(frozen=True)
@@ -28,30 +32,84 @@ class PreNormBlock:
 
 
 class Decoder:
-    def __init__(
-        self,
-        builder: ModelBuilder,
-        config: PreTrainedConfig,
-        make_block: Callable[[str], Forward],
-        max_positions: int,
-    ) -> None:
+    """The plainest such model. A family overrides the parts in which it differs."""
+
+    features: ClassVar[frozenset[str]] = frozenset()
+    """Which entries of `models/features.py`, and whether `partial_rotary_factor`, the family implements."""
+    body_name = "model"
+    head_name = "lm_head"
+
+    def __init__(self, config: PreTrainedConfig, builder: ModelBuilder) -> None:
+        refuse_features(config, self.features)
+        self.config, self.builder = config, builder
         self.vocab_size: int = config.vocab_size
-        self.max_positions = max_positions
-        shape = self.vocab_size, config.hidden_size
-        self._embedding = builder.embedding("model.embed_tokens", *shape)
-        names = [f"model.layers.{index}" for index in range(config.num_hidden_layers)]
-        self._blocks = [builder.block(name, make_block(name)) for name in names]
-        self._norm = RMSNorm(builder, "model.norm", config.hidden_size, config.rms_norm_eps)
-        tied_to = "model.embed_tokens" if config.tie_word_embeddings else None
-        self._head = builder.head("lm_head", *shape, tied_to=tied_to)
+        self.hidden_size: int = config.hidden_size
+        self.head_size: int = (
+            getattr(config, "head_dim", None) or self.hidden_size // config.num_attention_heads
+        )
+        self._ropes: dict[str | None, Rope] = {}
+
+        embedding_name = f"{self.body_name}.embed_tokens"
+        self._embedding = builder.embedding(embedding_name, self.vocab_size, self.hidden_size)
+        names = [f"{self.body_name}.layers.{layer}" for layer in range(config.num_hidden_layers)]
+        self._blocks = [builder.block(name, self.make_block(name, layer)) for layer, name in enumerate(names)]
+        self._norm = self.make_norm(f"{self.body_name}.norm", self.hidden_size)
+        tied_to = embedding_name if config.tie_word_embeddings else None
+        self._head = builder.head(self.head_name, self.vocab_size, self.hidden_size, tied_to=tied_to)
+        self.max_positions = min(rope.max_positions for rope in self._ropes.values())
 
     def forward(self, token_ids: Tensor, batch: Batch) -> Tensor:
-        embedded = self._embedding(token_ids, batch)
+        embedded = self.embed(token_ids, batch)
         state: State = embedded, torch.zeros_like(embedded)
         for block in self._blocks:
             state = block(state, batch)
         update, residual = state
         return self._norm.of_sum(update, residual, batch)[0]
 
+    def embed(self, token_ids: Tensor, batch: Batch) -> Tensor:
+        return self._embedding(token_ids, batch)
+
     def logits(self, hidden: Tensor, batch: Batch) -> Tensor:
         return self._head(hidden, batch)
+
+    def make_block(self, name: str, layer: int) -> PreNormBlock:
+        return PreNormBlock(
+            self.make_norm(f"{name}.input_layernorm", self.hidden_size),
+            Attention(self.builder, f"{name}.self_attn", self.attention_design(layer)),
+            self.make_norm(f"{name}.post_attention_layernorm", self.hidden_size),
+            self.make_mlp(name, layer),
+        )
+
+    def make_norm(self, name: str, size: int) -> RMSNorm:
+        return RMSNorm(self.builder, name, size, self.config.rms_norm_eps)
+
+    def make_mlp(self, block_name: str, layer: int) -> Apply:
+        return GatedMLP(self.builder, f"{block_name}.mlp", self.mlp_design())
+
+    def attention_design(self, layer: int) -> AttentionDesign:
+        return AttentionDesign(
+            hidden_size=self.hidden_size,
+            num_heads=self.config.num_attention_heads,
+            num_kv_heads=self.config.num_key_value_heads,
+            head_size=self.head_size,
+            rope=self._rope(layer),
+            scale=self.head_size**-0.5,
+            window=window_of(self.config, layer) if "sliding_window" in self.features else None,
+        )
+
+    def mlp_design(self) -> MLPDesign:
+        width = self.config.intermediate_size
+        return MLPDesign(hidden_size=self.hidden_size, width=width, activation=self.activation())
+
+    def activation(self) -> Activation:
+        return activation_named("hidden_act", self.config.hidden_act)
+
+    def _rope(self, layer: int) -> Rope:
+        """One for all layers, or for all of a type if the config's parameters go by type."""
+        layer_type = None if "rope_type" in self.config.rope_parameters else self.config.layer_types[layer]
+        if layer_type not in self._ropes:
+            may_be_partial = "partial_rotary_factor" in self.features
+            self._ropes[layer_type] = Rope(
+                self.builder, self.config, self.head_size, layer_type, may_be_partial
+            )
+        return self._ropes[layer_type]

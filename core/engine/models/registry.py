@@ -13,16 +13,33 @@ if TYPE_CHECKING:
     from transformers import PreTrainedConfig
 
 
-def _family(model_type: str, *class_names: str) -> Architecture:
+def _family(model_type: str, source: str, *class_names: str, overflows_float16: bool = False) -> Architecture:
     def build(config: PreTrainedConfig, builder: ModelBuilder) -> Model:
-        model: Model = pkgutil.resolve_name(f"engine.models.{model_type}:build")(config, builder)
+        model: Model = pkgutil.resolve_name(f"engine.models.{source}")(config, builder)
         return model
 
-    provided = frozenset({traits.GRAPH_SAFE, traits.REPLAY_SAFE, traits.PREFIX_SAFE})
-    return Architecture(name=model_type, class_names=class_names, traits=provided, build=build)
+    return Architecture(
+        name=model_type,
+        class_names=class_names,
+        traits=frozenset({traits.GRAPH_SAFE, traits.REPLAY_SAFE, traits.PREFIX_SAFE}),
+        overflows_float16=overflows_float16,
+        build=build,
+    )
 
 
-ARCHITECTURES = (_family("llama", "LlamaForCausalLM", "LLaMAForCausalLM"),)
+ARCHITECTURES = (
+    _family("gemma", "gemma:Gemma", "GemmaForCausalLM"),
+    _family("gemma2", "gemma2:Gemma2", "Gemma2ForCausalLM", overflows_float16=True),
+    _family("gemma3", "gemma3:Gemma3Multimodal", "Gemma3ForConditionalGeneration", overflows_float16=True),
+    _family("gemma3_text", "gemma3:Gemma3", "Gemma3ForCausalLM", overflows_float16=True),
+    _family("llama", "llama:Llama", "LlamaForCausalLM", "LLaMAForCausalLM"),
+    _family("mistral", "mistral:Mistral", "MistralForCausalLM"),
+    _family("mixtral", "mixtral:Mixtral", "MixtralForCausalLM"),
+    _family("phi3", "phi3:Phi3", "Phi3ForCausalLM"),
+    _family("qwen2", "qwen2:Qwen2", "Qwen2ForCausalLM"),
+    _family("qwen3", "qwen3:Qwen3", "Qwen3ForCausalLM"),
+    _family("qwen3_moe", "qwen3_moe:Qwen3Moe", "Qwen3MoeForCausalLM"),
+)
 
 
 def find_architecture(config: PreTrainedConfig, registry: Sequence[Architecture]) -> Architecture:

@@ -4,7 +4,7 @@ from engine.errors import CheckpointError, EngineError, UnsupportedError
 from engine.plugin import traits
 from engine.plugin.batch import Batch
 from engine.plugin.capabilities import Component, Feature, Format, Requirement
-from engine.plugin.checkpoint import Checkpoint, TensorInfo
+from engine.plugin.checkpoint import Checkpoint, Index, TensorInfo
 from engine.plugin.core_options import CoreOptions
 from engine.plugin.hooks import API_VERSION, PluginInfo, hookimpl
 from engine.plugin.models import Architecture, Model, ModelBuilder, Slot
@@ -12,7 +12,7 @@ from engine.plugin.options import Options
 from engine.plugin.plan import Plan
 from engine.plugin.settings import Settings
 from engine.plugin.sites import Apply, Forward, Segment, Site, Stage, State, Wrapper
-from engine.plugin.weights import Module, Shard, Target, Weight, WeightSpec
+from engine.plugin.weights import ExpertStack, Module, Shard, Target, Weight, WeightSpec
 
 __all__ = [
     "API_VERSION",
@@ -24,9 +24,11 @@ __all__ = [
     "Component",
     "CoreOptions",
     "EngineError",
+    "ExpertStack",
     "Feature",
     "Format",
     "Forward",
+    "Index",
     "Model",
     "ModelBuilder",
     "Module",

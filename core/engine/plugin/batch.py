@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from engine.kernels import Kernels, PagedCache, TokenLayout
+    from engine.kernels import Kernels, PagedCache, Routing, TokenLayout
 
 
 @dataclass(frozen=True, slots=True)
@@ -20,3 +20,5 @@ class Batch:
     """One for each call of `ModelBuilder.kv_cache`."""
     output_rows: Tensor | None = None
     """At the head, which runs on a few rows only: the row of `layout` that each one came from."""
+    routing: Routing | None = None
+    """At a grouped site: the experts that each token goes to."""

@@ -4,15 +4,19 @@ from __future__ import annotations
 
 import math
 from abc import ABC, abstractmethod
+from collections import ChainMap
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 from engine.errors import CheckpointError
 
 if TYPE_CHECKING:
     import torch
     from transformers import PreTrainedConfig, PreTrainedTokenizerBase
+
+Index: TypeAlias = tuple[int | slice, ...]
 
 
 @dataclass(frozen=True)
@@ -27,13 +31,19 @@ class TensorInfo:
 
 
 class Checkpoint(ABC):
-    """Opening one reads headers only. Tensors go by their Hugging Face names."""
+    """Planning reads its headers only. Tensors go by their Hugging Face names."""
 
-    def __init__(self, name: str, config: PreTrainedConfig, tensors: Mapping[str, TensorInfo]) -> None:
+    def __init__(self, name: str, config: PreTrainedConfig) -> None:
         self.name = name
         self.config = config
-        self.tensors = tensors
+        self._carved: dict[str, TensorInfo] = {}
+        self._sources: dict[str, tuple[str, Index]] = {}
         self._expected: set[str] = set()
+
+    @cached_property
+    def tensors(self) -> Mapping[str, TensorInfo]:
+        """Listed on first use, so that a config is refused before any request for headers."""
+        return ChainMap(self._carved, self.list_tensors())
 
     def expect(self, name: str, shape: tuple[int, ...], dtype: torch.dtype | None = None) -> TensorInfo:
         """Check that a tensor is there, and count it as used. No dtype means floats of 16 bits or more."""
@@ -48,16 +58,37 @@ class Checkpoint(ABC):
         self._expected.add(name)
         return info
 
+    def carve(self, source: TensorInfo, index: Index, name: str) -> None:
+        """Offer `source[index]` as a tensor of its own."""
+        sliced = [
+            len(range(size)[i]) for size, i in zip(source.shape, index, strict=False) if isinstance(i, slice)
+        ]
+        if name in self.tensors:
+            raise CheckpointError(f"{self.name} has {name} twice, also within {source.name}. Remove one.")
+        self._carved[name] = TensorInfo(name, (*sliced, *source.shape[len(index) :]), source.dtype)
+        self._sources[name] = source.name, index
+
     def unexpected(self) -> list[str]:
         """The tensors that nothing has asked for."""
         return sorted(self.tensors.keys() - self._expected)
 
+    def read(self, name: str, device: torch.device) -> torch.Tensor:
+        """A tensor as stored, in memory of its own."""
+        return self.read_part(*self._sources.get(name, (name, ())), device)
+
     def fetch(self) -> None:  # noqa: B027
         """Download the weights, once the plan has been accepted."""
 
+    def close(self) -> None:  # noqa: B027
+        """Let go of any open file, once the weights have been read."""
+
     @abstractmethod
-    def read(self, name: str, device: torch.device) -> torch.Tensor:
-        """A tensor as stored, in memory of its own."""
+    def list_tensors(self) -> dict[str, TensorInfo]:
+        """Those in the files, by name."""
+
+    @abstractmethod
+    def read_part(self, name: str, index: Index, device: torch.device) -> torch.Tensor:
+        """`tensor[index]` of a tensor in the files, contiguous and in memory of its own."""
 
     @abstractmethod
     def read_json(self, filename: str) -> dict[str, Any] | None:

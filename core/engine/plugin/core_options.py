@@ -46,7 +46,7 @@ class CoreOptions(Options):
     download_dir: Text | None = None
     """Where downloads are kept, instead of the hub's cache."""
     load_format: Annotated[Text, AnyCase] = "auto"
-    """How to read weights: auto, safetensors, or dummy for random ones."""
+    """How to read weights: auto, safetensors, pt for .bin files, or dummy for random ones."""
     quantization: Annotated[Text, AnyCase] | None = Field(None, json_schema_extra={"flag": "-q"})
     """The weights' format. It is detected; naming it checks that."""
     hf_overrides: JsonObject | None = None

@@ -11,6 +11,7 @@ from engine.plugin.capabilities import Component, Kind
 from engine.plugin.sites import Apply, Forward
 
 if TYPE_CHECKING:
+    import torch
     from torch import Tensor
     from transformers import PreTrainedConfig
 
@@ -27,21 +28,53 @@ class Slot(Generic[T]):
 class ModelBuilder(Protocol):
     """A model declares its parts here, by their Hugging Face names. No weight is read until later."""
 
+    dtype: torch.dtype
+    """Of dense weights and of the KV cache."""
+
+    def has(self, name: str) -> bool:
+        """Whether the checkpoint holds this tensor, or any in this module: for telling spellings apart."""
+
+    def skip(self, name: str) -> None:
+        """Leave unread the tensors of a module that text has no use for, such as a vision tower."""
+
     def embedding(self, name: str, rows: int, columns: int) -> Apply: ...
 
     def linear(self, rows: Mapping[str, int], columns: int, *, bias: bool = False) -> Apply:
         """Modules that share an input, each with its number of rows. Their outputs lie side by side."""
 
+    def router(self, name: str, num_experts: int, columns: int) -> Apply: ...
+
+    def experts(
+        self,
+        name: str,
+        count: int,
+        rows: Mapping[str, int],
+        columns: int,
+        *,
+        per_token: int,
+        merged: str | None = None,
+    ) -> Apply:
+        """A grouped site of the modules `{name}.{expert}.{projection}`, for each projection in `rows`.
+
+        `merged` names a tensor `[experts, all rows, columns]` that the checkpoint holds in their place.
+        """
+
     def head(self, name: str, rows: int, columns: int, *, tied_to: str | None = None) -> Apply: ...
 
-    def vector(self, name: str, size: int) -> Slot[Tensor]:
-        """A small tensor, such as a norm's weight, in float32."""
+    def vector(self, name: str, size: int, *, plus: float = 0.0) -> Slot[Tensor]:
+        """A small tensor, such as a norm's weight, in float32 and with `plus` added."""
 
     def constant(self, tensor: Tensor) -> Slot[Tensor]:
         """A tensor computed from the config, moved to the device."""
 
-    def kv_cache(self, num_kv_heads: int, head_size: int) -> int:
-        """A paged cache for one layer, as its index in `Batch.caches`."""
+    def kv_cache(
+        self, num_kv_heads: int, head_size: int, *, window: int | None = None, stale_after: int | None = None
+    ) -> int:
+        """A paged cache for one layer, as its index in `Batch.caches`.
+
+        It keeps only what attention with this `window` reads. If all keys change once a sequence is longer
+        than `stale_after`, the sequence is computed again at that point.
+        """
 
     def block(self, name: str, forward: Forward) -> Forward:
         """Open a block's forward to wrappers. Its sites are those whose modules lie under `name`."""
@@ -64,4 +97,6 @@ class Architecture(Component):
     kind: Kind = "model"
     class_names: tuple[str, ...]
     """What such a config may list under `architectures`."""
+    overflows_float16: bool = False
+    """If so, `dtype="auto"` takes bfloat16 wherever the device has it."""
     build: Callable[[PreTrainedConfig, ModelBuilder], Model]

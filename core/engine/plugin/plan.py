@@ -4,6 +4,8 @@ from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from typing import Any
 
+from engine.scheduling.cache_group import CacheGroup
+
 
 @dataclass(frozen=True)
 class Plan:
@@ -27,7 +29,11 @@ class Plan:
     activation_bytes: int
     block_size: int
     block_bytes: int
+    """For all layers. Cache groups share the pool, so what a window frees serves any layer."""
     num_blocks: int
+    cache_groups: tuple[CacheGroup, ...]
+    kv_stale_after: int | None
+    """A sequence that grows past this length is computed again, because all its keys change."""
 
     @property
     def weight_bytes(self) -> int:
@@ -39,7 +45,20 @@ class Plan:
 
     @property
     def kv_tokens(self) -> int:
+        """How many tokens the pool holds in every layer. Past a window, a token takes less."""
         return self.num_blocks * self.block_size
+
+    @property
+    def pages_per_block(self) -> int:
+        return sum(group.pages_per_block for group in self.cache_groups)
+
+    def most_pages(self, num_tokens: int, chunk_tokens: int) -> int:
+        groups = self.cache_groups
+        return sum(group.most_blocks(num_tokens, chunk_tokens) * group.pages_per_block for group in groups)
+
+    def blocks_needed(self, num_tokens: int) -> int:
+        """The least pool that can serve a sequence of this length."""
+        return -(-self.most_pages(num_tokens, self.max_num_batched_tokens) // self.pages_per_block)
 
     def as_dict(self) -> dict[str, Any]:
         totals = {"weight_bytes": self.weight_bytes, "kv_bytes": self.kv_bytes, "kv_tokens": self.kv_tokens}
@@ -47,13 +66,21 @@ class Plan:
 
     def __str__(self) -> str:
         formats = ", ".join(f"{name} {format_bytes(nbytes)}" for name, nbytes in self.formats.items())
+        num_layers = sum(group.num_layers for group in self.cache_groups)
+        context = f"{self.max_model_len:,} tokens, of the model's {self.model_max_len:,}"
+        context_bytes = self.blocks_needed(self.max_model_len) * self.block_bytes
         lines = [
             ("Model", f"{self.model} ({self.architecture})"),
             ("Device", f"{self.device}, {self.dtype}, {self.kernels} kernels"),
             ("Weights", formats),
             ("Activations", format_bytes(self.activation_bytes)),
             ("KV cache", f"{format_bytes(self.kv_bytes)}: {self.kv_tokens:,} tokens"),
-            ("Context", f"{self.max_model_len:,} tokens, of the model's {self.model_max_len:,}"),
+            *(
+                ("Window", f"{group.num_layers} of {num_layers} layers keep the last {group.window:,} tokens")
+                for group in self.cache_groups
+                if group.window
+            ),
+            ("Context", f"{context}; a full one takes {format_bytes(context_bytes)} of the cache"),
             ("Step", f"up to {self.max_num_batched_tokens:,} tokens of {self.max_num_seqs:,} sequences"),
             ("Features", ", ".join(self.features) or "none"),
             *(("Switched off", f"{name}, because {why}") for name, why in self.fallbacks.items()),

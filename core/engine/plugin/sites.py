@@ -7,11 +7,12 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Generic, Literal, TypeAlias, TypeVar
 
 from engine.plugin.batch import Batch
-from engine.plugin.weights import Module, Shard, SiteKind, Target, Weight
+from engine.plugin.weights import Module, ModuleKind, Shard, Target, Weight
 
 if TYPE_CHECKING:
     from torch import Tensor
 
+SiteKind: TypeAlias = ModuleKind | Literal["grouped"]
 State: TypeAlias = "tuple[Tensor, ...]"
 Apply: TypeAlias = Callable[["Tensor", Batch], "Tensor"]
 Forward: TypeAlias = Callable[["State", Batch], "State"]
@@ -32,12 +33,17 @@ class Site:
     """Where a weight is applied. Modules that read the same input, like q, k and v, share one site.
 
     Wrappers see features in Hugging Face order, before any bias. An embedding's input is token ids.
+    A grouped site holds the same projections of all a layer's experts, and acts as `Kernels.grouped_linear`
+    with `batch.routing`: its output has a row for each pair of a token and an expert, not yet weighted.
     """
 
     kind: SiteKind
     segments: tuple[Segment, ...]
     weights: tuple[Weight, ...]
-    """One, or one per segment if they would not join. Tied sites hold the same object."""
+    """One, or one per segment if they would not join. Tied sites hold the same object.
+
+    A grouped site has an `ExpertStack` for each set of its weights that are alike.
+    """
     target: Target
 
 

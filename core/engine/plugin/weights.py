@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Literal, Self, TypeAlias
 
-from engine.kernels import Kernels, load_kernels
+from engine.kernels import Kernels, Routing, load_kernels
 
 if TYPE_CHECKING:
     import torch
@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
     from engine.plugin.capabilities import Format
 
-SiteKind: TypeAlias = Literal["linear", "embedding", "head"]
+ModuleKind: TypeAlias = Literal["linear", "embedding", "head", "router"]
 
 
 @dataclass(frozen=True)
@@ -53,9 +53,11 @@ class Module:
     """A matrix that the model needs, by its Hugging Face name, such as `model.layers.0.mlp.up_proj`."""
 
     name: str
-    kind: SiteKind
+    kind: ModuleKind
     rows: int
     columns: int
+    expert: int | None = None
+    """Each projection of each expert is a linear module of its own, however the checkpoint stores them."""
 
     @property
     def whole(self) -> Shard:
@@ -85,6 +87,12 @@ class Weight(ABC):
         """Rows of the matrix, as a new tensor."""
         return self.dequantize().index_select(0, token_ids)
 
+    def apply_stack(self, stack: ExpertStack, x: Tensor, routing: Routing) -> Tensor:
+        """`Kernels.grouped_linear` with a stack of weights like this one, whose own tensors hold no data."""
+        return self.target.kernels.grouped_linear(
+            x, stack.dequantize(), stack.slots, routing, self.target.exact
+        )
+
     def join(self, others: Sequence[Weight]) -> Weight | None:
         """This weight with the others' rows below it, or None to have the parts applied one by one."""
         return None
@@ -92,6 +100,32 @@ class Weight(ABC):
     def with_tensors(self, tensors: Mapping[str, Tensor]) -> Self:
         """The same weight, held in other memory."""
         return replace(self, tensors=tensors)
+
+
+@dataclass(frozen=True, eq=False)
+class ExpertStack(Weight):
+    """The weights of experts that are alike in all but their values. Each tensor has a leading axis of slots.
+
+    The core builds these for every format, so one expert can be moved without knowing its format.
+    """
+
+    like: Weight
+    """Their class and metadata, with tensors on the meta device."""
+    slots: Tensor | None
+    """Each expert's slot, in int32, or -1 if another stack has it. None if experts and slots coincide."""
+    offset: int
+    """The first of its site's output features that it fills."""
+
+    def dequantize(self) -> Tensor:
+        """`[slots, rows, columns]`."""
+        import torch
+
+        by_slot = zip(*self.tensors.values(), strict=True)
+        experts = (self.like.with_tensors(dict(zip(self.tensors, parts, strict=True))) for parts in by_slot)
+        return torch.stack([expert.dequantize() for expert in experts])
+
+    def apply_grouped(self, x: Tensor, routing: Routing) -> Tensor:
+        return self.like.apply_stack(self, x, routing)
 
 
 class WeightSpec(ABC):

@@ -25,9 +25,12 @@ class Step:
     """`~i` stands for the previous step's sample `i`, which the front has not seen yet."""
     first_positions: Ints
     lengths: Ints
-    blocks: Ints
-    """The sequences' block tables, end to end."""
+    known_lengths: Ints
+    """Of the whole sequences."""
+    pages: Ints
+    """All page tables, end to end. A sequence has one for each page of a block, in each cache group."""
     table_starts: Ints
+    """`[tables, sequences]`: where in `pages` a table's block 0 is, or would be."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -24,10 +24,7 @@ class Runner:
         self.target = blueprint.target
         self.pool: list[tuple[Tensor, Tensor]] = []
         self._model_forward = load_model(blueprint)
-        self._cache_shapes = [
-            (cache.num_kv_heads, blueprint.plan.block_size, cache.head_size)
-            for cache in blueprint.skeleton.caches
-        ]
+        self._plan, self._paging = blueprint.plan, blueprint.paging
         self._staging = Staging(blueprint.plan, blueprint.model.vocab_size, self.target.device)
         self._sampler = Sampler(blueprint.model, self.target, blueprint.settings.core.logprobs_mode)
         self._graphs: dict[Shape, tuple[Graph, Batch]] = {}
@@ -37,12 +34,14 @@ class Runner:
     def allocate_pool(self, num_blocks: int) -> None:
         """The memory is left unwritten, so a CPU's pages cost nothing until they are used."""
         empty = partial(torch.empty, dtype=self.target.dtype, device=self.target.device)
-        self.pool = [(empty(num_blocks, *shape), empty(num_blocks, *shape)) for shape in self._cache_shapes]
+        num_pages, block_size = num_blocks * self._plan.pages_per_block, self._plan.block_size
+        shapes = [(num_pages, lane.num_kv_heads, block_size, lane.head_size) for lane in self._paging.lanes]
+        self.pool = [(empty(shape), empty(shape)) for shape in shapes]
 
     def capture_graphs(self, shapes: list[Shape]) -> None:
         capture, nothing = make_capturer(self.target.device), np.empty(0, np.int32)
         for shape in sorted(shapes, reverse=True):
-            self._staging.fill(Step(nothing, nothing, nothing, nothing, nothing), shape)
+            self._staging.fill(Step(nothing, nothing, nothing, nothing, nothing, nothing), shape)
             token_ids, batch = self._bind(shape)
             self._graphs[shape] = capture(partial(self._run, token_ids, batch)), batch
         self._graphs = {shape: self._graphs[shape] for shape in sorted(shapes)}
@@ -73,7 +72,11 @@ class Runner:
 
     def _bind(self, shape: Shape) -> tuple[Tensor, Batch]:
         inputs = self._staging.view(shape)
-        caches = [PagedCache(keys, values, inputs.blocks, inputs.table_starts) for keys, values in self.pool]
+        starts = inputs.table_starts.unbind()
+        caches = [
+            PagedCache(*self.pool[place.lane], inputs.pages, starts[place.table])
+            for place in self._paging.places
+        ]
         return inputs.token_ids, Batch(self.target.kernels, inputs.layout, caches)
 
     def _run(self, token_ids: Tensor, batch: Batch) -> Tensor:

@@ -27,32 +27,23 @@ class Shape(NamedTuple):
     def largest(cls, num_tokens: int) -> "Shape":
         return cls(num_tokens, num_tokens, max_long_tiles(num_tokens))
 
-    def spans(self) -> list[slice]:
-        """Where the fields of `Inputs` lie. Block tables come last, so only their used part is copied."""
-        sizes = [self.num_tokens] * 4 + [
-            self.num_short_tiles * TILE_FIELDS,
-            self.num_long_tiles * TILE_FIELDS,
-        ]
-        starts = list(
-            itertools.accumulate((-(-size // _ALIGNMENT) * _ALIGNMENT for size in sizes), initial=0)
-        )
-        fields = [slice(start, start + size) for start, size in zip(starts, sizes, strict=False)]
-        return [*fields, slice(starts[-1], None)]
-
 
 class Inputs(NamedTuple):
     token_ids: Tensor
     layout: TokenLayout
     table_starts: Tensor
-    blocks: Tensor
+    """`[tables, sequences]`."""
+    pages: Tensor
 
 
 class Staging:
     def __init__(self, plan: Plan, vocab_size: int, device: torch.device) -> None:
-        max_blocks = plan.max_num_seqs * -(-plan.max_model_len // plan.block_size)
+        self._max_sequences, self._num_tables = plan.max_num_seqs, plan.pages_per_block
+        # A table also holds the blocks of the chunk in flight.
+        max_pages = plan.max_num_seqs * plan.most_pages(plan.max_model_len, 2 * plan.max_num_batched_tokens)
         # The warm-up runs one sequence of a whole step's length, whatever the model's own limit.
-        max_blocks = max(max_blocks, plan.max_num_batched_tokens)
-        size = Shape.largest(plan.max_num_batched_tokens).spans()[-1].start + max_blocks
+        max_pages = max(max_pages, plan.max_num_batched_tokens)
+        size = self._spans(Shape.largest(plan.max_num_batched_tokens))[-1].start + max_pages
         self._buffer = torch.empty(size, dtype=torch.int32, device=device)
         # Every token id, then the last step's samples: one lookup resolves known and pending tokens alike.
         self._token_table = torch.arange(vocab_size + plan.max_num_seqs, dtype=torch.int32, device=device)
@@ -66,17 +57,20 @@ class Staging:
         shape = padded or Shape(num_tokens, len(short_tiles), len(long_tiles))
 
         first_rows = step.lengths.cumsum() - step.lengths
+        table_starts = np.zeros((self._num_tables, self._num_sequences(shape)), np.int32)
+        table_starts[:, : len(step.lengths)] = step.table_starts
         fields = (
             np.where(step.token_ids < 0, self._vocab_size + ~step.token_ids, step.token_ids),
             np.arange(num_tokens) + (step.first_positions - first_rows).repeat(step.lengths),
             np.concatenate([np.arange(len(step.lengths)).repeat(step.lengths), np.full(num_padding, -1)]),
-            step.table_starts,
             short_tiles.ravel(),
             long_tiles.ravel(),
-            step.blocks,
+            step.known_lengths,
+            table_starts.ravel(),
+            step.pages,
         )
-        spans = shape.spans()
-        host = host_buffer(spans[-1].start + len(step.blocks), torch.int32, self._buffer.device)
+        spans = self._spans(shape)
+        host = host_buffer(spans[-1].start + len(step.pages), torch.int32, self._buffer.device)
         memory = host.numpy()
         memory[: spans[-1].start] = 0
         for span, values in zip(spans, fields, strict=True):
@@ -86,13 +80,12 @@ class Staging:
 
     def view(self, shape: Shape) -> Inputs:
         """The buffer as a step of this shape fills it. Token ids still have to pass through `resolve`."""
-        token_ids, positions, sequences, starts, short, long, blocks = (
-            self._buffer[s] for s in shape.spans()
+        token_ids, positions, sequences, short, long, lengths, starts, pages = (
+            self._buffer[span] for span in self._spans(shape)
         )
-        layout = TokenLayout(
-            positions, sequences, short.view(-1, TILE_FIELDS), long.view(-1, TILE_FIELDS), starts
-        )
-        return Inputs(token_ids, layout, starts, blocks)
+        tiles = short.view(-1, TILE_FIELDS), long.view(-1, TILE_FIELDS)
+        layout = TokenLayout(positions, sequences, *tiles, lengths)
+        return Inputs(token_ids, layout, starts.view(self._num_tables, -1), pages)
 
     def resolve(self, token_ids: Tensor) -> Tensor:
         return self._token_table.index_select(0, token_ids)
@@ -100,3 +93,18 @@ class Staging:
     def keep_samples(self, token_ids: Tensor) -> None:
         """Hold a step's samples on the device, for the next step to read. A failed one reads as token 0."""
         torch.clamp(token_ids, min=0, out=self._token_table[self._vocab_size :][: len(token_ids)])
+
+    def _num_sequences(self, shape: Shape) -> int:
+        return min(shape.num_tokens, self._max_sequences)
+
+    def _spans(self, shape: Shape) -> list[slice]:
+        """Where the fields lie. Page tables come last, so only their used part is copied."""
+        num_sequences = self._num_sequences(shape)
+        sizes = [shape.num_tokens] * 3
+        sizes += shape.num_short_tiles * TILE_FIELDS, shape.num_long_tiles * TILE_FIELDS
+        sizes += num_sequences, self._num_tables * num_sequences
+        starts = list(
+            itertools.accumulate((-(-size // _ALIGNMENT) * _ALIGNMENT for size in sizes), initial=0)
+        )
+        fields = [slice(start, start + size) for start, size in zip(starts, sizes, strict=False)]
+        return [*fields, slice(starts[-1], None)]

@@ -22,7 +22,7 @@ class _Rehearsal(NamedTuple):
 
 
 def warm_up(runner: Runner, plan: Plan) -> None:
-    """Every sequence uses block 0 alone, so a pool of one block will do."""
+    """Every sequence uses page 0 alone, so a pool of one block will do."""
     label = "Preparing kernels (slow only the first time)"
     for rehearsal in tqdm(list(_rehearsals(plan)), label, leave=False, disable=None):
         _rehearse(runner, plan, rehearsal)
@@ -60,8 +60,9 @@ def _doublings(limit: int) -> list[int]:
 def _rehearse(runner: Runner, plan: Plan, rehearsal: _Rehearsal) -> None:
     lengths, filters, scored = rehearsal
     runs, zeros = np.array(lengths, np.int32), np.zeros(len(lengths), np.int32)
-    blocks = np.zeros(-(-max(lengths) // plan.block_size), np.int32)
-    runner.forward(Step(np.zeros(sum(lengths), np.int32), zeros, runs, blocks, zeros))
+    pages = np.zeros(-(-max(lengths) // plan.block_size), np.int32)
+    table_starts = np.tile(zeros, (plan.pages_per_block, 1))
+    runner.forward(Step(np.zeros(sum(lengths), np.int32), zeros, runs, runs, pages, table_starts))
 
     knobs = np.zeros(len(lengths), KNOBS)
     knobs["temperature"], (knobs["min_p"], knobs["top_k"], knobs["top_p"]) = 1, filters

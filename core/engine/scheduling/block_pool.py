@@ -1,72 +1,90 @@
-"""The KV blocks, with their reference counts and the index of those that hold a reusable prefix."""
+"""The KV pool's pages, the blocks made of them, and the index of those that hold a reusable prefix."""
 
 from collections import OrderedDict
-from collections.abc import Iterable
+from collections.abc import Hashable
+from dataclasses import dataclass
+
+
+@dataclass(eq=False, slots=True)
+class Block:
+    pages: tuple[int, ...]
+    num_users: int = 1
+    key: Hashable | None = None
 
 
 class BlockPool:
-    """A block is in use, free, or cached: unused but still in the index, until its space is needed."""
+    """A page is in use, free, or cached: unused but still in the index, until its space is needed."""
 
-    def __init__(self, num_blocks: int) -> None:
-        self.num_blocks = num_blocks
-        # Blocks from here up have never been used. They go last, so that their memory stays untouched.
+    def __init__(self, num_pages: int) -> None:
+        self.num_pages = num_pages
+        self.num_available = num_pages
+        # Pages from here up have never been used. They go last, so that their memory stays untouched.
         self._next_fresh = 0
         self._recycled: list[int] = []
-        self._num_users: dict[int, int] = {}
         # Least recently used first. A hit takes a block out of the middle, which must take constant time.
-        self._cached: OrderedDict[int, None] = OrderedDict()
-        self._block_of: dict[bytes, int] = {}
-        self._key_of: dict[int, bytes] = {}
-
-    @property
-    def num_available(self) -> int:
-        return self.num_blocks - len(self._num_users)
+        self._cached: OrderedDict[Block, None] = OrderedDict()
+        self._expendable: OrderedDict[Block, None] = OrderedDict()
+        self._index: dict[Hashable, Block] = {}
 
     def census(self) -> tuple[int, int, int]:
-        """The blocks in use, cached and free, each counted where it is kept."""
+        """The pages in use, cached and free, each counted where it is kept."""
         return (
-            len(self._num_users),
-            len(self._cached),
-            len(self._recycled) + self.num_blocks - self._next_fresh,
+            self.num_pages - self.num_available,
+            sum(len(block.pages) for block in (*self._cached, *self._expendable)),
+            len(self._recycled) + self.num_pages - self._next_fresh,
         )
 
-    def allocate(self) -> int:
-        if self._recycled:
-            block = self._recycled.pop()
-        elif self._next_fresh < self.num_blocks:
-            block = self._next_fresh
-            self._next_fresh += 1
-        else:
-            block, _ = self._cached.popitem(last=False)
-            del self._block_of[self._key_of.pop(block)]
-        self._num_users[block] = 1
+    def allocate(self, num_pages: int) -> Block:
+        recycled = self._recycled
+        if (num_fresh := min(num_pages - len(recycled), self.num_pages - self._next_fresh)) > 0:
+            recycled += range(self._next_fresh, self._next_fresh + num_fresh)
+            self._next_fresh += num_fresh
+        while len(recycled) < num_pages:
+            self._evict(next(iter(self._expendable or self._cached)))
+        block = Block(tuple(recycled[-num_pages:]))
+        del recycled[-num_pages:]
+        self.num_available -= num_pages
         return block
 
-    def find(self, key: bytes) -> int | None:
-        return self._block_of.get(key)
+    def find(self, key: Hashable) -> Block | None:
+        return self._index.get(key)
 
-    def is_in_use(self, block: int) -> bool:
-        return block in self._num_users
+    def share(self, block: Block) -> None:
+        if not block.num_users:
+            self._take_out(block)
+            self.num_available -= len(block.pages)
+        block.num_users += 1
 
-    def share(self, block: int) -> None:
-        self._cached.pop(block, None)
-        self._num_users[block] = self._num_users.get(block, 0) + 1
+    def publish(self, block: Block, key: Hashable) -> None:
+        if (twin := self._index.get(key)) is not None:
+            if twin.num_users:
+                return
+            # The block in use will outlast the one that has been waiting for its eviction.
+            self._evict(twin)
+        self._index[key], block.key = block, key
 
-    def publish(self, block: int, key: bytes) -> None:
-        if self._block_of.setdefault(key, block) == block:
-            self._key_of[block] = key
-
-    def release(self, blocks: Iterable[int]) -> None:
-        for block in blocks:
-            if num_others := self._num_users.pop(block) - 1:
-                self._num_users[block] = num_others
-            elif block in self._key_of:
-                self._cached[block] = None
-            else:
-                self._recycled.append(block)
+    def release(self, block: Block, expendable: bool = False) -> None:
+        """Expendable blocks are evicted before all others."""
+        block.num_users -= 1
+        if block.num_users:
+            return
+        self.num_available += len(block.pages)
+        if block.key is None:
+            self._recycled += block.pages
+        else:
+            (self._expendable if expendable else self._cached)[block] = None
 
     def forget_prefixes(self) -> None:
-        self._recycled.extend(self._cached)
-        self._cached.clear()
-        self._block_of.clear()
-        self._key_of.clear()
+        for block in (*self._cached, *self._expendable):
+            self._evict(block)
+        for block in self._index.values():
+            block.key = None
+        self._index.clear()
+
+    def _evict(self, block: Block) -> None:
+        self._take_out(block)
+        del self._index[block.key]
+        self._recycled += block.pages
+
+    def _take_out(self, block: Block) -> None:
+        del (self._cached if block in self._cached else self._expendable)[block]

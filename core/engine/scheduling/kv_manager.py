@@ -1,71 +1,159 @@
-"""Gives sequences their blocks, sharing those of equal prefixes."""
+"""Gives sequences their blocks, sharing those of equal prefixes and taking back those behind a window."""
 
 from array import array
 from hashlib import blake2b
+from typing import NamedTuple
 
 from engine.scheduling.block_pool import BlockPool
-from engine.scheduling.sequence import Sequence
+from engine.scheduling.cache_group import CacheGroup
+from engine.scheduling.sequence import BlockTable, Sequence
+
+
+class Prefix(NamedTuple):
+    num_blocks: int
+    """A sequence can start after this many."""
+    num_seen_blocks: int
+    """An earlier sequence had this many in common with it, though some may be gone."""
 
 
 class KVManager:
-    def __init__(self, num_blocks: int, block_size: int, caches_prefixes: bool) -> None:
-        self.pool = BlockPool(num_blocks)
-        self.block_size = block_size
+    """With `stale_after`, a sequence that is longer than this has other keys and values from its start."""
+
+    def __init__(
+        self,
+        num_blocks: int,
+        groups: tuple[CacheGroup, ...],
+        caches_prefixes: bool,
+        stale_after: int | None = None,
+    ) -> None:
+        self.groups, self.stale_after = groups, stale_after
+        self.block_size = groups[0].block_size
+        self._pages_per_block = sum(group.pages_per_block for group in groups)
+        self.pool = BlockPool(num_blocks * self._pages_per_block)
         self._caches_prefixes = caches_prefixes
+        self._has_windows = any(group.window for group in groups)
         # Keys of prompt blocks that a running sequence has yet to write.
         self._promised: set[bytes] = set()
 
-    def find_prefix(self, sequence: Sequence) -> list[int] | None:
+    def find_prefix(self, sequence: Sequence) -> Prefix | None:
         """The written blocks that a sequence can start from, or None if waiting will bring it more."""
         if not (self._caches_prefixes and sequence.reuses_prefix):
-            return []
+            return Prefix(0, 0)
         # The last token is always computed, because its logits are needed.
         num_reusable = (len(sequence.token_ids) - 1) // self.block_size
-        blocks: list[int] = []
-        for key in self._keys(sequence, num_reusable)[:num_reusable]:
-            if (block := self.pool.find(key)) is None:
-                return None if key in self._promised else blocks
-            blocks.append(block)
-        return blocks
+        keys = self._keys(sequence, num_reusable)
+        num_blocks = num_seen = end = 0
+        # For each group, the block from which it lacks none up to `end`.
+        run_starts = [0] * len(self.groups)
+        for end, key in enumerate(keys[:num_reusable], start=1):
+            is_usable, is_hopeless = True, False
+            for number, group in enumerate(self.groups):
+                if self.pool.find((number, key)) is None:
+                    run_starts[number] = end
+                    is_hopeless |= group.window is None
+                else:
+                    num_seen = end
+                is_usable &= run_starts[number] <= group.first_block(end * self.block_size)
+            if is_usable:
+                num_blocks = end
+            elif is_hopeless:
+                break
+        return Prefix(num_blocks, num_seen) if self._promised.isdisjoint(keys[num_blocks:end]) else None
 
-    def admit(self, sequence: Sequence, prefix: list[int], num_spare: int) -> bool:
-        """Give a sequence room for all its known tokens, if that leaves `num_spare` blocks available."""
-        num_new = -(-len(sequence.token_ids) // self.block_size) - len(prefix)
-        num_revived = sum(not self.pool.is_in_use(block) for block in prefix)
-        if num_new + num_revived + num_spare > self.pool.num_available:
+    def admit(self, sequence: Sequence, prefix: Prefix, chunk_tokens: int, num_spare: int) -> bool:
+        """Give a sequence room to compute its known tokens, if that leaves `num_spare` blocks available."""
+        start, num_known = prefix.num_blocks * self.block_size, len(sequence.token_ids)
+        tables = tuple(BlockTable(group, group.first_block(start)) for group in self.groups)
+        for number, table in enumerate(tables):
+            for key in sequence.block_keys[table.first : prefix.num_blocks]:
+                found = self.pool.find((number, key))
+                assert found, "a prefix is admitted as soon as it is found"
+                table.append(found)
+        shared = [block for table in tables for block in table.blocks]
+        num_revived = sum(len(block.pages) for block in shared if not block.num_users)
+        num_new = _num_missing_pages(tables, start, num_known, chunk_tokens)
+        if num_new + num_revived + num_spare * self._pages_per_block > self.pool.num_available:
             return False
-        for block in prefix:
+
+        for block in shared:
             self.pool.share(block)
-        sequence.blocks.extend(prefix)
-        sequence.blocks.extend(self.pool.allocate() for _ in range(num_new))
-        sequence.num_published_blocks = len(prefix)
-        sequence.num_scheduled_tokens = len(prefix) * self.block_size
+        sequence.tables, sequence.forks = tables, (start, prefix.num_seen_blocks * self.block_size, num_known)
+        sequence.num_published_blocks, sequence.num_scheduled_tokens = prefix.num_blocks, start
+        self.extend(sequence, chunk_tokens)
         if self._caches_prefixes:
-            keys = self._keys(sequence, len(sequence.token_ids) // self.block_size)
-            self._promised.update(keys[len(prefix) :])
+            self._promised.update(self._keys(sequence, num_known // self.block_size)[prefix.num_blocks :])
         return True
 
-    def publish(self, sequence: Sequence, num_written_tokens: int) -> None:
-        """Offer the blocks that are now full to other sequences."""
+    def num_missing_pages(self, sequence: Sequence, chunk_tokens: int) -> int:
+        """What `extend` would take."""
+        start, num_known = sequence.num_scheduled_tokens, sequence.num_known_tokens
+        return _num_missing_pages(sequence.tables, start, num_known, chunk_tokens)
+
+    def extend(self, sequence: Sequence, chunk_tokens: int) -> None:
+        """Give a sequence room for at least its next chunk."""
+        start, num_known = sequence.num_scheduled_tokens, sequence.num_known_tokens
+        for table in sequence.tables:
+            for _ in range(_num_missing_blocks(table, start, num_known, chunk_tokens)):
+                table.append(self.pool.allocate(table.group.pages_per_block))
+        sequence.num_mapped_tokens = min(table.end for table in sequence.tables) * self.block_size
+
+    def record(self, sequence: Sequence, num_written_tokens: int) -> None:
+        """Offer the blocks that are now full to other sequences, and free those that no token will read."""
         num_full = num_written_tokens // self.block_size
         if self._caches_prefixes and num_full > sequence.num_published_blocks:
             keys = self._keys(sequence, num_full)
             for index in range(sequence.num_published_blocks, num_full):
-                self.pool.publish(sequence.blocks[index], keys[index])
+                for number, table in enumerate(sequence.tables):
+                    self.pool.publish(table.blocks[index - table.first], (number, keys[index]))
                 self._promised.discard(keys[index])
             sequence.num_published_blocks = num_full
+        if self._has_windows:
+            for table in sequence.tables:
+                if (first := table.group.first_block(num_written_tokens)) > table.first:
+                    self._slide(table, first, sequence.forks)
 
     def release(self, sequence: Sequence) -> None:
         self._promised.difference_update(sequence.block_keys[sequence.num_published_blocks :])
-        # The tail is evicted first: it is of no use without the blocks before it.
-        self.pool.release(reversed(sequence.blocks))
-        del sequence.blocks[:]
+        for table in sequence.tables:
+            # The tail is evicted first: it is of no use without the blocks before it.
+            for block in reversed(table.blocks):
+                self.pool.release(block)
+        sequence.tables = ()
+
+    def _slide(self, table: BlockTable, first: int, forks: tuple[int, ...]) -> None:
+        # A window's block serves only a sequence that starts just after it. Were all of them kept as long as
+        # other blocks, one long prompt would flush the whole prefix cache.
+        reach = 2 * (table.group.window or 0) + self.block_size
+        for index, block in zip(range(table.first, first), table.drop_before(first), strict=True):
+            is_near_fork = any(0 < fork - index * self.block_size <= reach for fork in forks)
+            self.pool.release(block, expendable=not is_near_fork)
 
     def _keys(self, sequence: Sequence, num_blocks: int) -> list[bytes]:
         """At least that many keys. Each covers its own block, all those before it, and the salt."""
         keys, size = sequence.block_keys, self.block_size
         for index in range(len(keys), num_blocks):
-            parent = keys[-1] if keys else blake2b(sequence.salt, digest_size=16, person=b"salt").digest()
+            parent = keys[-1] if keys else self._root_key(sequence)
             tokens = array("i", sequence.token_ids[index * size : (index + 1) * size])
             keys.append(blake2b(parent + tokens.tobytes(), digest_size=16).digest())
         return keys
+
+    def _root_key(self, sequence: Sequence) -> bytes:
+        is_long = self.stale_after is not None and len(sequence.token_ids) > self.stale_after
+        return blake2b(sequence.salt, digest_size=16, person=b"long" if is_long else b"salt").digest()
+
+
+def _num_missing_pages(tables: tuple[BlockTable, ...], start: int, num_known: int, chunk_tokens: int) -> int:
+    return sum(
+        _num_missing_blocks(table, start, num_known, chunk_tokens) * table.group.pages_per_block
+        for table in tables
+    )
+
+
+def _num_missing_blocks(table: BlockTable, start: int, num_known: int, chunk_tokens: int) -> int:
+    """A table holds ahead the most that it will need at once, so that an admitted prompt can finish.
+
+    It takes more only for a chunk that follows one still in flight.
+    """
+    group = table.group
+    ahead = (table.first + group.most_blocks(num_known, chunk_tokens)) * group.block_size
+    return max(-(-min(num_known, max(ahead, start + chunk_tokens)) // group.block_size) - table.end, 0)

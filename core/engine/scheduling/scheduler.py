@@ -17,8 +17,10 @@ class Schedule(Generic[S]):
     sequences: list[S] = field(default_factory=list)
     starts: list[int] = field(default_factory=list)
     lengths: list[int] = field(default_factory=list)
+    known_lengths: list[int] = field(default_factory=list)
+    """Of the whole sequences."""
     token_ids: list[int] = field(default_factory=list)
-    """Those tokens, end to end. `~i` stands for sample `i` of the step in flight."""
+    """The step's tokens, end to end. `~i` stands for sample `i` of the step in flight."""
     sampled: list[S] = field(default_factory=list)
     """The sequences that reach their last known token, and so get a new one."""
     sampled_rows: list[int] = field(default_factory=list)
@@ -38,7 +40,7 @@ class Scheduler(Generic[S]):
         self.num_preemptions = 0
         self._max_sequences = max_sequences
         self._max_tokens = max_tokens
-        self._max_chunk_tokens = max_chunk_tokens or max_tokens
+        self._max_chunk_tokens = min(max_chunk_tokens or max_tokens, max_tokens)
         self._num_steps_in_flight = 0
 
     def add(self, sequence: S) -> None:
@@ -70,36 +72,43 @@ class Scheduler(Generic[S]):
     def record(self, schedule: Schedule[S], token_ids: list[int]) -> None:
         """Take in a step that has run, with a token for each of its sampled sequences."""
         self._num_steps_in_flight -= 1
-        for sequence, token_id in zip(schedule.sampled, token_ids, strict=True):
-            if not sequence.finished:
-                sequence.token_ids.append(token_id)
-                if sequence.num_steps_in_flight == 1:
-                    sequence.pending_sample = None
         for sequence, start, length in zip(
             schedule.sequences, schedule.starts, schedule.lengths, strict=True
         ):
             sequence.num_steps_in_flight -= 1
             if not sequence.finished:
-                self.kv.publish(sequence, start + length)
+                self.kv.record(sequence, start + length)
             elif not sequence.num_steps_in_flight:
                 self.kv.release(sequence)
+        for sequence, token_id in zip(schedule.sampled, token_ids, strict=True):
+            if sequence.finished:
+                continue
+            if len(sequence.token_ids) == self.kv.stale_after:
+                # This token changes the keys of all earlier ones, so no step was scheduled for it.
+                self._requeue(sequence)
+                sequence.block_keys.clear()
+            sequence.token_ids.append(token_id)
+            if not sequence.num_steps_in_flight:
+                sequence.pending_sample = None
 
     def _make_room(self) -> bool:
-        """Give a block to each running sequence that has outgrown its own, preempting the youngest."""
-        pool, block_size = self.kv.pool, self.kv.block_size
-        cramped = [s for s in self.running if len(s.blocks) * block_size < s.num_known_tokens < s.max_len]
-        while len(cramped) > pool.num_available:
+        """Give blocks to each running sequence that has outgrown its own, preempting the youngest."""
+        kv, chunk_tokens = self.kv, self._max_chunk_tokens
+        missing = {
+            sequence: kv.num_missing_pages(sequence, chunk_tokens)
+            for sequence in self.running
+            if sequence.num_mapped_tokens < sequence.num_known_tokens < sequence.max_len
+        }
+        while sum(missing.values()) > kv.pool.num_available:
             if self._num_steps_in_flight:
                 # That step may free blocks, and preempting a sequence of it would free none.
                 return False
-            victim, _ = self.running.popitem()
-            if victim is cramped[-1]:
-                cramped.pop()
-            self.kv.release(victim)
-            self._put_first(victim)
+            victim = next(reversed(self.running))
+            missing.pop(victim, None)
+            self._requeue(victim)
             self.num_preemptions += 1
-        for sequence in cramped:
-            sequence.blocks.append(pool.allocate())
+        for sequence in missing:
+            kv.extend(sequence, chunk_tokens)
         return True
 
     def _admit(self, budget: int, schedule: Schedule[S]) -> None:
@@ -110,7 +119,7 @@ class Scheduler(Generic[S]):
             if (prefix := self.kv.find_prefix(sequence)) is None:
                 deferred.append(sequence)
             # A spare block for each running sequence keeps a newcomer from being preempted at once.
-            elif self.kv.admit(sequence, prefix, num_spare=len(self.running)):
+            elif self.kv.admit(sequence, prefix, self._max_chunk_tokens, num_spare=len(self.running)):
                 if sequence.num_cached_tokens is None:
                     sequence.num_cached_tokens = sequence.num_scheduled_tokens
                 self.running[sequence] = None
@@ -128,6 +137,8 @@ class Scheduler(Generic[S]):
             return 0
         if sequence.pending_sample is None:
             schedule.token_ids += sequence.token_ids[start : start + length]
+        elif start == self.kv.stale_after:
+            return 0
         else:
             schedule.token_ids.append(~sequence.pending_sample)
         if start + length == num_known:
@@ -137,9 +148,16 @@ class Scheduler(Generic[S]):
         schedule.sequences.append(sequence)
         schedule.starts.append(start)
         schedule.lengths.append(length)
+        schedule.known_lengths.append(num_known)
         sequence.num_scheduled_tokens += length
         sequence.num_steps_in_flight += 1
         return length
+
+    def _requeue(self, sequence: S) -> None:
+        """Take a sequence's blocks, and have it computed again as soon as there is room."""
+        del self.running[sequence]
+        self.kv.release(sequence)
+        self._put_first(sequence)
 
     def _put_first(self, sequence: S) -> None:
         self.waiting[sequence] = None

@@ -3,6 +3,34 @@
 from array import array
 from dataclasses import dataclass, field
 
+from engine.scheduling.block_pool import Block
+from engine.scheduling.cache_group import CacheGroup
+
+
+@dataclass(eq=False, slots=True)
+class BlockTable:
+    """A sequence's blocks in one cache group, from block number `first` on."""
+
+    group: CacheGroup
+    first: int
+    blocks: list[Block] = field(default_factory=list)
+    pages: "array[int]" = field(default_factory=lambda: array("i"))
+    """Those blocks' pages, end to end, ready to be sent with a step."""
+
+    @property
+    def end(self) -> int:
+        return self.first + len(self.blocks)
+
+    def append(self, block: Block) -> None:
+        self.blocks.append(block)
+        self.pages.extend(block.pages)
+
+    def drop_before(self, first: int) -> list[Block]:
+        dropped = self.blocks[: first - self.first]
+        del self.blocks[: len(dropped)], self.pages[: len(dropped) * self.group.pages_per_block]
+        self.first = first
+        return dropped
+
 
 @dataclass(eq=False, slots=True)
 class Sequence:
@@ -24,9 +52,14 @@ class Sequence:
     num_steps_in_flight: int = 0
     finished: bool = False
 
-    blocks: "array[int]" = field(default_factory=lambda: array("i"))
+    tables: tuple[BlockTable, ...] = ()
+    """While it holds blocks, one for each cache group."""
+    num_mapped_tokens: int = 0
+    """The position up to which all its tables reach."""
     block_keys: list[bytes] = field(default_factory=list)
     num_published_blocks: int = 0
+    forks: tuple[int, ...] = ()
+    """Positions at which other sequences are likely to part from this one."""
 
     @property
     def num_known_tokens(self) -> int:

@@ -1,0 +1,131 @@
+"""The two kinds of file that hold a Hugging Face model's weights: safetensors, and torch's pickles."""
+
+import pickle
+import zipfile
+from abc import ABC, abstractmethod
+from collections import Counter
+from collections.abc import Mapping
+from pathlib import Path
+from typing import ClassVar, NoReturn
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from engine.errors import CheckpointError, first_line
+from engine.plugin import Index, TensorInfo
+
+_LFS_POINTER = b"version https://git-lfs"
+_DTYPES = {
+    "BOOL": torch.bool,
+    "U8": torch.uint8,
+    "U16": torch.uint16,
+    "U32": torch.uint32,
+    "U64": torch.uint64,
+    "I8": torch.int8,
+    "I16": torch.int16,
+    "I32": torch.int32,
+    "I64": torch.int64,
+    "F8_E4M3": torch.float8_e4m3fn,
+    "F8_E5M2": torch.float8_e5m2,
+    "BF16": torch.bfloat16,
+    "F16": torch.float16,
+    "F32": torch.float32,
+    "F64": torch.float64,
+}
+
+
+class WeightFile(ABC):
+    """An open file. Dropping it and its views closes it."""
+
+    usual_name: ClassVar[str]
+    is_mapped = True
+    """Otherwise opening it read it whole."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+
+    @abstractmethod
+    def list_tensors(self) -> list[TensorInfo]: ...
+
+    @abstractmethod
+    def view(self, name: str, index: Index) -> Tensor:
+        """It may share the file's memory."""
+
+    def _fail(self, error: Exception) -> NoReturn:
+        if isinstance(error, PermissionError | FileNotFoundError):
+            raise CheckpointError(f"{self.path} cannot be read: {error}.") from error
+        with self.path.open("rb") as start:
+            if start.read(len(_LFS_POINTER)) == _LFS_POINTER:
+                raise CheckpointError(
+                    f"{self.path} is a Git LFS pointer. Run `git lfs pull` there."
+                ) from None
+        raise CheckpointError(
+            f"{self.path} is truncated or damaged ({first_line(error)}). Download it again."
+        ) from error
+
+
+class SafetensorsFile(WeightFile):
+    usual_name = "model.safetensors"
+
+    def __init__(self, path: Path) -> None:
+        super().__init__(path)
+        try:
+            self._file = safe_open(path, "pt")
+        except SafetensorError as error:
+            self._fail(error)
+        except OSError as error:
+            raise CheckpointError(f"{path} cannot be read: {error}.") from error
+
+    def list_tensors(self) -> list[TensorInfo]:
+        parts = {name: self._file.get_slice(name) for name in self._file.keys()}  # noqa: SIM118
+        return [describe_safetensor(name, part.get_shape(), part.get_dtype()) for name, part in parts.items()]
+
+    def view(self, name: str, index: Index) -> Tensor:
+        try:
+            tensor: Tensor = self._file.get_slice(name)[index] if index else self._file.get_tensor(name)
+        except SafetensorError as error:
+            self._fail(error)
+        return tensor
+
+
+class PickleFile(WeightFile):
+    usual_name = "pytorch_model.bin"
+
+    def __init__(self, path: Path) -> None:
+        super().__init__(path)
+        self.is_mapped = zipfile.is_zipfile(path)
+        try:
+            content = torch.load(path, map_location="cpu", weights_only=True, mmap=self.is_mapped)
+        except Exception as error:
+            if isinstance(error, pickle.UnpicklingError) and "GLOBAL" in str(error):
+                raise CheckpointError(
+                    f"{path} holds Python objects besides weights, and loading those could run any code. "
+                    "If you trust it, load it yourself and save it again with save_pretrained."
+                ) from None
+            self._fail(error)
+        if not isinstance(content, Mapping) or not all(
+            isinstance(name, str) and isinstance(value, Tensor) for name, value in content.items()
+        ):
+            raise CheckpointError(
+                f"{path} is not a plain state dict. Save the model again with save_pretrained."
+            )
+        self._tensors: Mapping[str, Tensor] = content
+
+    def list_tensors(self) -> list[TensorInfo]:
+        return [TensorInfo(name, tuple(tensor.shape), tensor.dtype) for name, tensor in self._tensors.items()]
+
+    def view(self, name: str, index: Index) -> Tensor:
+        return self._tensors[name].detach()[index]
+
+    def shared_names(self) -> set[str]:
+        """Of tensors that the file lists under several names, as it does a tied embedding."""
+        places = {name: (each.data_ptr(), each.shape, each.stride()) for name, each in self._tensors.items()}
+        counts = Counter(places.values())
+        return {name for name, place in places.items() if counts[place] > 1}
+
+
+def describe_safetensor(name: str, shape: list[int], dtype: str) -> TensorInfo:
+    if dtype not in _DTYPES:
+        raise CheckpointError(f"Tensor {name} has the unsupported dtype {dtype}.")
+    return TensorInfo(name, tuple(shape), _DTYPES[dtype])

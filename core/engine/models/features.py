@@ -1,0 +1,75 @@
+"""Entries of a config that change what a model computes. A family either implements one or refuses it."""
+
+from collections.abc import Collection
+
+from transformers import PreTrainedConfig
+
+from engine.errors import UnsupportedError
+from engine.kernels import Activation
+
+# Each with the value that switches it off, besides null. Those that come with tensors of their own, such as
+# biases and shared experts, need no entry: an unused tensor fails the load.
+_OFF_AT: dict[str, object] = {
+    "attention_chunk_size": None,
+    "attention_multiplier": None,
+    "attn_logit_softcapping": None,
+    "clip_qkv": None,
+    "dual_chunk_attention_config": None,
+    "embedding_multiplier": 1,
+    "final_logit_softcapping": None,
+    "interleaved_sliding_window": None,
+    "is_causal": True,
+    "layer_types": None,
+    "llama_4_scaling": None,
+    "logit_scale": 1,
+    "logits_scaling": 1,
+    "no_rope_layers": None,
+    "num_kv_shared_layers": 0,
+    "per_layer_config": {},
+    "query_pre_attn_scalar": None,
+    "residual_multiplier": 1,
+    "sliding_window": None,
+    "use_bidirectional_attention": False,
+}
+_FULL, _SLIDING = "full_attention", "sliding_attention"
+_ACTIVATIONS: dict[str, Activation] = {
+    "silu": "silu",
+    "swish": "silu",
+    "gelu_new": "gelu_tanh",
+    "gelu_pytorch_tanh": "gelu_tanh",
+}
+
+
+def refuse_features(config: PreTrainedConfig, implemented: Collection[str]) -> None:
+    entries = config.to_dict()
+    used = {name for name, off in _OFF_AT.items() if entries.get(name) not in (None, off)}
+    # Converters leave these two behind, with values that change nothing.
+    if set(entries.get("layer_types") or ()) == {_FULL} and not entries.get("sliding_window"):
+        used.discard("layer_types")
+    if isinstance(window := entries.get("sliding_window"), int) and window >= config.max_position_embeddings:
+        used.discard("sliding_window")
+    if names := sorted(used - set(implemented)):
+        raise UnsupportedError(
+            f"The config sets {' and '.join(names)}, which is not supported for {config.model_type} models. "
+            f"If the model does not rely on that, pass hf_overrides={dict.fromkeys(names)}."
+        )
+
+
+def window_of(config: PreTrainedConfig, layer: int) -> int | None:
+    """Without `layer_types`, a window is every layer's."""
+    layer_types = getattr(config, "layer_types", None)
+    layer_type = layer_types[layer] if layer_types else _SLIDING
+    if layer_type not in (_FULL, _SLIDING):
+        raise UnsupportedError(
+            f"The config's layer_types has {layer_type!r}, which is not supported; "
+            f"the types are {_FULL} and {_SLIDING}."
+        )
+    return getattr(config, "sliding_window", None) if layer_type == _SLIDING else None
+
+
+def activation_named(key: str, name: str) -> Activation:
+    if name not in _ACTIVATIONS:
+        raise UnsupportedError(
+            f"{key} {name!r} is not supported; the activations are {', '.join(_ACTIVATIONS)}."
+        )
+    return _ACTIVATIONS[name]

@@ -1,0 +1,34 @@
+"""Gemma: norms that multiply by one more than their weight, and a scaled embedding."""
+
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+from transformers import PreTrainedConfig
+
+from engine.kernels import Activation
+from engine.models.attention import AttentionDesign
+from engine.models.decoder import Decoder
+from engine.models.layers import RMSNorm
+from engine.plugin import Batch, ModelBuilder
+
+
+class Gemma(Decoder):
+    def __init__(self, config: PreTrainedConfig, builder: ModelBuilder) -> None:
+        super().__init__(config, builder)
+        # Rounded as in training: in bfloat16, the root of 3,072 is 55.5.
+        self._embedding_scale = torch.tensor(self.hidden_size**0.5, dtype=builder.dtype).item()
+
+    def embed(self, token_ids: Tensor, batch: Batch) -> Tensor:
+        return super().embed(token_ids, batch) * self._embedding_scale
+
+    def make_norm(self, name: str, size: int) -> RMSNorm:
+        return RMSNorm(self.builder, name, size, self.config.rms_norm_eps, plus=1.0)
+
+    def attention_design(self, layer: int) -> AttentionDesign:
+        bias = self.config.attention_bias
+        return replace(super().attention_design(layer), qkv_bias=bias, output_bias=bias)
+
+    def activation(self) -> Activation:
+        # The first releases say "gelu" and mean its approximation.
+        return "gelu_tanh" if self.config.hidden_act == "gelu" else super().activation()

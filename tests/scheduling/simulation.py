@@ -1,0 +1,125 @@
+"""A simulated device, whose cache slots remember the prefix that wrote them."""
+
+from collections import Counter
+from itertools import islice
+
+import pytest
+
+from engine.scheduling.cache_group import CacheGroup
+from engine.scheduling.kv_manager import KVManager
+from engine.scheduling.scheduler import Scheduler
+from engine.scheduling.sequence import Sequence
+
+
+def cache_groups(block_size, windows=((None, 1),)):
+    """`windows` holds each group's window and its pages per block."""
+    return tuple(CacheGroup(pages, window, block_size, pages) for window, pages in windows)
+
+
+def next_token(salt, prefix):
+    return (sum(prefix) * 7 + len(prefix) + len(salt)) % 3
+
+
+class Simulation:
+    def __init__(
+        self,
+        num_blocks,
+        groups,
+        max_sequences,
+        max_tokens,
+        chunk=0,
+        caches=True,
+        overlaps=True,
+        stale_after=None,
+    ):
+        kv = KVManager(num_blocks, groups, caches, stale_after)
+        self.scheduler = Scheduler(kv, max_sequences, max_tokens, chunk)
+        self.limits = max_sequences, max_tokens, chunk or max_tokens
+        self.overlaps = overlaps
+        self.slots, self.samples, self.sequences = {}, [], []
+        self.in_flight = None
+        self.num_computed = self.most_pages_in_use = 0
+
+    def add(self, prompt, max_len, salt=b"", **options):
+        self.sequences.append(Sequence(list(prompt), max_len, salt, **options))
+        self.scheduler.add(self.sequences[-1])
+        return self.sequences[-1]
+
+    def step(self):
+        schedule = self.scheduler.schedule()
+        samples = self.run(schedule) if schedule else None
+        self.record()
+        if schedule:
+            self.in_flight, self.samples = schedule, samples
+        self.account()
+        if not self.overlaps:
+            self.record()
+
+    def finish_all(self):
+        for _ in range(5000):
+            self.step()
+            if not self.in_flight and all(sequence.finished for sequence in self.sequences):
+                return
+        pytest.fail("the scheduler stopped making progress")
+
+    def cached_tokens(self, prompt, num_new=1):
+        """Run a prompt by itself, and tell how much of it the prefix cache supplied."""
+        sequence = self.add(prompt, len(prompt) + num_new)
+        self.finish_all()
+        return sequence.num_cached_tokens
+
+    def run(self, schedule):
+        max_sequences, max_tokens, chunk = self.limits
+        assert len(set(schedule.sequences)) == len(schedule.sequences) <= max_sequences
+        assert sum(schedule.lengths) == len(schedule.token_ids) <= max_tokens
+        assert 0 < min(schedule.lengths) <= max(schedule.lengths) <= chunk
+        self.num_computed += len(schedule.token_ids)
+        tokens, ends, row = iter(schedule.token_ids), {}, -1
+        for sequence, start, length, known_length in zip(
+            schedule.sequences, schedule.starts, schedule.lengths, schedule.known_lengths, strict=True
+        ):
+            new = [self.samples[~token] if token < 0 else token for token in islice(tokens, length)]
+            prefix = (*sequence.token_ids[:start], *new)
+            assert list(prefix[: len(sequence.token_ids)]) == sequence.token_ids[: len(prefix)]
+            assert known_length == max(len(prefix), len(sequence.token_ids)) and len(prefix) == start + length
+            self.attend(sequence, prefix, start, known_length > (self.scheduler.kv.stale_after or 10**9))
+            row += length
+            ends[row] = sequence, next_token(sequence.salt, prefix)
+        assert [ends[row][0] for row in schedule.sampled_rows] == schedule.sampled
+        return [ends[row][1] for row in schedule.sampled_rows]
+
+    def attend(self, sequence, prefix, start, is_long):
+        """Write the new positions in every layer, and check all that they can see."""
+        for number, table in enumerate(sequence.tables):
+            group = table.group
+            for position in range(max(0, start + 1 - (group.window or start + 1)), len(prefix)):
+                index, row = divmod(position, group.block_size)
+                assert table.first <= index < table.end
+                for layer in range(group.pages_per_block):
+                    slot = table.pages[(index - table.first) * group.pages_per_block + layer], row
+                    content = number, layer, sequence.salt, is_long, prefix[: position + 1]
+                    if position >= start:
+                        self.slots[slot] = content
+                    assert self.slots[slot] == content
+
+    def record(self):
+        if schedule := self.in_flight:
+            self.in_flight = None
+            self.scheduler.record(schedule, self.samples)
+            for sequence in schedule.sampled:
+                if len(sequence.token_ids) >= sequence.max_len and not sequence.finished:
+                    self.scheduler.finish(sequence)
+
+    def account(self):
+        flying = self.in_flight.sequences if self.in_flight else []
+        holders = {*self.scheduler.running, *flying}
+        assert {sequence for sequence in self.sequences if sequence.tables} == holders
+        tables = [(sequence, table) for sequence in holders for table in sequence.tables]
+        held = Counter(page for _, table in tables for page in table.pages)
+        pool = self.scheduler.kv.pool
+        in_use, cached, free = pool.census()
+        assert (in_use, in_use + cached + free) == (len(held), pool.num_pages)
+        self.most_pages_in_use = max(self.most_pages_in_use, in_use)
+        for sequence, table in tables:
+            unpublished = table.blocks[max(sequence.num_published_blocks - table.first, 0) :]
+            assert all(held[page] == 1 for block in unpublished for page in block.pages)

@@ -1,0 +1,68 @@
+"""A tiny model of each family, with windows, caps and RoPE lengths small enough for short prompts to meet."""
+
+from tests.support.tiny import TinyModel
+
+WINDOW = 21
+ORIGINAL_LENGTH = 40
+_SLIDING, _FULL = "sliding_attention", "full_attention"
+
+
+def _rope(**parameters):
+    return {"rope_theta": 500.0, **parameters}
+
+
+def _phi3(head_size, rotary_share):
+    count = int(head_size * rotary_share) // 2
+    factors = {
+        "short_factor": [1 + index / count for index in range(count)],
+        "long_factor": [2 + 5 * index / count for index in range(count)],
+    }
+    return {
+        "hidden_size": 4 * head_size,
+        "num_attention_heads": 4,
+        "original_max_position_embeddings": ORIGINAL_LENGTH,
+        "rope_parameters": _rope(rope_type="longrope", partial_rotary_factor=rotary_share, **factors),
+    }
+
+
+def _configs(head_size):
+    yarn = _rope(rope_type="yarn", factor=6.4, original_max_position_embeddings=ORIGINAL_LENGTH)
+    sized = {"head_dim": head_size}
+    windowed = sized | {"sliding_window": WINDOW}
+    qwen = windowed | {"use_sliding_window": True, "rope_parameters": yarn, "num_hidden_layers": 3}
+    gemma2 = windowed | {"query_pre_attn_scalar": head_size // 2}
+    gemma3 = gemma2 | {
+        "num_hidden_layers": 4,
+        "layer_types": [_SLIDING, _SLIDING, _FULL, _SLIDING],
+        "rope_parameters": {
+            _SLIDING: {"rope_type": "default", "rope_theta": 60.0},
+            _FULL: _rope(rope_type="linear", factor=8.0),
+        },
+    }
+    llama3 = {
+        "low_freq_factor": 1.0,
+        "high_freq_factor": 4.0,
+        "original_max_position_embeddings": ORIGINAL_LENGTH,
+    }
+    return {
+        "llama": sized | {"rope_parameters": _rope(rope_type="llama3", factor=8.0, **llama3)},
+        "mistral": windowed,
+        "mixtral": windowed | {"num_local_experts": 5, "num_experts_per_tok": 2},
+        "qwen2": qwen | {"max_window_layers": 1},
+        "qwen3": qwen | {"max_window_layers": 2, "attention_bias": True, "tie_word_embeddings": True},
+        "qwen3_moe": qwen
+        | {"num_experts": 11, "num_experts_per_tok": 3, "moe_intermediate_size": 40, "mlp_only_layers": [1]},
+        "gemma": sized | {"num_key_value_heads": 1},
+        "gemma2": gemma2
+        | {"num_hidden_layers": 4, "attn_logit_softcapping": 3.0, "final_logit_softcapping": 4.0},
+        "gemma3_text": gemma3,
+        "gemma3": gemma3,
+        "phi3": _phi3(head_size, 0.75) | {"sliding_window": 2 * WINDOW},
+    }
+
+
+FAMILIES = list(_configs(24))
+
+
+def tiny_family(path, model_type, head_size=24, **changes):
+    return TinyModel(path, model_type=model_type, **_configs(head_size)[model_type] | changes)
