@@ -54,6 +54,7 @@ class _Group(NamedTuple):
 
 
 def grouped_linear(x: Tensor, weights: Tensor, slots: Tensor | None, routing: Routing, exact: bool) -> Tensor:
+    """Always exact: handing an expert's rows to oneDNN would take Python that reads the routing."""
     if not isinstance(routing, SortedRouting):
         raise ValueError("the routing must come from this kernel set's route")
     (tokens, top_k), num_experts = routing.experts.shape, routing.num_experts

@@ -6,13 +6,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from engine.kernels.cpu.codegen import routine
+from engine.kernels.cpu.codegen import inlined, routine
 from engine.kernels.cpu.launch import Kernel
 from engine.kernels.cpu.pointers import Floats
 from engine.kernels.cpu.target import LANES
 from engine.kernels.cpu.tensors import FLOAT, address
 from engine.kernels.cpu.vector_math import exp, load_part, store_part, sum_lanes
-from engine.kernels.cpu.vectors import fma, splat
+from engine.kernels.cpu.vectors import Vector, fma, splat
 from engine.kernels.cpu.workers import Worker, claim, count_workers
 from engine.kernels.interface import Activation
 
@@ -28,7 +28,7 @@ def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
     source, gains = address(x, FLOAT), address(weight, FLOAT, (size,))
     out = torch.empty_like(x)
     workers = count_workers(rows * size, _VALUES_PER_WORKER)
-    _normalize(workers, out.data_ptr(), source, source, 0, False, gains, rows, size, eps)
+    _normalize(workers, out.data_ptr(), 0, source, 0, False, gains, rows, size, eps)
     return out
 
 
@@ -55,16 +55,32 @@ def gated_activation(gate_up: Tensor, activation: Activation) -> Tensor:
     return out
 
 
+@inlined
+def _scale_row(out: Floats, x: Floats, weight: Floats, size: int, squares: Vector, eps: float) -> None:
+    factor = np.float32(1 / math.sqrt(sum_lanes(squares) / size + eps))
+    for at in range(0, size, LANES):
+        values, gains = load_part(x + at, size - at, 0.0), load_part(weight + at, size - at, 0.0)
+        store_part(out + at, size - at, values * factor * gains)
+
+
 @routine
 def normalize_row(out: Floats, x: Floats, weight: Floats, size: int, eps: float) -> None:
     squares = splat(0.0)
     for at in range(0, size, LANES):
         values = load_part(x + at, size - at, 0.0)
         squares = fma(values, values, squares)
-    factor = np.float32(1 / math.sqrt(sum_lanes(squares) / size + eps))
+    _scale_row(out, x, weight, size, squares, eps)
+
+
+@inlined
+def _add_rows(total: Floats, x: Floats, residual: Floats, size: int) -> Vector:
+    """Returns the sum's squares by lane, which cost nothing while the loop waits on memory."""
+    squares = splat(0.0)
     for at in range(0, size, LANES):
-        values, gains = load_part(x + at, size - at, 0.0), load_part(weight + at, size - at, 0.0)
-        store_part(out + at, size - at, values * factor * gains)
+        values = load_part(x + at, size - at, 0.0) + load_part(residual + at, size - at, 0.0)
+        store_part(total + at, size - at, values)
+        squares = fma(values, values, squares)
+    return squares
 
 
 @Kernel
@@ -80,15 +96,14 @@ def _normalize(
     size: int,
     eps: float,
 ) -> None:
-    """Without a residual, `total` is `x` itself and is only read."""
     for task in claim(worker, -(-rows // _ROWS_PER_TASK)):
         for row in range(task * _ROWS_PER_TASK, min((task + 1) * _ROWS_PER_TASK, rows)):
-            start, end = row * size, (row + 1) * size
+            start = row * size
             if has_residual:
-                for at in range(start, end, LANES):
-                    values = load_part(x + at, end - at, 0.0) + load_part(residual + at, end - at, 0.0)
-                    store_part(total + at, end - at, values)
-            normalize_row(out + start, total + start, weight, size, eps)
+                squares = _add_rows(total + start, x + start, residual + start, size)
+                _scale_row(out + start, total + start, weight, size, squares, eps)
+            else:
+                normalize_row(out + start, x + start, weight, size, eps)
 
 
 @Kernel
