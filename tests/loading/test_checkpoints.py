@@ -7,16 +7,16 @@ import shutil
 import huggingface_hub
 import pytest
 import torch
-from safetensors.torch import load_file, save_file
+from safetensors.torch import save_file
 
 from engine import LLM, CheckpointError, OptionError, RequestError, UnsupportedError
 from engine.loading.core_plugin import create_host
 from engine.loading.planner import draw_up
 from engine.plugin import Settings
 from tests.support.reference import assert_matches
+from tests.support.tensors import WEIGHTS, change_tensors, read_tensors
 from tests.support.tiny import TinyModel, generate, open_engine, random_prompts, scored, tokens_of
 
-WEIGHTS = "model.safetensors"
 INDEX = "model.safetensors.index.json"
 
 
@@ -25,14 +25,9 @@ def folder(tiny, tmp_path):
     return shutil.copytree(tiny.path, tmp_path / "my model")
 
 
-def change_tensors(folder, change):
-    tensors = {name: tensor.clone() for name, tensor in load_file(folder / WEIGHTS).items()}
-    save_file(change(tensors), folder / WEIGHTS)
-
-
 def test_deleting_any_one_tensor_names_it(tmp_path):
     TinyModel(tmp_path, attention_bias=True, num_hidden_layers=1)
-    tensors = {name: tensor.clone() for name, tensor in load_file(tmp_path / WEIGHTS).items()}
+    tensors = read_tensors(tmp_path)
     for name in tensors:
         save_file({other: tensors[other] for other in tensors if other != name}, tmp_path / WEIGHTS)
         with pytest.raises(CheckpointError, match=f"has no tensor {name}"):

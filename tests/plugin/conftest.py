@@ -2,10 +2,9 @@ import sys
 import textwrap
 
 import pytest
-import torch
-from safetensors.torch import load_file, save_file
 
 from engine.loading.checkpoints import StoredCheckpoint
+from tests.support.tensors import store_as_int8
 from tests.support.tiny import TinyModel
 
 
@@ -39,13 +38,5 @@ def no_weights_read(monkeypatch):
 def quantized(tmp_path_factory):
     """The tiny model in the int8 test format. k stays dense, so q, k and v cannot be joined."""
     tiny = TinyModel(tmp_path_factory.mktemp("int8"), tie_word_embeddings=True, attention_bias=True)
-    tensors = load_file(tiny.path / "model.safetensors")
-    for name, parameter in tiny.model.named_parameters():
-        if parameter.dim() == 2 and "k_proj" not in name:
-            scales = parameter.detach().abs().amax(1, keepdim=True) / 127
-            codes = (tensors.pop(name) / scales).round().to(torch.int8)
-            tensors |= {name.replace(".weight", ".codes"): codes, name.replace(".weight", ".scales"): scales}
-            parameter.data = codes * scales
-    save_file(tensors, tiny.path / "quantized.safetensors")
-    (tiny.path / "model.safetensors").unlink()
+    store_as_int8(tiny, lambda name: "k_proj" not in name)
     return tiny

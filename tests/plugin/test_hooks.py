@@ -9,24 +9,15 @@ import torch
 from engine import PluginError, UnsupportedError
 from engine.loading.checkpoints import open_checkpoint
 from engine.loading.dense import DenseSpec
-from engine.models import llama
-from engine.plugin import Architecture, Feature, Format, PluginInfo, Requirement, Wrapper, hookimpl, traits
+from engine.models.llama import Llama
+from engine.plugin import Architecture, Format, Requirement, Wrapper, traits
 from tests.support.plugins import int8
+from tests.support.plugins.inline import feature, plugin
 from tests.support.reference import assert_matches, largest_error
 from tests.support.tiny import GRAPHS, VOCAB_SIZE, generate, open_engine, random_prompts, scored
 
 INT8, STEER = "tests.support.plugins.int8", "tests.support.plugins.steer"
 PROMPTS = random_prompts(3, 41)
-
-
-def plugin(name, *provides, **hooks):
-    """A plugin class with these components and hook functions."""
-    hooks["engine_plugin_info"] = lambda: PluginInfo(api_version=1, provides=provides)
-    return type(name, (), {hook: staticmethod(hookimpl(function)) for hook, function in hooks.items()})
-
-
-def feature(name, **fields):
-    return Feature(name=name, wanted=lambda settings: True, **fields)
 
 
 def steered(model, amount):
@@ -178,7 +169,7 @@ def test_a_plugin_opens_its_own_kind_of_reference_and_registers_an_architecture(
         return checkpoint if settings.core.model == "zoo://alpaca" else None
 
     alpaca = Architecture(
-        name="alpaca", class_names=("Alpaca",), traits=frozenset({traits.PREFIX_SAFE}), build=llama.build
+        name="alpaca", class_names=("Alpaca",), traits=frozenset({traits.PREFIX_SAFE}), build=Llama
     )
     zoo = plugin("Zoo", engine_open_checkpoint=open_own, engine_architectures=lambda: [alpaca])
     with open_engine("zoo://alpaca", plugins=[zoo]) as llm:

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from engine import SamplingParams
+from tests.support.families import tiny_family
 from tests.support.reference import assert_matches
 from tests.support.tiny import generate, open_engine
 
@@ -33,6 +34,11 @@ PATCHES = {
 }
 
 
+@pytest.fixture(scope="module", params=["gemma", "qwen3_moe"])
+def model(request, tmp_path_factory):
+    return tiny_family(tmp_path_factory.mktemp("patched"), request.param)
+
+
 def snapshot(device):
     return (
         torch.get_default_device(),
@@ -49,19 +55,19 @@ def snapshot(device):
 
 @pytest.mark.parametrize("patch", PATCHES)
 @pytest.mark.parametrize("kernels", ["auto", "torch"])
-def test_a_patched_torch(patch, kernels, tiny, device):
+def test_a_patched_torch(patch, kernels, model, device):
     options = {"device": device, "kernels": kernels, "tensor_parallel_size": 1, "gpu_memory_utilization": 0.9}
     params = SamplingParams(
         temperature=0.8, top_p=0.95, logprobs=5, prompt_logprobs=1, repetition_penalty=1.1
     )
     with PATCHES[patch](device):
         before = snapshot(device)
-        with open_engine(tiny.path, **options) as llm:
+        with open_engine(model.path, **options) as llm:
             outputs = generate(llm, PROMPTS, params)
             for _ in llm.stream(PROMPTS[0], SamplingParams(max_tokens=2)):
                 assert snapshot(device) == before
         assert snapshot(device) == before
-    assert_matches(tiny.model, outputs)
+    assert_matches(model.model, outputs)
 
 
 @pytest.mark.gpu

@@ -71,7 +71,8 @@ class TinyModel:
 def _configure(model_type, entries):
     entries = copy.deepcopy(_CONFIG | entries)
     if model_type == "gemma3":
-        entries = {"text_config": entries, "vision_config": _VISION, "mm_tokens_per_image": 4}
+        tied = {"tie_word_embeddings": entries.get("tie_word_embeddings", True)}
+        entries = {"text_config": entries, "vision_config": _VISION, "mm_tokens_per_image": 4, **tied}
     return AutoConfig.for_model(model_type, **entries)
 
 

@@ -4,12 +4,14 @@ import math
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 
 from engine.bench.workload import Result, Workload
 from engine.loading.planner import Blueprint
 from engine.plugin import Target
+from engine.plugin.sites import SiteKind
 
 _TRIES = 10
 
@@ -46,23 +48,38 @@ def measure_limits(target: Target) -> Limits:
     )
 
 
+class _Cost(NamedTuple):
+    """Of one site, with all its experts."""
+
+    kind: SiteKind
+    nbytes: int
+    flops: int
+    share: float
+    """Of the site that one token uses."""
+
+
 class Roofline:
-    """A step takes at least as long as reading its weights and cache, and as long as its matrix products."""
+    """A step takes at least as long as reading its weights and cache, and as long as its matrix products.
+
+    Tokens are taken to choose their experts evenly and independently.
+    """
 
     def __init__(self, blueprint: Blueprint, limits: Limits) -> None:
-        skeleton, plan = blueprint.skeleton, blueprint.plan
-        self._limits = limits
+        skeleton, self._plan, self._limits = blueprint.skeleton, blueprint.plan, limits
         nbytes = {
             module.name: spec.nbytes(module.whole, blueprint.target)
             for module, spec in skeleton.specs.items()
         }
-        used = [
-            (site, module) for site in skeleton.sites for module in site.modules if module.kind != "embedding"
+        self._costs = [
+            _Cost(
+                site.kind,
+                sum(nbytes[site.tied_to or module.name] for module in site.modules),
+                sum(2 * module.rows * module.columns for module in site.modules),
+                site.experts_per_token / len({module.expert for module in site.modules}),
+            )
+            for site in skeleton.sites
+            if site.kind != "embedding"
         ]
-        self._weight_bytes = sum(nbytes[site.tied_to or module.name] for site, module in used)
-        self._flops_per_token = sum(2 * m.rows * m.columns for _, m in used if m.kind == "linear")
-        self._flops_per_sample = sum(2 * m.rows * m.columns for _, m in used if m.kind == "head")
-        self._kv_bytes_per_token = plan.block_bytes / plan.block_size
 
     def tokens_per_second(self, result: Result, workload: Workload) -> float:
         if result.case == "prefill":
@@ -74,6 +91,13 @@ class Roofline:
         return count * output / (self._step_seconds(count, prompt, 0) + (output - 1) * decode)
 
     def _step_seconds(self, num_sequences: int, tokens_each: int, context: float) -> float:
-        flops = num_sequences * (tokens_each * self._flops_per_token + self._flops_per_sample)
-        nbytes = self._weight_bytes + num_sequences * context * self._kv_bytes_per_token
+        plan, num_tokens = self._plan, num_sequences * tokens_each
+        flops = sum(
+            c.flops * c.share * (num_sequences if c.kind == "head" else num_tokens) for c in self._costs
+        )
+        nbytes = sum(cost.nbytes * (1 - (1 - cost.share) ** num_tokens) for cost in self._costs)
+        slots = sum(
+            min(context, group.window or context) * group.pages_per_block for group in plan.cache_groups
+        )
+        nbytes += num_sequences * slots * plan.block_bytes / (plan.block_size * plan.pages_per_block)
         return max(flops / self._limits.flops_per_second, nbytes / self._limits.read_bytes_per_second)

@@ -4,36 +4,57 @@ import json
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 
-def _llama(
-    layers: int, hidden: int, mlp: int, heads: int, kv_heads: int, vocab: int = 128256, tied: bool = False
+def _shape(
+    model_type: str, layers: int, hidden: int, mlp: int, heads: int, kv_heads: int, **others: Any
 ) -> dict[str, Any]:
     return {
-        "model_type": "llama",
-        "architectures": ["LlamaForCausalLM"],
+        "model_type": model_type,
         "dtype": "bfloat16",
         "num_hidden_layers": layers,
         "hidden_size": hidden,
         "intermediate_size": mlp,
         "num_attention_heads": heads,
         "num_key_value_heads": kv_heads,
-        "vocab_size": vocab,
-        "tie_word_embeddings": tied,
-        "max_position_embeddings": 8192,
-        "rope_theta": 500000.0,
-        "rms_norm_eps": 1e-5,
+        **others,
     }
 
 
+_llama = partial(
+    _shape, "llama", vocab_size=128256, max_position_embeddings=8192, rope_theta=500000.0, rms_norm_eps=1e-5
+)
+# What is not given is transformers' default for the type.
 SHAPES = {
-    "smollm2-135m": _llama(30, 576, 1536, 9, 3, vocab=49152, tied=True),
-    "llama-3.2-1b": _llama(16, 2048, 8192, 32, 8, tied=True),
-    "llama-3.2-3b": _llama(28, 3072, 8192, 24, 8, tied=True),
+    "smollm2-135m": _llama(30, 576, 1536, 9, 3, vocab_size=49152, tie_word_embeddings=True),
+    "llama-3.2-1b": _llama(16, 2048, 8192, 32, 8, tie_word_embeddings=True),
+    "llama-3.2-3b": _llama(28, 3072, 8192, 24, 8, tie_word_embeddings=True),
     "llama-3-8b": _llama(32, 4096, 14336, 32, 8),
     "llama-3-70b": _llama(80, 8192, 28672, 64, 8),
+    "gemma-2b": _shape("gemma", 18, 2048, 16384, 8, 1),
+    "gemma-2-9b": _shape("gemma2", 42, 3584, 14336, 16, 8),
+    "gemma-3-27b": _shape(
+        "gemma3_text",
+        *(62, 5376, 21504, 32, 16),
+        head_dim=128,
+        query_pre_attn_scalar=168,
+        sliding_window=1024,
+        rope_scaling={"rope_type": "linear", "factor": 8.0},
+    ),
+    "mixtral-8x7b": _shape("mixtral", 32, 4096, 14336, 32, 8, max_position_embeddings=32768),
+    "phi-3-mini": _shape("phi3", 32, 3072, 8192, 32, 32, sliding_window=2047),
+    "qwen2-72b": _shape("qwen2", 80, 8192, 29568, 64, 8, vocab_size=152064, rope_theta=1e6),
+    "qwen3-30b-a3b": _shape(
+        "qwen3_moe",
+        *(48, 2048, 6144, 32, 4),
+        head_dim=128,
+        max_position_embeddings=40960,
+        rope_theta=1e6,
+        norm_topk_prob=True,
+    ),
 }
 
 

@@ -1,0 +1,214 @@
+"""Configs as publishers write them: older spellings work, and what is not implemented is refused by name."""
+
+import json
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM
+
+from engine import CheckpointError, SamplingParams, UnsupportedError
+from engine.loading.core_plugin import create_host
+from engine.loading.planner import draw_up
+from engine.plugin import Settings
+from tests.support.families import FAMILIES, WINDOW, tiny_family
+from tests.support.reference import assert_matches, largest_error
+from tests.support.tensors import change_tensors
+from tests.support.tiny import generate, open_engine, random_prompts, scored
+
+PROMPTS = random_prompts(5, 90)
+
+
+def rewrite_config(folder, change, filename="config.json"):
+    config = json.loads((folder / filename).read_text())
+    change(config)
+    (folder / filename).write_text(json.dumps(config))
+
+
+def plan_of(folder, **options):
+    return draw_up(create_host(), Settings({"model": folder, "device": "cpu", **options})).plan
+
+
+def as_transformers_4(config):
+    config["torch_dtype"] = config.pop("dtype")
+    config = config.get("text_config", config)
+    scaling = config.pop("rope_parameters")
+    if "full_attention" in scaling:
+        config["rope_local_base_freq"] = scaling["sliding_attention"]["rope_theta"]
+        config["sliding_window_pattern"] = 3
+        scaling = scaling["full_attention"]
+    config.pop("layer_types", None)
+    config |= {name: scaling.pop(name) for name in ("rope_theta", "partial_rotary_factor") if name in scaling}
+    if (kind := scaling.pop("rope_type")) == "longrope":
+        kind, _ = "su", scaling.pop("original_max_position_embeddings")
+    config["rope_scaling"] = None if kind == "default" else scaling | {"type": kind}
+    if config["model_type"] == "gemma":
+        config |= {"hidden_act": "gelu", "hidden_activation": None}
+    if config["model_type"] == "qwen3_moe" and "num_local_experts" in config:
+        config["num_experts"] = config.pop("num_local_experts")
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_the_spellings_of_transformers_4(family, tmp_path):
+    tiny = tiny_family(tmp_path, family, stored_dtype=torch.bfloat16)
+    rewrite_config(tmp_path, as_transformers_4)
+    assert plan_of(tmp_path).dtype == "bfloat16"
+    with open_engine(tmp_path) as llm:
+        assert_matches(tiny.model, generate(llm, PROMPTS, scored()))
+
+
+@pytest.mark.parametrize(
+    ("family", "entries", "windows"),
+    [
+        ("mistral", {}, [4096]),
+        ("mistral", {"sliding_window": None}, [None]),
+        ("qwen2", {"sliding_window": 50, "max_window_layers": 0}, [None]),
+        ("qwen2", {"sliding_window": 0, "use_sliding_window": False}, [None]),
+        ("qwen2", {"sliding_window": 50, "max_window_layers": 1, "use_sliding_window": True}, [None, 50]),
+        ("llama", {"sliding_window": 9000, "is_causal": True, "embedding_multiplier": 1.0}, [None]),
+        ("phi3", {"sliding_window": 262144}, [None]),
+        ("gemma2", {}, [4096, None]),
+    ],
+)
+def test_which_windows_count(family, entries, windows, tmp_path):
+    sizes = {"num_hidden_layers": 2, "max_position_embeddings": 9000, "vocab_size": 40000}
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": family, **sizes, **entries}))
+    assert [group.window for group in plan_of(tmp_path, load_format="dummy").cache_groups] == windows
+
+
+def test_mistral_with_windows_on_some_layers_only(tmp_path):
+    tiny = tiny_family(tmp_path, "mistral")
+    rewrite_config(
+        tmp_path, lambda config: config.update(layer_types=["full_attention", "sliding_attention"])
+    )
+    with open_engine(tmp_path) as llm:
+        outputs = generate(llm, PROMPTS, scored())
+    assert_matches(AutoModelForCausalLM.from_pretrained(tmp_path), outputs)
+    assert largest_error(tiny.model, outputs[1]) > 0.1
+
+
+@pytest.mark.parametrize(
+    ("family", "overrides", "error", "message"),
+    [
+        (
+            "llama",
+            {"sliding_window": WINDOW},
+            UnsupportedError,
+            "sets sliding_window.*'sliding_window': None",
+        ),
+        ("llama", {"final_logit_softcapping": 30.0}, UnsupportedError, "final_logit_softcapping"),
+        ("llama", {"is_causal": False, "logit_scale": 0.5}, UnsupportedError, "is_causal and logit_scale"),
+        ("llama", {"head_dim": 15}, (UnsupportedError, CheckpointError), "head_dim"),
+        ("mistral", {"per_layer_config": {"1": {"rms_norm_eps": 0.1}}}, UnsupportedError, "per_layer_config"),
+        ("mistral", {"sliding_window": 0}, CheckpointError, "sliding_window=0"),
+        ("mistral", {"rope_scaling": {"type": "dynamic", "factor": 2.0}}, UnsupportedError, "'dynamic'"),
+        ("mixtral", {"layer_types": ["full_attention"] * 2}, UnsupportedError, "sets layer_types"),
+        ("qwen2", {"dual_chunk_attention_config": {"chunk_size": 9}}, UnsupportedError, "dual_chunk"),
+        ("qwen2", {"rope_scaling": {"type": "default", "mrope_section": [4]}}, UnsupportedError, "mrope_sec"),
+        ("qwen3", {"layer_types": ["linear_attention"] * 3}, UnsupportedError, "'linear_attention'"),
+        ("qwen3", {"partial_rotary_factor": 0.5}, UnsupportedError, "partial_rotary_factor"),
+        ("qwen3_moe", {"decoder_sparse_step": 0}, CheckpointError, "decoder_sparse_step=0"),
+        ("gemma", {"use_bidirectional_attention": True}, UnsupportedError, "use_bidirectional_attention"),
+        ("gemma2", {"hidden_activation": "gelu"}, UnsupportedError, "hidden_activation 'gelu'"),
+        ("gemma2", {"attn_logit_softcapping": -1.0}, CheckpointError, "attn_logit_softcapping=-1"),
+        ("gemma3", {"attn_logit_softcapping": 50.0}, UnsupportedError, "attn_logit_softcapping"),
+        ("gemma3", {"text_config": {"use_bidirectional_attention": True}}, UnsupportedError, "bidirectional"),
+        (
+            "llama",
+            {"rope_scaling": {"type": "longrope", "short_factor": [1.0], "long_factor": [1.0]}},
+            CheckpointError,
+            "short_factor should be a list of 12",
+        ),
+    ],
+)
+def test_what_is_refused_by_name(family, overrides, error, message, tmp_path):
+    tiny_family(tmp_path, family)
+    with pytest.raises(error, match=message):
+        plan_of(tmp_path, hf_overrides=overrides)
+
+
+@pytest.mark.parametrize("family", ["gemma3_text", "gemma3"])
+@pytest.mark.parametrize("spelling", [lambda config: None, as_transformers_4], ids=["new", "old"])
+def test_overrides_of_gemma_3s_rope_are_for_its_full_layers(family, spelling, tmp_path):
+    tiny_family(tmp_path / "stored", family)
+    rewrite_config(tmp_path / "stored", spelling)
+    sliding = {"rope_type": "default", "rope_theta": 60.0}
+    for overrides, theta, factor in [
+        ({"rope_theta": 9000.0}, 9000.0, 8.0),
+        ({"rope_scaling": {"type": "linear", "factor": 2.0}}, 500.0, 2.0),
+    ]:
+        full = {"rope_type": "linear", "rope_theta": theta, "factor": factor}
+        parameters = {"sliding_attention": sliding, "full_attention": full}
+        expected = tiny_family(tmp_path / "expected", family, rope_parameters=parameters)
+        with open_engine(tmp_path / "stored", hf_overrides=overrides) as llm:
+            assert llm.plan.model_max_len == 256
+            assert_matches(expected.model, generate(llm, PROMPTS, scored()))
+
+
+@pytest.mark.parametrize("tied", [True, False])
+@pytest.mark.parametrize("nesting", ["published", "in memory"])
+def test_the_text_part_of_a_multimodal_checkpoint(nesting, tied, tmp_path, caplog):
+    tiny = tiny_family(tmp_path, "gemma3", tie_word_embeddings=tied)
+    tensors = {name: tensor.clone() for name, tensor in tiny.model.state_dict().items()}
+    if tied:
+        del tensors["lm_head.weight"]
+    if nesting == "published":
+        renames = {
+            "model.language_model.": "language_model.model.",
+            "lm_head.": "language_model.lm_head.",
+            "model.": "",
+        }
+        for name in list(tensors):
+            old = next(prefix for prefix in renames if name.startswith(prefix))
+            tensors[renames[old] + name.removeprefix(old)] = tensors.pop(name)
+    change_tensors(tmp_path, lambda _: tensors)
+    # Published configs give only what differs from the defaults.
+    defaults = ("hidden_activation", "rms_norm_eps", "attention_bias", "tie_word_embeddings", "model_type")
+    rewrite_config(tmp_path, lambda config: [config["text_config"].pop(name) for name in defaults])
+    with open_engine(tmp_path) as llm:
+        assert_matches(tiny.model, generate(llm, PROMPTS, scored()))
+    assert caplog.text.count("vision_tower") == 1
+
+
+@pytest.mark.parametrize("place", ["generation_config.json", "config.json", "text_config"])
+def test_an_end_of_sequence_id_counts_wherever_it_is_given(place, tmp_path):
+    tiny_family(tmp_path, "gemma3")
+
+    def add_id(config):
+        config.get(place, config)["eos_token_id"] = [1, 106]
+
+    def finish_reason():
+        with open_engine(tmp_path) as llm:
+            params = SamplingParams(allowed_token_ids=[106], max_tokens=2)
+            return generate(llm, PROMPTS[0], params)[0].outputs[0].finish_reason
+
+    assert finish_reason() == "length"
+    rewrite_config(tmp_path, add_id, place if place.endswith(".json") else "config.json")
+    assert finish_reason() == "stop"
+
+
+def test_gemma_avoids_float16_unless_asked_and_then_says_so(tmp_path, device, caplog):
+    for family, chosen in ("gemma", "float16"), ("gemma2", "bfloat16"), ("gemma3", "bfloat16"):
+        tiny_family(tmp_path / family, family, stored_dtype=torch.float16)
+        assert plan_of(tmp_path / family, device=device).dtype == chosen
+
+    def inflate(tensors):
+        return {name: 6e4 * t.sign() if "v_proj" in name else t for name, t in tensors.items()}
+
+    change_tensors(tmp_path / "gemma2", inflate)
+    for dtype, finish_reason in ("auto", "length"), ("half", "error"):
+        with open_engine(tmp_path / "gemma2", device=device, dtype=dtype) as llm:
+            (completion,) = generate(llm, PROMPTS[1], scored())[0].outputs
+        assert completion.finish_reason == finish_reason
+    assert "dtype='bfloat16'" in completion.stop_reason
+    assert caplog.text.count("gemma2 can overflow float16") == 1
+
+
+@pytest.mark.parametrize(("dtype", "scale"), [("float32", 96**0.5), ("bfloat16", 9.8125)])
+def test_gemmas_embedding_scale_is_rounded_to_the_dtype(dtype, scale, tmp_path):
+    tiny = tiny_family(tmp_path, "gemma", stored_dtype=torch.bfloat16, num_hidden_layers=1)
+    # Without attention, no rounded cache hides the difference.
+    change_tensors(tmp_path, lambda tensors: {n: 0 * t if "o_proj" in n else t for n, t in tensors.items()})
+    tiny.model.model.layers[0].self_attn.o_proj.weight.data.zero_()
+    tiny.model.model.embed_tokens.embed_scale.fill_(scale)
+    with open_engine(tmp_path, dtype=dtype) as llm:
+        assert_matches(tiny.model, generate(llm, PROMPTS[0], scored()))

@@ -1,0 +1,65 @@
+"""A windowed layer's cache takes what its window needs."""
+
+import itertools
+import random
+
+import pytest
+
+from engine import InsufficientMemoryError
+from engine.bench.shapes import model_for
+from engine.loading.core_plugin import create_host
+from engine.loading.paging import CacheShape, DeclaredCache, lay_out_pages
+from engine.loading.planner import draw_up
+from engine.plugin import Settings
+from tests.support.families import tiny_family
+from tests.support.reference import assert_idle, assert_matches, poison_pool, scheduler_of
+from tests.support.tiny import generate, open_engine, random_prompts, scored
+
+SMALL = {"block_size": 4, "max_num_batched_tokens": 24, "max_model_len": 256}
+
+
+@pytest.mark.parametrize(("family", "num_blocks"), [("mistral", 12), ("gemma3_text", 25), ("phi3", 17)])
+@pytest.mark.parametrize("overlaps", [False, True])
+def test_the_least_pool_serves_sequences_far_longer_than_itself(
+    family, num_blocks, overlaps, device, tmp_path
+):
+    tiny, options = tiny_family(tmp_path, family), SMALL | {"device": device, "async_scheduling": overlaps}
+    with pytest.raises(InsufficientMemoryError, match=f"needs {num_blocks} blocks"):
+        open_engine(tmp_path, num_gpu_blocks_override=num_blocks - 1, **options)
+    with open_engine(tmp_path, num_gpu_blocks_override=num_blocks, **options) as llm:
+        poison_pool(llm)
+        outputs = generate(llm, random_prompts(3, 5, 9, 30, 215), scored(40, logprobs=9))
+        assert scheduler_of(llm).num_preemptions > 0
+        assert_idle(llm)
+    assert [len(output.outputs[0].token_ids) for output in outputs] == [40] * 5
+    assert_matches(tiny.model, outputs)
+
+
+def test_gemma_3_at_full_context_takes_a_fifth_of_what_full_layers_would():
+    options = {"load_format": "dummy", "device": "cpu", "kv_cache_memory_bytes": 2**30}
+    narrow = {"hidden_size": 32, "intermediate_size": 8, "head_dim": 8}
+    with model_for("gemma-3-27b") as model:
+        windowed, full = (
+            draw_up(create_host(), Settings({"model": model, "hf_overrides": narrow | more, **options})).plan
+            for more in ({}, {"sliding_window": None})
+        )
+    assert (windowed.max_model_len, full.max_model_len) == (131072, full.kv_tokens)
+    assert windowed.block_bytes == full.block_bytes
+    assert windowed.blocks_needed(131072) == -(-(10 * 8192 + 52 * (64 + 64 + 1)) // 62)
+    assert "52 of 62 layers keep the last 1,024 tokens" in str(windowed)
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_every_layer_has_a_place_of_its_own_shape_in_its_own_group(seed):
+    rng = random.Random(seed)
+    shapes = [CacheShape(2, 8), CacheShape(1, 32)][: rng.randint(1, 2)]
+    pattern = [DeclaredCache(rng.choice(shapes), rng.choice([None, 5, 9, 99]), None) for _ in range(4)]
+    caches = list(itertools.islice(itertools.cycle(pattern), rng.randint(1, 30)))
+    paging = lay_out_pages(caches, block_size=4, max_len=99)
+    windows = [group.window for group in paging.groups for _ in range(group.pages_per_block)]
+    assert len(set(paging.places)) == len(caches)
+    for cache, place in zip(caches, paging.places, strict=True):
+        assert paging.lanes[place.lane] == cache.shape
+        assert windows[place.table] == (None if cache.window == 99 else cache.window)
+    if len(shapes) == 1:
+        assert paging.values_per_token == len(caches) * 2 * 2 * 8
