@@ -75,6 +75,15 @@ def test_which_windows_count(family, entries, windows, tmp_path):
     assert [group.window for group in plan_of(tmp_path, load_format="dummy").cache_groups] == windows
 
 
+def test_yarns_attn_factor_can_cancel_its_amplitude(tmp_path):
+    yarn = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64}
+    tiny = tiny_family(tmp_path, "qwen3", rope_parameters=yarn | {"attention_factor": 1.0})
+    with open_engine(
+        tmp_path, hf_overrides={"rope_scaling": yarn | {"attn_factor": 0.8782488562869419}}
+    ) as llm:
+        assert_matches(tiny.model, generate(llm, PROMPTS, scored()))
+
+
 def test_mistral_with_windows_on_some_layers_only(tmp_path):
     tiny = tiny_family(tmp_path, "mistral")
     rewrite_config(

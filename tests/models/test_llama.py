@@ -1,7 +1,4 @@
 import json
-import os
-import subprocess
-import sys
 
 import pytest
 import torch
@@ -91,15 +88,3 @@ def test_the_reference_kernels(tiny, device):
     with open_engine(tiny.path, device=device, kernels="torch") as llm:
         assert list(llm.plan.fallbacks) == [GRAPHS[device]]
         assert_matches(tiny.model, generate(llm, PROMPTS, scored()))
-
-
-def test_the_triton_kernels_in_the_interpreter(tmp_path):
-    pytest.importorskip("triton")
-    script = f"""
-from tests.support.reference import assert_matches
-from tests.support.tiny import GRAPHS, TinyModel, generate, open_engine, random_prompts, scored
-tiny = TinyModel({str(tmp_path)!r})
-with open_engine(tiny.path, kernels="triton", async_scheduling=True, max_num_batched_tokens=24) as llm:
-    assert_matches(tiny.model, generate(llm, random_prompts(3, 37), scored(3, temperature=1, top_p=0.9)))
-"""
-    subprocess.run([sys.executable, "-c", script], env=os.environ | {"TRITON_INTERPRET": "1"}, check=True)

@@ -9,6 +9,7 @@ from engine import LLM, InsufficientMemoryError, SamplingParams
 from engine.bench.shapes import model_for
 from engine.runtime import runner
 from engine.runtime.graphs import shape_for
+from tests.support.families import tiny_family
 from tests.support.reference import assert_matches, poison_pool, reference_logits
 from tests.support.tiny import TinyModel, generate, open_engine, random_prompts, scored
 
@@ -17,8 +18,9 @@ DUMMY = {"load_format": "dummy", "skip_tokenizer_init": True, "device": "cuda"}
 
 
 @pytest.mark.parametrize("eager", [False, True], ids=["graphs", "eager"])
-def test_steps_of_every_size_match_transformers(eager, tiny, monkeypatch):
-    chosen = []
+@pytest.mark.parametrize("family", ["llama", "gemma3_text", "qwen3_moe"])
+def test_steps_of_every_size_match_transformers(eager, family, tmp_path, monkeypatch):
+    tiny, chosen = tiny_family(tmp_path, family), []
     monkeypatch.setattr(runner, "shape_for", lambda *given: chosen.append(shape_for(*given)) or chosen[-1])
     rng = random.Random(0)
     options = {"max_num_seqs": 70, "max_num_batched_tokens": 700, "num_gpu_blocks_override": 900}
@@ -31,10 +33,11 @@ def test_steps_of_every_size_match_transformers(eager, tiny, monkeypatch):
 
 
 @pytest.mark.parametrize("eager", [False, True], ids=["graphs", "eager"])
-def test_requests_neither_compile_nor_wait_for_the_device(eager, tmp_path, monkeypatch):
+@pytest.mark.parametrize("family", ["llama", "gemma2", "phi3", "qwen3_moe"])
+def test_requests_neither_compile_nor_wait_for_the_device(eager, family, tmp_path, monkeypatch):
     import triton
 
-    TinyModel(tmp_path, stored_dtype=torch.bfloat16, head_dim=32, vocab_size=5003, hidden_size=192)
+    tiny_family(tmp_path, family, head_size=32, stored_dtype=torch.bfloat16, vocab_size=5003)
     compiled = []
     rng = random.Random(0)
     asks = [{}, {"top_k": 5}, {"top_p": 0.5}, {"min_p": 0.1}, {"logprobs": 2, "prompt_logprobs": 1}]
@@ -70,12 +73,14 @@ def test_a_sequence_beyond_element_2_to_the_31_of_the_pool(tmp_path):
     assert far.outputs == near.outputs
 
 
-def test_the_pool_takes_what_is_allowed_the_fullest_step_fits_and_close_gives_it_back():
+@pytest.mark.parametrize(("shape", "layers"), [("llama-3.2-1b", 16), ("gemma-2-9b", 2), ("qwen3-30b-a3b", 2)])
+def test_the_pool_takes_what_is_allowed_the_fullest_step_fits_and_close_gives_it_back(shape, layers):
     total = torch.cuda.mem_get_info()[1]
     allowed = 6 * 2**30
     options = {"gpu_memory_utilization": allowed / total, "max_num_seqs": 128, "max_num_batched_tokens": 2048}
+    options["hf_overrides"] = {"num_hidden_layers": layers}
     reserved = []
-    with model_for("llama-3.2-1b") as model:
+    with model_for(shape) as model:
         # The first engine leaves cuBLAS's workspaces behind; the second must leave nothing.
         for _ in range(2):
             torch.cuda.empty_cache()

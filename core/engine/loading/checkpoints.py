@@ -9,7 +9,7 @@ from pathlib import PurePosixPath
 from typing import Any
 
 import torch
-from transformers import PreTrainedTokenizerBase
+from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
 from engine.errors import CheckpointError, OptionError
 from engine.loading.config import read_config
@@ -19,6 +19,8 @@ from engine.loading.weight_files import PickleFile, SafetensorsFile, WeightFile
 from engine.plugin import Checkpoint, CoreOptions, Index, TensorInfo
 
 logger = logging.getLogger(__name__)
+ROUTED_EMBEDDING_GAIN = 1000
+"""Random layers make a sequence's tokens alike, and so send all to the same experts, unless drowned out."""
 _PARALLEL_REQUESTS = 8
 # Pages that were read stay mapped until their file is closed, but opening it for each expert would be slow.
 _BYTES_PER_OPENING = 256 * 2**20
@@ -141,10 +143,16 @@ class DummyCheckpoint(_HuggingFaceCheckpoint):
         if info.dtype.is_floating_point:
             # About the size of trained values, so that activations neither vanish nor overflow.
             middle = 1.0 if name.endswith("norm.weight") else 0.0
-            tensor.uniform_(middle - 0.03, middle + 0.03, generator=generator)
+            is_loud = name.endswith("embed_tokens.weight") and has_experts(self.config)
+            spread = 0.03 * (ROUTED_EMBEDDING_GAIN if is_loud else 1)
+            tensor.uniform_(middle - spread, middle + spread, generator=generator)
         else:
             tensor.view(torch.uint8).random_(generator=generator)
         return tensor[index].clone() if index else tensor
+
+
+def has_experts(config: PreTrainedConfig) -> bool:
+    return bool(getattr(config.get_text_config(), "num_experts_per_tok", 0))
 
 
 def _find_weights(files: Files, kinds: Sequence[type[WeightFile]]) -> tuple[type[WeightFile], list[str]]:

@@ -11,20 +11,13 @@ from engine.errors import CheckpointError, UnsupportedError
 from engine.kernels import Rotation
 from engine.plugin import ModelBuilder
 
+_YARN_RAMP = ("beta_fast", "beta_slow", "truncate", "finetuned")
 # The types, each with the parameters of its own. "dynamic" is missing: it changes every key with each token.
 _PARAMETERS = {
     "default": (),
     "linear": (),
     "llama3": ("low_freq_factor", "high_freq_factor"),
-    "yarn": (
-        "attention_factor",
-        "beta_fast",
-        "beta_slow",
-        "mscale",
-        "mscale_all_dim",
-        "truncate",
-        "finetuned",
-    ),
+    "yarn": ("attention_factor", "attn_factor", "mscale", "mscale_all_dim", *_YARN_RAMP),
     "longrope": ("attention_factor", "short_factor", "long_factor"),
 }
 _COMMON = (
@@ -36,6 +29,7 @@ _COMMON = (
     "partial_rotary_factor",
 )
 _POSITIVE = (
+    "attn_factor",
     "rope_theta",
     "factor",
     "low_freq_factor",
@@ -70,7 +64,9 @@ class Rope:
             frequencies, amplitude = 1.0 / parameters["rope_theta"] ** exponents, 1.0
         else:
             frequencies, amplitude = ROPE_INIT_FUNCTIONS[kind](config, layer_type=layer_type)
-        self._frequencies, self._amplitude = builder.constant(frequencies.float()), float(amplitude)
+        self._frequencies = builder.constant(frequencies.float())
+        # transformers skips attn_factor, by which YaRN's authors and vLLM multiply.
+        self._amplitude = float(amplitude) * parameters.get("attn_factor", 1)
 
         self.long_after: int | None = None
         """In a sequence that is longer than this, every token turns at other frequencies."""
