@@ -127,7 +127,7 @@ def test_experts_fit(card, dtype):
 
 def test_a_packed_format_fits(card):
     codes, scales = empty(4, 768, 1024, dtype=torch.uint8), empty(4, 768, 16, dtype=torch.float32)
-    for tokens in 1, 2, 8192:
+    for tokens in 1, 2, 64, 8192:
         x = empty(tokens, 2048, dtype=torch.bfloat16)
         routing = load_kernels("triton").route(empty(tokens, 4, dtype=x.dtype), 2, True, empty_layout(tokens))
         multiply_nibbles(x, codes, scales, None, routing)

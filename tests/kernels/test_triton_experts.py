@@ -110,10 +110,14 @@ def decode_nibbles(
 ):
     """Two 4-bit codes to a byte, centred on 8, and a scale for each group of columns."""
     codes, scales = tensors
-    rows, at = slot * ROWS + rows, first_column // 2 + tl.arange(0, WIDTH // 2)[None, :]
-    packed = tl.load(codes + rows * (COLUMNS // 2) + at, at < COLUMNS // 2, 0).to(tl.int32)
-    scale = tl.load(scales + rows * (COLUMNS // GROUP) + at // (GROUP // 2), at < COLUMNS // 2, 0.0)
-    return tl.interleave(((packed & 15) - 8) * scale, ((packed >> 4) - 8) * scale)
+    rows = slot * ROWS + rows
+    pairs = first_column // 2 + tl.arange(0, WIDTH // 2)[None, :]
+    groups = first_column // GROUP + tl.arange(0, max(WIDTH // GROUP, 1))[None, :]
+    packed = tl.load(codes + rows * (COLUMNS // 2) + pairs, pairs < COLUMNS // 2, 0)
+    scale = tl.load(scales + rows * (COLUMNS // GROUP) + groups, groups < COLUMNS // GROUP, 0.0)
+    centred = tl.interleave(packed & 15, packed >> 4).to(tl.float32) - 8
+    by_group = centred.reshape(rows.shape[0], groups.shape[1], min(WIDTH, GROUP))
+    return (by_group * scale[:, :, None]).reshape(rows.shape[0], WIDTH)
 
 
 def multiply_nibbles(x, codes, scales, slots, routing):

@@ -26,6 +26,8 @@ class Blocking(NamedTuple):
         }
 
 
+# Tensor cores pad their left operand to 64 rows, so that is the weight's place unless the rows are many.
+_MANY_ROWS = tl.constexpr(128)
 FLOAT32_BLOCKING = Blocking(rows=32, outputs=64, inputs=32, warps=4, stages=2)
 
 
@@ -47,10 +49,12 @@ def multiply_block(
     INPUTS: tl.constexpr,
     BLOCK_INPUTS: tl.constexpr,
 ) -> tl.tensor:
-    """Float32 `[outputs, rows]`. The weight is the left operand, the one that may stay in registers."""
+    """The float32 products, as `[outputs, rows]`."""
     ROWS: tl.constexpr = rows.shape[0]
     # One row needs no tensor cores: its products are summed once, at the end.
     sums = tl.zeros([outputs.shape[0], BLOCK_INPUTS if ROWS == 1 else ROWS], tl.float32)
+    if ROWS >= _MANY_ROWS:
+        sums = tl.trans(sums)
     for start in range(0, INPUTS, BLOCK_INPUTS):
         inputs = start + tl.arange(0, BLOCK_INPUTS)[None, :]
         inside = (inputs < INPUTS) | (INPUTS % BLOCK_INPUTS == 0)
@@ -58,8 +62,10 @@ def multiply_block(
         a = tl.load(x + rows[:, None] * INPUTS + inputs, inside & is_live[:, None], 0.0)
         if ROWS == 1:
             sums += w.to(tl.float32) * a.to(tl.float32)
+        elif ROWS >= _MANY_ROWS:
+            sums = tl.dot(a, tl.trans(w), sums, input_precision="ieee")
         else:
             sums = tl.dot(w, tl.trans(a), sums, input_precision="ieee")
     if ROWS == 1:
         sums = tl.sum(sums, 1, keep_dims=True)
-    return sums
+    return tl.trans(sums) if ROWS >= _MANY_ROWS else sums

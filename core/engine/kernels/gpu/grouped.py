@@ -16,8 +16,8 @@ from engine.kernels.gpu.tile_decoder import TileDecoder, decode_dense
 from engine.kernels.operands import Routing
 
 # For 16-bit types: the first with rows for twice an expert's mean number of pairs, or else the last.
-_BLOCKINGS = Blocking(16, 64, 128, 4, 4), Blocking(64, 128, 64, 4, 3), Blocking(128, 128, 64, 8, 3)
-_BLOCKINGS_LARGE = Blocking(16, 64, 128, 4, 4), Blocking(64, 128, 64, 4, 4), Blocking(128, 256, 64, 8, 4)
+_BLOCKINGS = Blocking(16, 64, 128, 4, 4), Blocking(64, 64, 128, 4, 3), Blocking(128, 128, 64, 8, 3)
+_BLOCKINGS_LARGE = *_BLOCKINGS[:-1], Blocking(128, 256, 64, 8, 4)
 # Programs that run together cover this many tiles, so that they share both operands in the L2 cache.
 _TILES_ABREAST = tl.constexpr(16)
 
@@ -89,7 +89,9 @@ def _grouped_kernel(
     await_inputs(OVERLAP)
     BLOCKS: tl.constexpr = (OUTPUTS + BLOCK_OUTPUTS - 1) // BLOCK_OUTPUTS
     if order is None:
-        pair, block = tl.program_id(0) // BLOCKS, tl.program_id(0) % BLOCKS
+        # The pairs run abreast, so that those of one expert share its weights in the L2 cache.
+        num_pairs = tl.num_programs(0) // BLOCKS
+        pair, block = tl.program_id(0) % num_pairs, tl.program_id(0) // num_pairs
         expert, pairs, is_live = tl.load(experts + pair), pair + tl.arange(0, 1), tl.full([1], True, tl.int1)
     else:
         expert, block, first, end = _find_tile(bounds, EXPERTS, BLOCKS, BLOCK_ROWS)

@@ -49,6 +49,12 @@ def await_inputs(OVERLAP: tl.constexpr) -> None:
         gdc_wait()
 
 
+@triton.jit
+def prefetch(pointers: tl.tensor) -> None:
+    """Starts to fill the L2 cache, which later writes also pass through: this may precede `await_inputs`."""
+    tl.inline_asm_elementwise("prefetch.global.L2 [$1];", "=r,l", [pointers], tl.int32, is_pure=False, pack=1)
+
+
 # Triton's own versions of these two cost microseconds a call on the host.
 def ceil_div(dividend: int, divisor: int) -> int:
     return -(-dividend // divisor)

@@ -12,7 +12,7 @@ from engine.kernels.gpu.launch import await_inputs, card_of, ceil_div, ceil_powe
 from engine.kernels.layout import TokenLayout
 from engine.kernels.operands import Routing
 
-_SORT_BLOCK = 4096
+_SORT_LANES = 2048
 _MIX_BLOCK = 1024
 _TAKEN, _NAN_RANK = tl.constexpr(-(2**31) + 1), tl.constexpr(2**31 - 1)
 
@@ -48,7 +48,7 @@ def route(logits: Tensor, top_k: int, renormalize: bool, layout: TokenLayout) ->
     )
     routing = Routing(experts, shares, num_experts)
     # Pairs that seldom share an expert gain nothing from being multiplied together.
-    is_sparse = tokens == 1 or pairs_per_expert(routing) <= 1 / 8
+    is_sparse = tokens == 1 or pairs_per_expert(routing) <= 1 / 4
     return routing if is_sparse else sort_pairs(routing)
 
 
@@ -56,7 +56,7 @@ def sort_pairs(routing: Routing) -> SortedRouting:
     experts, pairs, num_experts = routing.experts, routing.experts.numel(), routing.num_experts
     order, bounds = experts.new_empty(pairs), experts.new_empty(num_experts + 2)
     _sort_kernel[(num_experts + 1,)](
-        experts, order, bounds, pairs, _SORT_BLOCK, num_warps=16, **card_of(experts.device).options
+        experts, order, bounds, pairs, _SORT_LANES, num_warps=8, **card_of(experts.device).options
     )
     return SortedRouting(experts, routing.shares, num_experts, order, bounds)
 
@@ -102,30 +102,36 @@ def _choose_kernel(
     tl.store(shares + token * TOP_K + places, tl.where(is_real, weights, 0.0), is_chosen)
 
 
-@triton.jit(do_not_specialize=["num_pairs"])
+# Loads that are known to be aligned would get another layout than the scattered stores.
+@triton.jit(do_not_specialize=["experts", "num_pairs"])
 def _sort_kernel(
     experts: tl.tensor,
     order: tl.tensor,
     bounds: tl.tensor,
     num_pairs: tl.tensor,
-    BLOCK: tl.constexpr,
+    LANES: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
-    """A program for each expert counts the pairs of lower experts, then lists its own after them."""
+    """A program for each expert counts the pairs of lower experts, then lists its own after them.
+
+    Each lane lists the pairs that it saw in a stretch of its own, so the loops need no exchange among lanes.
+    """
     await_inputs(OVERLAP)
     expert = tl.program_id(0) - 1
-    lower = tl.zeros([BLOCK], tl.int32)
-    for start in tl.range(0, num_pairs, BLOCK, num_stages=3):
-        pairs = start + tl.arange(0, BLOCK)
-        lower += (tl.load(experts + pairs, pairs < num_pairs, expert) < expert).to(tl.int32)
-    end = tl.sum(lower)
-    tl.store(bounds + expert + 1, end)
-    for start in tl.range(0, num_pairs, BLOCK, num_stages=3):
-        pairs = start + tl.arange(0, BLOCK)
+    lower, own = tl.zeros([LANES], tl.int32), tl.zeros([LANES], tl.int32)
+    for start in range(0, num_pairs, LANES):
+        pairs = start + tl.arange(0, LANES)
+        chosen = tl.load(experts + pairs, pairs < num_pairs, expert + 1)
+        lower, own = lower + (chosen < expert), own + (chosen == expert)
+    first = tl.sum(lower)
+    cursors = order + first + tl.cumsum(own) - own
+    for start in range(0, num_pairs, LANES):
+        pairs = start + tl.arange(0, LANES)
         is_own = tl.load(experts + pairs, pairs < num_pairs, expert + 1) == expert
-        tl.store(order + end + tl.cumsum(is_own.to(tl.int32)) - 1, pairs, is_own)
-        end += tl.sum(is_own.to(tl.int32))
-    tl.store(bounds + expert + 2, end, tl.program_id(0) == tl.num_programs(0) - 1)
+        tl.store(cursors, pairs, is_own)
+        cursors += is_own.to(tl.int32)
+    tl.store(bounds + expert + 1, first)
+    tl.store(bounds + expert + 2, num_pairs, tl.program_id(0) == tl.num_programs(0) - 1)
 
 
 @triton.jit

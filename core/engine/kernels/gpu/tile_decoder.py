@@ -21,6 +21,8 @@ class TileDecoder:
 
     It returns the `[height, WIDTH]` tile in any float type, which is then rounded to that of the activations.
     Where the tile overhangs the last column, it must read nothing and give finite values.
+    A value that many columns share, such as a scale, should be loaded once and broadcast: Triton would stage
+    every copy in shared memory.
     """
 
     decode: Callable[..., tl.tensor]
