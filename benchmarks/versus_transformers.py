@@ -14,7 +14,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from engine.bench.measure import benchmark
 from engine.bench.shapes import model_for
 from engine.bench.workload import Result, Workload, run_workload
-from engine.loading.checkpoints import ROUTED_EMBEDDING_GAIN, has_experts
+from engine.loading.dummy import embedding_gain
 
 
 def generate(model: torch.nn.Module, prompts: list[list[int]], num_tokens: int) -> None:
@@ -29,8 +29,7 @@ def measure_peer(name: str, device: str, dtype: str, workload: Workload) -> list
     with model_for(name) as folder, torch.device(device):
         config = AutoConfig.from_pretrained(folder)
         model = AutoModelForCausalLM.from_config(config, dtype=getattr(torch, dtype)).eval()
-    if has_experts(config):
-        model.get_input_embeddings().weight.data *= ROUTED_EMBEDDING_GAIN
+    model.get_input_embeddings().weight.data *= embedding_gain(config)
     return list(run_workload(partial(generate, model), config.vocab_size, workload))
 
 

@@ -3,6 +3,7 @@
 import codecs
 import json
 import shutil
+import weakref
 
 import huggingface_hub
 import pytest
@@ -10,8 +11,10 @@ import torch
 from safetensors.torch import save_file
 
 from engine import LLM, CheckpointError, OptionError, RequestError, UnsupportedError
+from engine.loading import checkpoints
 from engine.loading.core_plugin import create_host
 from engine.loading.planner import draw_up
+from engine.loading.weight_files import SafetensorsFile
 from engine.plugin import Settings
 from tests.support.reference import assert_matches
 from tests.support.tensors import WEIGHTS, change_tensors, read_tensors
@@ -86,6 +89,22 @@ def test_the_index_decides_which_files_count_and_cannot_leave_the_folder(tmp_pat
     (tmp_path / INDEX).write_text(json.dumps({"weight_map": {"x": "../elsewhere.safetensors"}}))
     with pytest.raises(CheckpointError, match="inside the model's folder"):
         open_engine(tmp_path)
+
+
+def test_a_file_is_closed_every_so_many_bytes_and_at_the_end(tiny, monkeypatch):
+    opened, initialize = [], SafetensorsFile.__init__
+
+    def note(file, path):
+        assert not any(earlier() for earlier in opened)
+        opened.append(weakref.ref(file))
+        initialize(file, path)
+
+    monkeypatch.setattr(SafetensorsFile, "__init__", note)
+    monkeypatch.setattr(checkpoints, "_BYTES_PER_OPENING", (tiny.path / WEIGHTS).stat().st_size // 4)
+    with open_engine(tiny.path):
+        assert not opened[-1]()
+    # One to list it, one to check the download.
+    assert len(opened) == 2 + 4
 
 
 def test_files_saved_on_windows_in_a_home_folder(folder, tiny, monkeypatch):

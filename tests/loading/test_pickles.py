@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import zipfile
 
 import huggingface_hub
 import pytest
@@ -54,6 +55,17 @@ def test_shards_of_transposed_parameters(tmp_path):
         open_engine(tmp_path)
 
 
+def test_an_archive_that_was_compressed_afterwards(tmp_path):
+    tiny = as_pickle(TinyModel(tmp_path))
+    with zipfile.ZipFile(tmp_path / PICKLE) as archive:
+        entries = {name: archive.read(name) for name in archive.namelist()}
+    with zipfile.ZipFile(tmp_path / PICKLE, "w", zipfile.ZIP_DEFLATED) as archive:
+        for name, content in entries.items():
+            archive.writestr(name, content)
+    with open_engine(tmp_path) as llm:
+        assert_matches(tiny.model, generate(llm, PROMPTS, scored()))
+
+
 def test_safetensors_come_first_unless_load_format_says_otherwise(tmp_path):
     tiny = TinyModel(tmp_path)
     (tmp_path / PICKLE).write_bytes(b"not weights")
@@ -79,13 +91,16 @@ class Touch:
     [
         (
             lambda path: torch.save({"x": Touch(path.with_name("ran"))}, path),
-            "Python objects besides weights",
+            "other Python objects",
         ),
         (
             lambda path: torch.save({"model": {"x": torch.ones(1)}, "epoch": 3}, path),
             "not a plain state dict",
         ),
         (lambda path: path.write_bytes(path.read_bytes()[:-90]), "truncated"),
+        (lambda path: torch.save({"x": torch.ones(1)}, path, pickle_protocol=5), "newer pickle protocol"),
+        (lambda path: torch.save({"x": torch.ones(1, device="meta")}, path), "dense tensors with data"),
+        (lambda path: torch.save({"x": torch.eye(2).to_sparse()}, path), "dense tensors with data"),
         (lambda path: path.write_bytes(b""), "truncated"),
         (lambda path: path.write_text("version https://git-lfs.github.com/spec/v1\n"), "git lfs pull"),
     ],

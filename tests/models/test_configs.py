@@ -6,45 +6,14 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from engine import CheckpointError, SamplingParams, UnsupportedError
-from engine.loading.core_plugin import create_host
-from engine.loading.planner import draw_up
-from engine.plugin import Settings
+from engine import CheckpointError, OptionError, SamplingParams, UnsupportedError
+from tests.support.configs import as_transformers_4, plan_of, rewrite_config
 from tests.support.families import FAMILIES, WINDOW, tiny_family
 from tests.support.reference import assert_matches, largest_error
 from tests.support.tensors import change_tensors
 from tests.support.tiny import generate, open_engine, random_prompts, scored
 
 PROMPTS = random_prompts(5, 90)
-
-
-def rewrite_config(folder, change, filename="config.json"):
-    config = json.loads((folder / filename).read_text())
-    change(config)
-    (folder / filename).write_text(json.dumps(config))
-
-
-def plan_of(folder, **options):
-    return draw_up(create_host(), Settings({"model": folder, "device": "cpu", **options})).plan
-
-
-def as_transformers_4(config):
-    config["torch_dtype"] = config.pop("dtype")
-    config = config.get("text_config", config)
-    scaling = config.pop("rope_parameters")
-    if "full_attention" in scaling:
-        config["rope_local_base_freq"] = scaling["sliding_attention"]["rope_theta"]
-        config["sliding_window_pattern"] = 3
-        scaling = scaling["full_attention"]
-    config.pop("layer_types", None)
-    config |= {name: scaling.pop(name) for name in ("rope_theta", "partial_rotary_factor") if name in scaling}
-    if (kind := scaling.pop("rope_type")) == "longrope":
-        kind, _ = "su", scaling.pop("original_max_position_embeddings")
-    config["rope_scaling"] = None if kind == "default" else scaling | {"type": kind}
-    if config["model_type"] == "gemma":
-        config |= {"hidden_act": "gelu", "hidden_activation": None}
-    if config["model_type"] == "qwen3_moe" and "num_local_experts" in config:
-        config["num_experts"] = config.pop("num_local_experts")
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -66,6 +35,7 @@ def test_the_spellings_of_transformers_4(family, tmp_path):
         ("qwen2", {"sliding_window": 50, "max_window_layers": 1, "use_sliding_window": True}, [None, 50]),
         ("llama", {"sliding_window": 9000, "is_causal": True, "embedding_multiplier": 1.0}, [None]),
         ("phi3", {"sliding_window": 262144}, [None]),
+        ("mixtral", {"sliding_window": 9000, "layer_types": ["full_attention"] * 2}, [None]),
         ("gemma2", {}, [4096, None]),
     ],
 )
@@ -108,6 +78,21 @@ def test_mistral_with_windows_on_some_layers_only(tmp_path):
         ("llama", {"is_causal": False, "logit_scale": 0.5}, UnsupportedError, "is_causal and logit_scale"),
         ("llama", {"head_dim": 15}, (UnsupportedError, CheckpointError), "head_dim"),
         ("mistral", {"per_layer_config": {"1": {"rms_norm_eps": 0.1}}}, UnsupportedError, "per_layer_config"),
+        ("qwen2", {"head_dim": 2.5}, CheckpointError, "head_dim=2.5"),
+        ("qwen2", {"rope_scaling": {"attention_factor": "x"}}, CheckpointError, "attention_factor='x'"),
+        ("qwen2", {"rope_scaling": {"type": ["yarn"]}}, (UnsupportedError, CheckpointError), "yarn|list"),
+        ("qwen2", {"rope_scaling": "yarn"}, CheckpointError, "an object or null"),
+        ("qwen2", {"use_sliding_window": False, "sliding_window": 9}, OptionError, "sliding_window=9, but"),
+        ("qwen2", {"architectures": [1]}, UnsupportedError, "Use one of Qwen2ForCausalLM, or"),
+        (
+            "qwen2",
+            {"rope_scaling": {"mscale": "x", "mscale_all_dim": 1}},
+            CheckpointError,
+            "not describe a qwen2",
+        ),
+        ("gemma3", {"text_config.sliding_window": 9}, OptionError, "without dots"),
+        ("gemma3", {"tie_word_embeddings": False}, CheckpointError, "has no tensor .*lm_head"),
+        ("mistral", {"sliding_window": -5, "use_sliding_window": False}, CheckpointError, "window=-5"),
         ("mistral", {"sliding_window": 0}, CheckpointError, "sliding_window=0"),
         ("mistral", {"rope_scaling": {"type": "dynamic", "factor": 2.0}}, UnsupportedError, "'dynamic'"),
         ("mixtral", {"layer_types": ["full_attention"] * 2}, UnsupportedError, "sets layer_types"),
@@ -135,24 +120,6 @@ def test_what_is_refused_by_name(family, overrides, error, message, tmp_path):
         plan_of(tmp_path, hf_overrides=overrides)
 
 
-@pytest.mark.parametrize("family", ["gemma3_text", "gemma3"])
-@pytest.mark.parametrize("spelling", [lambda config: None, as_transformers_4], ids=["new", "old"])
-def test_overrides_of_gemma_3s_rope_are_for_its_full_layers(family, spelling, tmp_path):
-    tiny_family(tmp_path / "stored", family)
-    rewrite_config(tmp_path / "stored", spelling)
-    sliding = {"rope_type": "default", "rope_theta": 60.0}
-    for overrides, theta, factor in [
-        ({"rope_theta": 9000.0}, 9000.0, 8.0),
-        ({"rope_scaling": {"type": "linear", "factor": 2.0}}, 500.0, 2.0),
-    ]:
-        full = {"rope_type": "linear", "rope_theta": theta, "factor": factor}
-        parameters = {"sliding_attention": sliding, "full_attention": full}
-        expected = tiny_family(tmp_path / "expected", family, rope_parameters=parameters)
-        with open_engine(tmp_path / "stored", hf_overrides=overrides) as llm:
-            assert llm.plan.model_max_len == 256
-            assert_matches(expected.model, generate(llm, PROMPTS, scored()))
-
-
 @pytest.mark.parametrize("tied", [True, False])
 @pytest.mark.parametrize("nesting", ["published", "in memory"])
 def test_the_text_part_of_a_multimodal_checkpoint(nesting, tied, tmp_path, caplog):
@@ -176,6 +143,14 @@ def test_the_text_part_of_a_multimodal_checkpoint(nesting, tied, tmp_path, caplo
     with open_engine(tmp_path) as llm:
         assert_matches(tiny.model, generate(llm, PROMPTS, scored()))
     assert caplog.text.count("vision_tower") == 1
+
+
+def test_a_multimodal_config_may_keep_its_dtype_and_format_in_the_text_part(tmp_path):
+    tiny_family(tmp_path, "gemma3", stored_dtype=torch.bfloat16)
+    rewrite_config(tmp_path, lambda config: config["text_config"].update(dtype=config.pop("dtype")))
+    assert plan_of(tmp_path, hf_overrides={"tie_word_embeddings": None}).dtype == "bfloat16"
+    with pytest.raises(UnsupportedError, match="'int5' format"):
+        plan_of(tmp_path, hf_overrides={"text_config": {"quantization_config": {"quant_method": "int5"}}})
 
 
 @pytest.mark.parametrize("place", ["generation_config.json", "config.json", "text_config"])
@@ -214,7 +189,9 @@ def test_gemma_avoids_float16_unless_asked_and_then_says_so(tmp_path, device, ca
 
 @pytest.mark.parametrize(("dtype", "scale"), [("float32", 96**0.5), ("bfloat16", 9.8125)])
 def test_gemmas_embedding_scale_is_rounded_to_the_dtype(dtype, scale, tmp_path):
-    tiny = tiny_family(tmp_path, "gemma", stored_dtype=torch.bfloat16, num_hidden_layers=1)
+    tiny = tiny_family(
+        tmp_path, "gemma", stored_dtype=torch.bfloat16, num_hidden_layers=1, attention_bias=False
+    )
     # Without attention, no rounded cache hides the difference.
     change_tensors(tmp_path, lambda tensors: {n: 0 * t if "o_proj" in n else t for n, t in tensors.items()})
     tiny.model.model.layers[0].self_attn.o_proj.weight.data.zero_()

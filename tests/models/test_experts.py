@@ -7,6 +7,7 @@ import torch
 
 from engine import CheckpointError
 from engine.plugin import ExpertStack, Wrapper, traits
+from tests.support.configs import plan_of
 from tests.support.families import tiny_family
 from tests.support.plugins import int8
 from tests.support.plugins.inline import feature, plugin
@@ -61,6 +62,13 @@ def test_deleting_any_tensor_of_an_expert_layer_names_it(merged, tmp_path):
         change_tensors(tmp_path, lambda _, gone=name: {n: t for n, t in tensors.items() if n != gone})
         with pytest.raises(CheckpointError, match=f"has no tensor {name}"):
             open_engine(tmp_path)
+
+
+def test_the_plan_has_room_for_a_row_for_each_pair(tmp_path):
+    tiny_family(tmp_path, "mixtral")
+    one, three = (plan_of(tmp_path, hf_overrides={"num_experts_per_tok": count}) for count in (1, 3))
+    gate_up_bytes = one.max_num_batched_tokens * 2 * 136 * 4
+    assert three.activation_bytes - one.activation_bytes >= 2 * gate_up_bytes
 
 
 def test_experts_that_do_not_fit_the_config(tmp_path):

@@ -7,8 +7,9 @@ import pytest
 import torch
 
 from engine import PluginError, UnsupportedError
-from engine.loading.checkpoints import open_checkpoint
+from engine.loading.checkpoints import StoredCheckpoint
 from engine.loading.dense import DenseSpec
+from engine.loading.files import Folder
 from engine.models.llama import Llama
 from engine.plugin import Architecture, Format, Requirement, Wrapper, traits
 from tests.support.plugins import int8
@@ -164,7 +165,7 @@ def test_a_named_format_must_be_the_checkpoints(tiny, no_weights_read):
 
 def test_a_plugin_opens_its_own_kind_of_reference_and_registers_an_architecture(tiny):
     def open_own(settings):
-        checkpoint = open_checkpoint(settings.core.model_copy(update={"model": str(tiny.path)}))
+        checkpoint = StoredCheckpoint(Folder(tiny.path), settings.core)
         checkpoint.config.model_type, checkpoint.config.architectures = "alpaca", ["Alpaca"]
         return checkpoint if settings.core.model == "zoo://alpaca" else None
 

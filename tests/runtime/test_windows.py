@@ -35,6 +35,14 @@ def test_the_least_pool_serves_sequences_far_longer_than_itself(
     assert_matches(tiny.model, outputs)
 
 
+def test_the_longest_tables_that_chunks_in_flight_give(device, tmp_path):
+    tiny = tiny_family(tmp_path, "mistral")
+    options = SMALL | {"max_num_seqs": 4, "max_num_batched_tokens": 48, "long_prefill_token_threshold": 12}
+    with open_engine(tmp_path, device=device, async_scheduling=True, **options) as llm:
+        assert llm.plan.blocks_needed(256) == 9
+        assert_matches(tiny.model, generate(llm, random_prompts(*[200] * 4), scored(2)))
+
+
 def test_gemma_3_at_full_context_takes_a_fifth_of_what_full_layers_would():
     options = {"load_format": "dummy", "device": "cpu", "kv_cache_memory_bytes": 2**30}
     narrow = {"hidden_size": 32, "intermediate_size": 8, "head_dim": 8}

@@ -128,6 +128,24 @@ def test_a_sequence_whose_keys_go_stale_is_computed_again_once(overlaps):
     assert [simulation.cached_tokens([1] * 7 + [9] * more) for more in (3, 4)] == [6, 6]
 
 
+def test_a_prefix_that_is_computed_again_counts_as_just_used():
+    simulation = Simulation(9, cache_groups(2), max_sequences=1, max_tokens=16)
+    first, second = [0, 0, 0, 0, 1], [1, 1, 1, 1, 1]
+    for prompt in first, second, first:
+        simulation.add(prompt, 6, reuses_prefix=False)
+    simulation.add([2] * 13, 14)
+    simulation.finish_all()
+    assert [simulation.cached_tokens(prompt) for prompt in (first, second)] == [4, 0]
+
+
+def test_a_prompt_waits_for_the_end_of_a_prefix_whose_start_has_left_the_window():
+    simulation = Simulation(14, cache_groups(2, [(4, 1)]), max_sequences=2, max_tokens=8, chunk=4)
+    leader = simulation.add([0, 1, 2] * 30, 92)
+    while leader.num_scheduled_tokens < 60:
+        simulation.step()
+    assert simulation.cached_tokens(leader.token_ids[:90]) == 88
+
+
 def test_a_step_never_looks_down_a_queue_of_100000():
     touched = set()
 

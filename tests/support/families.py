@@ -52,7 +52,7 @@ def _configs(head_size):
         "qwen3": qwen | {"max_window_layers": 2, "attention_bias": True, "tie_word_embeddings": True},
         "qwen3_moe": qwen
         | {"num_experts": 11, "num_experts_per_tok": 3, "moe_intermediate_size": 40, "mlp_only_layers": [1]},
-        "gemma": sized | {"num_key_value_heads": 1},
+        "gemma": sized | {"num_key_value_heads": 1, "attention_bias": True},
         "gemma2": gemma2
         | {"num_hidden_layers": 4, "attn_logit_softcapping": 3.0, "final_logit_softcapping": 4.0},
         "gemma3_text": gemma3,

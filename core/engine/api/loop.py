@@ -25,7 +25,7 @@ class Loop:
 
     def __init__(self, worker: Worker, plan: Plan, options: CoreOptions, vocab_size: int) -> None:
         self.worker = worker
-        self._plan, self._options, self._vocab_size = plan, options, vocab_size
+        self._plan, self._vocab_size = plan, vocab_size
         self._overlaps = (
             plan.device != "cpu" if options.async_scheduling is None else options.async_scheduling
         )
@@ -82,7 +82,7 @@ class Loop:
             KVManager(plan.num_blocks, plan.cache_groups, caches_prefixes, plan.kv_stale_after),
             plan.max_num_seqs,
             plan.max_num_batched_tokens,
-            self._options.long_prefill_token_threshold,
+            plan.max_chunk_tokens,
         )
         self._in_flight = None
         self._with_news: dict[Request, None] = {}

@@ -1,7 +1,6 @@
-"""Checkpoints in the Hugging Face layout: files of weights, or random weights for a config."""
+"""Checkpoints in the Hugging Face layout: a config, a tokenizer and files of weights."""
 
 import logging
-import zlib
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -9,22 +8,20 @@ from pathlib import PurePosixPath
 from typing import Any
 
 import torch
-from transformers import PreTrainedConfig, PreTrainedTokenizerBase
+from transformers import PreTrainedTokenizerBase
 
-from engine.errors import CheckpointError, OptionError
+from engine.errors import CheckpointError
 from engine.loading.config import read_config
-from engine.loading.files import Files, Folder, HubRepository, UnreachableError, locate
+from engine.loading.files import Files, Folder, HubRepository, UnreachableError
 from engine.loading.tokenizers import load_tokenizer
 from engine.loading.weight_files import PickleFile, SafetensorsFile, WeightFile
 from engine.plugin import Checkpoint, CoreOptions, Index, TensorInfo
 
 logger = logging.getLogger(__name__)
-ROUTED_EMBEDDING_GAIN = 1000
-"""Random layers make a sequence's tokens alike, and so send all to the same experts, unless drowned out."""
 _PARALLEL_REQUESTS = 8
 # Pages that were read stay mapped until their file is closed, but opening it for each expert would be slow.
 _BYTES_PER_OPENING = 256 * 2**20
-_FILE_KINDS: dict[str, Sequence[type[WeightFile]]] = {
+FILE_KINDS: dict[str, Sequence[type[WeightFile]]] = {
     "auto": (SafetensorsFile, PickleFile),
     "hf": (SafetensorsFile, PickleFile),
     "safetensors": (SafetensorsFile,),
@@ -32,17 +29,7 @@ _FILE_KINDS: dict[str, Sequence[type[WeightFile]]] = {
 }
 
 
-def open_checkpoint(options: CoreOptions) -> Checkpoint:
-    if options.load_format not in (*_FILE_KINDS, "dummy"):
-        raise OptionError(
-            f"No installed plugin reads load_format {options.load_format!r}. "
-            "Use auto, safetensors, pt or dummy."
-        )
-    files = locate(options.model, options.revision, options.download_dir)
-    return (DummyCheckpoint if options.load_format == "dummy" else StoredCheckpoint)(files, options)
-
-
-class _HuggingFaceCheckpoint(Checkpoint):
+class HuggingFaceCheckpoint(Checkpoint):
     def __init__(self, files: Files, options: CoreOptions) -> None:
         self._files, self._options = files, options
         super().__init__(files.name, read_config(files, options.hf_overrides or {}))
@@ -66,7 +53,7 @@ class _HuggingFaceCheckpoint(Checkpoint):
         )
 
 
-class StoredCheckpoint(_HuggingFaceCheckpoint):
+class StoredCheckpoint(HuggingFaceCheckpoint):
     def __init__(self, files: Files, options: CoreOptions) -> None:
         super().__init__(files, options)
         self._kind: type[WeightFile] = SafetensorsFile
@@ -75,7 +62,7 @@ class StoredCheckpoint(_HuggingFaceCheckpoint):
         self._bytes_read = 0
 
     def list_tensors(self) -> dict[str, TensorInfo]:
-        self._kind, filenames = _find_weights(self._files, _FILE_KINDS[self._options.load_format])
+        self._kind, filenames = _find_weights(self._files, FILE_KINDS[self._options.load_format])
         with ThreadPoolExecutor(_PARALLEL_REQUESTS if self._kind is SafetensorsFile else 1) as pool:
             listings = list(pool.map(self._list_file, filenames))
         for filename, listing in zip(filenames, listings, strict=True):
@@ -119,40 +106,6 @@ class StoredCheckpoint(_HuggingFaceCheckpoint):
             for info in file.list_tensors()
             if not (info.name in repeated and info.name.endswith("lm_head.weight"))
         ]
-
-
-class DummyCheckpoint(_HuggingFaceCheckpoint):
-    """Has whatever tensors a format expects, filled with random values that depend only on their names."""
-
-    def __init__(self, files: Files, options: CoreOptions) -> None:
-        super().__init__(files, options)
-        self._infos: dict[str, TensorInfo] = {}
-
-    def list_tensors(self) -> dict[str, TensorInfo]:
-        return self._infos
-
-    def expect(self, name: str, shape: tuple[int, ...], dtype: torch.dtype | None = None) -> TensorInfo:
-        stated = self.config.dtype if isinstance(self.config.dtype, torch.dtype) else torch.float32
-        self._infos.setdefault(name, TensorInfo(name, shape, dtype or stated))
-        return super().expect(name, shape, dtype)
-
-    def read_part(self, name: str, index: Index, device: torch.device) -> torch.Tensor:
-        info = self._infos[name]
-        generator = torch.Generator(device).manual_seed(zlib.crc32(name.encode()))
-        tensor = torch.empty(info.shape, dtype=info.dtype, device=device)
-        if info.dtype.is_floating_point:
-            # About the size of trained values, so that activations neither vanish nor overflow.
-            middle = 1.0 if name.endswith("norm.weight") else 0.0
-            is_loud = name.endswith("embed_tokens.weight") and has_experts(self.config)
-            spread = 0.03 * (ROUTED_EMBEDDING_GAIN if is_loud else 1)
-            tensor.uniform_(middle - spread, middle + spread, generator=generator)
-        else:
-            tensor.view(torch.uint8).random_(generator=generator)
-        return tensor[index].clone() if index else tensor
-
-
-def has_experts(config: PreTrainedConfig) -> bool:
-    return bool(getattr(config.get_text_config(), "num_experts_per_tok", 0))
 
 
 def _find_weights(files: Files, kinds: Sequence[type[WeightFile]]) -> tuple[type[WeightFile], list[str]]:

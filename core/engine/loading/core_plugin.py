@@ -6,6 +6,7 @@ Hooks import what they need when called, so that listing plugins and flags does 
 import sys
 from collections.abc import Generator, Iterable
 
+from engine.errors import OptionError
 from engine.loading.capabilities import CORE_COMPONENTS
 from engine.models.registry import ARCHITECTURES
 from engine.plugin import (
@@ -38,9 +39,18 @@ def engine_architectures() -> Iterable[Architecture]:
 
 @hookimpl(trylast=True)
 def engine_open_checkpoint(settings: Settings) -> Checkpoint:
-    from engine.loading.checkpoints import open_checkpoint
+    from engine.loading.checkpoints import FILE_KINDS, StoredCheckpoint
+    from engine.loading.dummy import DummyCheckpoint
+    from engine.loading.files import locate
 
-    return open_checkpoint(settings.core)
+    options = settings.core
+    if options.load_format not in (*FILE_KINDS, "dummy"):
+        raise OptionError(
+            f"No installed plugin reads load_format {options.load_format!r}. "
+            "Use auto, safetensors, pt or dummy."
+        )
+    files = locate(options.model, options.revision, options.download_dir)
+    return (DummyCheckpoint if options.load_format == "dummy" else StoredCheckpoint)(files, options)
 
 
 @hookimpl(wrapper=True)

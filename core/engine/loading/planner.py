@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import torch
 
-from engine.errors import OptionError, UnsupportedError
+from engine.errors import CheckpointError, EngineError, OptionError, UnsupportedError, first_line
 from engine.loading.capabilities import CPU_REPLAY, CUDA_GRAPHS
 from engine.loading.devices import Hardware, choose_hardware
 from engine.loading.memory import size_kv_cache
@@ -56,9 +56,7 @@ def draw_up(host: PluginHost, settings: Settings) -> Blueprint:
     hardware = choose_hardware(options, checkpoint.config, architecture)
 
     skeleton = Skeleton(checkpoint, host, settings, hardware.target.dtype)
-    # The process may have another default device, and constants are computed here.
-    with torch.device("cpu"):
-        model = architecture.build(checkpoint.config, skeleton)
+    model = _build(architecture, checkpoint, skeleton)
     skeleton.check_complete()
     formats = {spec.format for spec in skeleton.specs.values()}
     if unused := named_formats - {format_.name for format_ in formats}:
@@ -87,6 +85,7 @@ def draw_up(host: PluginHost, settings: Settings) -> Blueprint:
         fallbacks={name: str(conflict) for name, conflict in agreement.fallbacks.items()},
         max_num_seqs=max_num_seqs,
         max_num_batched_tokens=max_num_tokens,
+        max_chunk_tokens=min(options.long_prefill_token_threshold or max_num_tokens, max_num_tokens),
         max_model_len=max_model_len,
         model_max_len=model.max_positions,
         activation_bytes=_estimate_activations(
@@ -102,6 +101,20 @@ def draw_up(host: PluginHost, settings: Settings) -> Blueprint:
     with host.hooks() as hooks:
         _refuse(hooks.engine_check_plan(plan=plan, settings=settings))
     return Blueprint(plan, host, settings, checkpoint, hardware.target, skeleton, architecture, model, paging)
+
+
+def _build(architecture: Architecture, checkpoint: Checkpoint, skeleton: Skeleton) -> Model:
+    try:
+        # The process may have another default device, and constants are computed here.
+        with torch.device("cpu"):
+            return architecture.build(checkpoint.config, skeleton)
+    except EngineError:
+        raise
+    except Exception as error:
+        raise CheckpointError(
+            f"The config of {checkpoint.name} does not describe a {architecture.name} model "
+            f"({type(error).__name__}: {first_line(error)}). Check for missing or mistyped entries."
+        ) from error
 
 
 def _refuse(reasons: Iterable[str]) -> None:

@@ -15,7 +15,8 @@ from torch import Tensor
 from engine.errors import CheckpointError, first_line
 from engine.plugin import Index, TensorInfo
 
-_LFS_POINTER = b"version https://git-lfs"
+_LFS_POINTER, _ZIP, _PICKLE = b"version https://git-lfs", b"PK", b"\x80"
+_RESAVE = "Save the model again with save_pretrained."
 _DTYPES = {
     "BOOL": torch.bool,
     "U8": torch.uint8,
@@ -52,14 +53,15 @@ class WeightFile(ABC):
     def view(self, name: str, index: Index) -> Tensor:
         """It may share the file's memory."""
 
+    def _starts_with(self, *marks: bytes) -> bool:
+        with self.path.open("rb") as file:
+            return file.read(max(map(len, marks))).startswith(marks)
+
     def _fail(self, error: Exception) -> NoReturn:
         if isinstance(error, PermissionError | FileNotFoundError):
             raise CheckpointError(f"{self.path} cannot be read: {error}.") from error
-        with self.path.open("rb") as start:
-            if start.read(len(_LFS_POINTER)) == _LFS_POINTER:
-                raise CheckpointError(
-                    f"{self.path} is a Git LFS pointer. Run `git lfs pull` there."
-                ) from None
+        if self._starts_with(_LFS_POINTER):
+            raise CheckpointError(f"{self.path} is a Git LFS pointer. Run `git lfs pull` there.") from None
         raise CheckpointError(
             f"{self.path} is truncated or damaged ({first_line(error)}). Download it again."
         ) from error
@@ -94,22 +96,22 @@ class PickleFile(WeightFile):
 
     def __init__(self, path: Path) -> None:
         super().__init__(path)
-        self.is_mapped = zipfile.is_zipfile(path)
         try:
+            self.is_mapped = _is_plain_zip(path)
             content = torch.load(path, map_location="cpu", weights_only=True, mmap=self.is_mapped)
-        except Exception as error:
-            if isinstance(error, pickle.UnpicklingError) and "GLOBAL" in str(error):
-                raise CheckpointError(
-                    f"{path} holds Python objects besides weights, and loading those could run any code. "
-                    "If you trust it, load it yourself and save it again with save_pretrained."
-                ) from None
-            self._fail(error)
-        if not isinstance(content, Mapping) or not all(
-            isinstance(name, str) and isinstance(value, Tensor) for name, value in content.items()
-        ):
+        except pickle.UnpicklingError:
+            # torch's own message advises loading it unchecked.
+            if not self._starts_with(_ZIP, _PICKLE):
+                self._fail(ValueError("it is no pickle"))
             raise CheckpointError(
-                f"{path} is not a plain state dict. Save the model again with save_pretrained."
-            )
+                f"{path} cannot be loaded as weights only: it holds other Python objects, which could run "
+                "any code, or has a newer pickle protocol than torch's. If you trust it, load it yourself. "
+                f"{_RESAVE}"
+            ) from None
+        except Exception as error:
+            self._fail(error)
+        if not isinstance(content, Mapping) or not all(map(_is_plain_entry, content.items())):
+            raise CheckpointError(f"{path} is not a plain state dict of dense tensors with data. {_RESAVE}")
         self._tensors: Mapping[str, Tensor] = content
 
     def list_tensors(self) -> list[TensorInfo]:
@@ -129,3 +131,18 @@ def describe_safetensor(name: str, shape: list[int], dtype: str) -> TensorInfo:
     if dtype not in _DTYPES:
         raise CheckpointError(f"Tensor {name} has the unsupported dtype {dtype}.")
     return TensorInfo(name, tuple(shape), _DTYPES[dtype])
+
+
+def _is_plain_zip(path: Path) -> bool:
+    """torch would also map a compressed archive, and take its bytes for weights."""
+    if not zipfile.is_zipfile(path):
+        return False
+    with zipfile.ZipFile(path) as archive:
+        return all(entry.compress_type == zipfile.ZIP_STORED for entry in archive.infolist())
+
+
+def _is_plain_entry(entry: tuple[object, object]) -> bool:
+    name, value = entry
+    return (
+        isinstance(name, str) and isinstance(value, Tensor) and value.layout == torch.strided and value.is_cpu
+    )

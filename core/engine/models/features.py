@@ -44,10 +44,10 @@ def refuse_features(config: PreTrainedConfig, implemented: Collection[str]) -> N
     entries = config.to_dict()
     used = {name for name, off in _OFF_AT.items() if entries.get(name) not in (None, off)}
     # Converters leave these two behind, with values that change nothing.
-    if set(entries.get("layer_types") or ()) == {_FULL} and not entries.get("sliding_window"):
-        used.discard("layer_types")
     if isinstance(window := entries.get("sliding_window"), int) and window >= config.max_position_embeddings:
         used.discard("sliding_window")
+    if set(entries.get("layer_types") or ()) == {_FULL} and "sliding_window" not in used:
+        used.discard("layer_types")
     if names := sorted(used - set(implemented)):
         raise UnsupportedError(
             f"The config sets {' and '.join(names)}, which is not supported for {config.model_type} models. "

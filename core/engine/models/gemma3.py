@@ -27,5 +27,5 @@ class Gemma3Multimodal(Gemma3):
             self.body_name, self.head_name, parent = "language_model.model", "language_model.lm_head", ""
         builder.skip(f"{parent}vision_tower")
         builder.skip(f"{parent}multi_modal_projector")
-        config.text_config.tie_word_embeddings = config.tie_word_embeddings
+        config.text_config.tie_word_embeddings = config.tie_word_embeddings is not False
         super().__init__(config.text_config, builder)

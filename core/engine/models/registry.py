@@ -27,10 +27,11 @@ def _family(model_type: str, source: str, *class_names: str, overflows_float16: 
     )
 
 
+_GEMMA3_CLASSES = ("Gemma3ForConditionalGeneration", "Gemma3ForCausalLM")
 ARCHITECTURES = (
     _family("gemma", "gemma:Gemma", "GemmaForCausalLM"),
     _family("gemma2", "gemma2:Gemma2", "Gemma2ForCausalLM", overflows_float16=True),
-    _family("gemma3", "gemma3:Gemma3Multimodal", "Gemma3ForConditionalGeneration", overflows_float16=True),
+    _family("gemma3", "gemma3:Gemma3Multimodal", *_GEMMA3_CLASSES, overflows_float16=True),
     _family("gemma3_text", "gemma3:Gemma3", "Gemma3ForCausalLM", overflows_float16=True),
     _family("llama", "llama:Llama", "LlamaForCausalLM", "LLaMAForCausalLM"),
     _family("mistral", "mistral:Mistral", "MistralForCausalLM"),
@@ -55,7 +56,8 @@ def find_architecture(config: PreTrainedConfig, registry: Sequence[Architecture]
             f"Two plugins provide model type {config.model_type!r}. Leave one out with plugins=['no:NAME']."
         )
     if not matches:
-        known = ", ".join(sorted(architecture.class_names[0] for architecture in registry))
+        candidates = [each for each in registry if each.name == config.model_type] or registry
+        known = ", ".join(sorted(architecture.class_names[0] for architecture in candidates))
         raise UnsupportedError(
             f"Architecture {', '.join(class_names) or '(unnamed)'} of model type {config.model_type!r} is "
             f"not supported. Use one of {known}, or install a plugin that adds it."

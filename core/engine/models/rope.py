@@ -22,13 +22,13 @@ _PARAMETERS = {
 }
 _COMMON = (
     "rope_type",
-    "type",
     "rope_theta",
     "factor",
     "original_max_position_embeddings",
     "partial_rotary_factor",
 )
 _POSITIVE = (
+    "attention_factor",
     "attn_factor",
     "rope_theta",
     "factor",
@@ -90,7 +90,7 @@ class Rope:
 
 
 def _check(parameters: Mapping[str, Any], num_frequencies: int) -> None:
-    if (kind := parameters["rope_type"]) not in _PARAMETERS:
+    if (kind := str(parameters["rope_type"])) not in _PARAMETERS:
         raise UnsupportedError(
             f"RoPE scaling of type {kind!r} is not supported; the types are {', '.join(_PARAMETERS)}. "
             """To run within the unscaled context, pass hf_overrides={"rope_scaling": None}."""
@@ -103,7 +103,7 @@ def _check(parameters: Mapping[str, Any], num_frequencies: int) -> None:
                 f"The config's {kind} RoPE has {name}, which is not supported. If the model does not rely on "
                 "it, give rope_scaling without it in hf_overrides."
             )
-        is_derived = (name, value) == ("factor", None) and kind in ("yarn", "longrope")
+        is_derived = name in ("factor", "attention_factor") and value is None and kind in ("yarn", "longrope")
         if name in _POSITIVE and not (_is_positive(value) or is_derived):
             raise CheckpointError(f"The config has {name}={value!r}. It should be a positive number.")
         if name in ("short_factor", "long_factor") and not (

@@ -23,6 +23,8 @@ class Plan:
     """Features that were wanted but switched off, with the reasons."""
     max_num_seqs: int
     max_num_batched_tokens: int
+    max_chunk_tokens: int
+    """The most tokens of one sequence in a step."""
     max_model_len: int
     model_max_len: int
     """The model's own limit, which memory or the user may have lowered to `max_model_len`."""
@@ -58,7 +60,7 @@ class Plan:
 
     def blocks_needed(self, num_tokens: int) -> int:
         """The least pool that can serve a sequence of this length."""
-        return -(-self.most_pages(num_tokens, self.max_num_batched_tokens) // self.pages_per_block)
+        return -(-self.most_pages(num_tokens, self.max_chunk_tokens) // self.pages_per_block)
 
     def as_dict(self) -> dict[str, Any]:
         totals = {"weight_bytes": self.weight_bytes, "kv_bytes": self.kv_bytes, "kv_tokens": self.kv_tokens}

@@ -77,7 +77,7 @@ class KVManager:
 
         for block in shared:
             self.pool.share(block)
-        sequence.tables, sequence.forks = tables, (start, prefix.num_seen_blocks * self.block_size, num_known)
+        sequence.tables, sequence.forks = tables, (prefix.num_seen_blocks * self.block_size, num_known)
         sequence.num_published_blocks, sequence.num_scheduled_tokens = prefix.num_blocks, start
         self.extend(sequence, chunk_tokens)
         if self._caches_prefixes:

@@ -1,0 +1,47 @@
+"""Random weights for a config, for measuring a model without its files."""
+
+import zlib
+
+import torch
+from transformers import PreTrainedConfig
+
+from engine.loading.checkpoints import HuggingFaceCheckpoint
+from engine.loading.files import Files
+from engine.plugin import CoreOptions, Index, TensorInfo
+
+# Random layers make a sequence's tokens alike, and so send all to the same experts, unless drowned out.
+_ROUTED_EMBEDDING_GAIN = 1000
+
+
+class DummyCheckpoint(HuggingFaceCheckpoint):
+    """Has whatever tensors a format expects, filled with random values that depend only on their names."""
+
+    def __init__(self, files: Files, options: CoreOptions) -> None:
+        super().__init__(files, options)
+        self._infos: dict[str, TensorInfo] = {}
+
+    def list_tensors(self) -> dict[str, TensorInfo]:
+        return self._infos
+
+    def expect(self, name: str, shape: tuple[int, ...], dtype: torch.dtype | None = None) -> TensorInfo:
+        stated = self.config.dtype if isinstance(self.config.dtype, torch.dtype) else torch.float32
+        self._infos.setdefault(name, TensorInfo(name, shape, dtype or stated))
+        return super().expect(name, shape, dtype)
+
+    def read_part(self, name: str, index: Index, device: torch.device) -> torch.Tensor:
+        info = self._infos[name]
+        generator = torch.Generator(device).manual_seed(zlib.crc32(name.encode()))
+        tensor = torch.empty(info.shape, dtype=info.dtype, device=device)
+        if info.dtype.is_floating_point:
+            # About the size of trained values, so that activations neither vanish nor overflow.
+            middle = 1.0 if name.endswith("norm.weight") else 0.0
+            spread = 0.03 * (embedding_gain(self.config) if name.endswith("embed_tokens.weight") else 1)
+            tensor.uniform_(middle - spread, middle + spread, generator=generator)
+        else:
+            tensor.view(torch.uint8).random_(generator=generator)
+        return tensor[index].clone() if index else tensor
+
+
+def embedding_gain(config: PreTrainedConfig) -> int:
+    """How much larger than other random weights the embedding should be."""
+    return _ROUTED_EMBEDDING_GAIN if getattr(config.get_text_config(), "num_experts_per_tok", 0) else 1
