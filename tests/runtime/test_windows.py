@@ -11,6 +11,7 @@ from engine.loading.core_plugin import create_host
 from engine.loading.paging import CacheShape, DeclaredCache, lay_out_pages
 from engine.loading.planner import draw_up
 from engine.plugin import Settings
+from engine.runtime.staging import Shape, Staging
 from tests.support.families import tiny_family
 from tests.support.reference import assert_idle, assert_matches, poison_pool, scheduler_of
 from tests.support.tiny import generate, open_engine, random_prompts, scored
@@ -35,12 +36,15 @@ def test_the_least_pool_serves_sequences_far_longer_than_itself(
     assert_matches(tiny.model, outputs)
 
 
-def test_the_longest_tables_that_chunks_in_flight_give(device, tmp_path):
-    tiny = tiny_family(tmp_path, "mistral")
+def test_the_longest_tables_that_chunks_in_flight_give(device, tmp_path, monkeypatch):
+    tiny, sizes, fill = tiny_family(tmp_path, "mistral", sliding_window=41), [], Staging.fill
+    monkeypatch.setattr(Staging, "fill", lambda *given: sizes.append(len(given[1].pages)) or fill(*given))
     options = SMALL | {"max_num_seqs": 4, "max_num_batched_tokens": 48, "long_prefill_token_threshold": 12}
     with open_engine(tmp_path, device=device, async_scheduling=True, **options) as llm:
-        assert llm.plan.blocks_needed(256) == 9
+        assert llm.plan.blocks_needed(256) == 14
         assert_matches(tiny.model, generate(llm, random_prompts(*[200] * 4), scored(2)))
+        room = len(llm._front.loop.worker.runner._staging.view(Shape.largest(48)).pages)
+    assert 4 * 14 < max(sizes) <= room
 
 
 def test_gemma_3_at_full_context_takes_a_fifth_of_what_full_layers_would():
