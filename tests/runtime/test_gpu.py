@@ -67,8 +67,7 @@ def test_a_sequence_beyond_element_2_to_the_31_of_the_pool(tmp_path):
     with open_engine(tiny.path, device="cuda", dtype="auto", **options) as llm:
         (near,) = generate(llm, random_prompts(100), scored())
         pool = llm._front.loop.scheduler.kv.pool
-        while pool.num_available > 20:
-            pool.allocate(1)
+        pool.allocate(pool.num_available - 20, 1)
         (far,) = generate(llm, random_prompts(100), scored())
     assert far.outputs == near.outputs
 

@@ -34,17 +34,18 @@ class BlockPool:
             len(self._recycled) + self.num_pages - self._next_fresh,
         )
 
-    def allocate(self, num_pages: int) -> Block:
-        recycled = self._recycled
+    def allocate(self, num_blocks: int, pages_per_block: int) -> list[Block]:
+        recycled, num_pages = self._recycled, num_blocks * pages_per_block
         if (num_fresh := min(num_pages - len(recycled), self.num_pages - self._next_fresh)) > 0:
             recycled += range(self._next_fresh, self._next_fresh + num_fresh)
             self._next_fresh += num_fresh
         while len(recycled) < num_pages:
-            self._evict(next(iter(self._expendable or self._cached)))
-        block = Block(tuple(recycled[-num_pages:]))
-        del recycled[-num_pages:]
+            self._evict((self._expendable or self._cached).popitem(last=False)[0])
+        num_left = len(recycled) - num_pages
+        pages = iter(recycled[num_left:])
+        del recycled[num_left:]
         self.num_available -= num_pages
-        return block
+        return list(map(Block, zip(*[pages] * pages_per_block, strict=True)))
 
     def find(self, key: Hashable) -> Block | None:
         return self._index.get(key)
@@ -60,6 +61,7 @@ class BlockPool:
             if twin.num_users:
                 return
             # The block in use will outlast the one that has been waiting for its eviction.
+            self._take_out(twin)
             self._evict(twin)
         self._index[key], block.key = block, key
 
@@ -77,12 +79,13 @@ class BlockPool:
     def forget_prefixes(self) -> None:
         for block in (*self._cached, *self._expendable):
             self._evict(block)
+        self._cached.clear()
+        self._expendable.clear()
         for block in self._index.values():
             block.key = None
         self._index.clear()
 
     def _evict(self, block: Block) -> None:
-        self._take_out(block)
         del self._index[block.key]
         self._recycled += block.pages
 

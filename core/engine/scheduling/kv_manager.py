@@ -65,10 +65,9 @@ class KVManager:
         start, num_known = prefix.num_blocks * self.block_size, len(sequence.token_ids)
         tables = tuple(BlockTable(group, group.first_block(start)) for group in self.groups)
         for number, table in enumerate(tables):
-            for key in sequence.block_keys[table.first : prefix.num_blocks]:
-                found = self.pool.find((number, key))
-                assert found, "a prefix is admitted as soon as it is found"
-                table.append(found)
+            keys = sequence.block_keys[table.first : prefix.num_blocks]
+            table.extend([block for key in keys if (block := self.pool.find((number, key)))])
+            assert table.end == prefix.num_blocks, "a prefix is admitted as soon as it is found"
         shared = [block for table in tables for block in table.blocks]
         num_revived = sum(len(block.pages) for block in shared if not block.num_users)
         num_new = _num_missing_pages(tables, start, num_known, chunk_tokens)
@@ -93,8 +92,8 @@ class KVManager:
         """Give a sequence room for at least its next chunk."""
         start, num_known = sequence.num_scheduled_tokens, sequence.num_known_tokens
         for table in sequence.tables:
-            for _ in range(_num_missing_blocks(table, start, num_known, chunk_tokens)):
-                table.append(self.pool.allocate(table.group.pages_per_block))
+            num_blocks = _num_missing_blocks(table, start, num_known, chunk_tokens)
+            table.extend(self.pool.allocate(num_blocks, table.group.pages_per_block))
         sequence.num_mapped_tokens = min(table.end for table in sequence.tables) * self.block_size
 
     def record(self, sequence: Sequence, num_written_tokens: int) -> None:
@@ -131,10 +130,14 @@ class KVManager:
     def _keys(self, sequence: Sequence, num_blocks: int) -> list[bytes]:
         """At least that many keys. Each covers its own block, all those before it, and the salt."""
         keys, size = sequence.block_keys, self.block_size
-        for index in range(len(keys), num_blocks):
-            parent = keys[-1] if keys else self._root_key(sequence)
-            tokens = array("i", sequence.token_ids[index * size : (index + 1) * size])
-            keys.append(blake2b(parent + tokens.tobytes(), digest_size=16).digest())
+        if len(keys) < num_blocks:
+            key = keys[-1] if keys else self._root_key(sequence)
+            tokens = array("i", sequence.token_ids[len(keys) * size : num_blocks * size])
+            packed, block_bytes = tokens.tobytes(), size * tokens.itemsize
+            for start in range(0, len(packed), block_bytes):
+                keys.append(
+                    key := blake2b(key + packed[start : start + block_bytes], digest_size=16).digest()
+                )
         return keys
 
     def _root_key(self, sequence: Sequence) -> bytes:

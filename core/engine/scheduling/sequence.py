@@ -21,9 +21,9 @@ class BlockTable:
     def end(self) -> int:
         return self.first + len(self.blocks)
 
-    def append(self, block: Block) -> None:
-        self.blocks.append(block)
-        self.pages.extend(block.pages)
+    def extend(self, blocks: list[Block]) -> None:
+        self.blocks += blocks
+        self.pages.fromlist([page for block in blocks for page in block.pages])
 
     def drop_before(self, first: int) -> list[Block]:
         dropped = self.blocks[: first - self.first]
