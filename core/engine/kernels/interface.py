@@ -23,7 +23,7 @@ class Kernels(Protocol):
     """
 
     def store_weight(self, *parts: Tensor) -> Tensor:
-        """The parts end to end along their first axis, contiguous, in the memory that `linear` reads fastest."""
+        """The parts joined along their first axis, contiguous, in the memory that `linear` reads best."""
 
     def linear(self, x: Tensor, weight: Tensor, exact: bool) -> Tensor:
         """`x @ weight.T`. On a CPU the weight may have 16 bits, and unless `exact`, `x` may be rounded."""
