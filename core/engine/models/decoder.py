@@ -35,7 +35,7 @@ class Decoder:
     """The plainest such model. A family overrides the parts in which it differs."""
 
     features: ClassVar[frozenset[str]] = frozenset()
-    """Which entries of `models/features.py`, and whether `partial_rotary_factor`, the family implements."""
+    """Which it implements of `attention_bias`, `partial_rotary_factor` and those in `models/features.py`."""
     body_name = "model"
     head_name = "lm_head"
 
@@ -87,6 +87,7 @@ class Decoder:
         return GatedMLP(self.builder, f"{block_name}.mlp", self.mlp_design())
 
     def attention_design(self, layer: int) -> AttentionDesign:
+        bias = "attention_bias" in self.features and self.config.attention_bias
         return AttentionDesign(
             hidden_size=self.hidden_size,
             num_heads=self.config.num_attention_heads,
@@ -95,6 +96,8 @@ class Decoder:
             rope=self._rope(layer),
             scale=self.head_size**-0.5,
             window=window_of(self.config, layer) if "sliding_window" in self.features else None,
+            qkv_bias=bias,
+            output_bias=bias,
         )
 
     def mlp_design(self) -> MLPDesign:

@@ -1,19 +1,18 @@
 """Gemma: norms that multiply by one more than their weight, and a scaled embedding."""
 
-from dataclasses import replace
-
 import torch
 from torch import Tensor
 from transformers import PreTrainedConfig
 
 from engine.kernels import Activation
-from engine.models.attention import AttentionDesign
 from engine.models.decoder import Decoder
 from engine.models.layers import RMSNorm
 from engine.plugin import Batch, ModelBuilder
 
 
 class Gemma(Decoder):
+    features = frozenset({"attention_bias"})
+
     def __init__(self, config: PreTrainedConfig, builder: ModelBuilder) -> None:
         super().__init__(config, builder)
         # Rounded as in training: in bfloat16, the root of 3,072 is 55.5.
@@ -24,10 +23,6 @@ class Gemma(Decoder):
 
     def make_norm(self, name: str, size: int) -> RMSNorm:
         return RMSNorm(self.builder, name, size, self.config.rms_norm_eps, plus=1.0)
-
-    def attention_design(self, layer: int) -> AttentionDesign:
-        bias = self.config.attention_bias
-        return replace(super().attention_design(layer), qkv_bias=bias, output_bias=bias)
 
     def activation(self) -> Activation:
         # The first releases say "gelu" and mean its approximation.

@@ -15,6 +15,7 @@ from engine.plugin import Apply, Batch
 class Gemma2(Gemma):
     features = frozenset(
         {
+            "attention_bias",
             "sliding_window",
             "layer_types",
             "query_pre_attn_scalar",

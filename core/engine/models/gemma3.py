@@ -11,7 +11,13 @@ from engine.plugin import ModelBuilder
 
 class Gemma3(Gemma2):
     features = frozenset(
-        {"sliding_window", "layer_types", "query_pre_attn_scalar", "final_logit_softcapping"}
+        {
+            "attention_bias",
+            "sliding_window",
+            "layer_types",
+            "query_pre_attn_scalar",
+            "final_logit_softcapping",
+        }
     )
 
     def attention_design(self, layer: int) -> AttentionDesign:

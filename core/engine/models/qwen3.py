@@ -7,8 +7,7 @@ from engine.models.decoder import Decoder
 
 
 class Qwen3(Decoder):
-    features = frozenset({"sliding_window", "layer_types"})
+    features = frozenset({"attention_bias", "sliding_window", "layer_types"})
 
     def attention_design(self, layer: int) -> AttentionDesign:
-        design, bias = super().attention_design(layer), self.config.attention_bias
-        return replace(design, make_head_norm=self.make_norm, qkv_bias=bias, output_bias=bias)
+        return replace(super().attention_design(layer), make_head_norm=self.make_norm)

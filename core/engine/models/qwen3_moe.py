@@ -8,7 +8,7 @@ from engine.plugin import Apply
 
 
 class Qwen3Moe(Qwen3):
-    features = frozenset({"sliding_window"})
+    features = frozenset({"attention_bias", "sliding_window"})
 
     def make_mlp(self, block_name: str, layer: int) -> Apply:
         config = self.config
