@@ -33,7 +33,7 @@ class Simulation:
         stale_after=None,
     ):
         kv = KVManager(num_blocks, groups, caches, stale_after)
-        self.scheduler = Scheduler(kv, max_sequences, max_tokens, chunk)
+        self.scheduler = Scheduler(kv, max_sequences, max_tokens, chunk or max_tokens)
         self.limits = max_sequences, max_tokens, chunk or max_tokens
         self.overlaps = overlaps
         self.slots, self.samples, self.sequences = {}, [], []

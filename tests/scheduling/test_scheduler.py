@@ -154,7 +154,9 @@ def test_a_step_never_looks_down_a_queue_of_100000():
             touched.add(id(self))
             return super().__getattribute__(name)
 
-    scheduler = Scheduler(KVManager(64, cache_groups(4), True), max_sequences=8, max_tokens=64)
+    scheduler = Scheduler(
+        KVManager(64, cache_groups(4), True), max_sequences=8, max_tokens=64, max_chunk_tokens=64
+    )
     queue = [Watched([index % 7] * 5, 8) for index in range(100_000)]
     for sequence in queue:
         scheduler.add(sequence)

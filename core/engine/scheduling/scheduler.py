@@ -33,14 +33,14 @@ class Scheduler(Generic[S]):
     Every sequence must fit the pool by itself. No step looks at more of the queue than it could admit.
     """
 
-    def __init__(self, kv: KVManager, max_sequences: int, max_tokens: int, max_chunk_tokens: int = 0) -> None:
+    def __init__(self, kv: KVManager, max_sequences: int, max_tokens: int, max_chunk_tokens: int) -> None:
         self.kv = kv
         self.waiting: OrderedDict[S, None] = OrderedDict()
         self.running: dict[S, None] = {}
         self.num_preemptions = 0
         self._max_sequences = max_sequences
         self._max_tokens = max_tokens
-        self._max_chunk_tokens = min(max_chunk_tokens or max_tokens, max_tokens)
+        self._max_chunk_tokens = max_chunk_tokens
         self._num_steps_in_flight = 0
 
     def add(self, sequence: S) -> None:
@@ -99,12 +99,13 @@ class Scheduler(Generic[S]):
             for sequence in self.running
             if sequence.num_mapped_tokens < sequence.num_known_tokens < sequence.max_len
         }
-        while sum(missing.values()) > kv.pool.num_available:
+        num_missing = sum(missing.values())
+        while num_missing > kv.pool.num_available:
             if self._num_steps_in_flight:
                 # That step may free blocks, and preempting a sequence of it would free none.
                 return False
             victim = next(reversed(self.running))
-            missing.pop(victim, None)
+            num_missing -= missing.pop(victim, 0)
             self._requeue(victim)
             self.num_preemptions += 1
         for sequence in missing:
