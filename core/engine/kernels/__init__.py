@@ -1,5 +1,6 @@
 """The kernel toolkit that models and formats share. Provisional: it may change between releases."""
 
+from engine.kernels.integers import IntLayout, Tensors
 from engine.kernels.interface import Activation, Kernels, load_kernels
 from engine.kernels.layout import PagedCache, TokenLayout
 from engine.kernels.operands import HeadNorms, Rotation, Routing
@@ -7,10 +8,12 @@ from engine.kernels.operands import HeadNorms, Rotation, Routing
 __all__ = [
     "Activation",
     "HeadNorms",
+    "IntLayout",
     "Kernels",
     "PagedCache",
     "Rotation",
     "Routing",
+    "Tensors",
     "TokenLayout",
     "load_kernels",
 ]

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Literal, Protocol, cast
 if TYPE_CHECKING:
     from torch import Tensor
 
+    from engine.kernels.integers import IntLayout, Tensors
     from engine.kernels.layout import PagedCache, TokenLayout
     from engine.kernels.operands import HeadNorms, Rotation, Routing
 
@@ -27,6 +28,9 @@ class Kernels(Protocol):
 
     def linear(self, x: Tensor, weight: Tensor, exact: bool) -> Tensor:
         """`x @ weight.T`. On a CPU the weight may have 16 bits, and unless `exact`, `x` may be rounded."""
+
+    def int_linear(self, x: Tensor, layout: IntLayout, tensors: Tensors, exact: bool) -> Tensor:
+        """`linear` with grouped integers. On a CPU, unless `exact`, `x` may be rounded to 8 bits."""
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
         """The weight is float32."""
@@ -52,6 +56,17 @@ class Kernels(Protocol):
         `x` has a row for each token, or for each pair. Expert `e` is `weights[slots[e]]`, with int32 `slots`,
         or else `weights[e]`. A pair whose expert or slot is -1 gives zeros.
         """
+
+    def int_grouped_linear(
+        self,
+        x: Tensor,
+        layout: IntLayout,
+        tensors: Tensors,
+        slots: Tensor | None,
+        routing: Routing,
+        exact: bool,
+    ) -> Tensor:
+        """`grouped_linear` with grouped integers. Every tensor, `order` too, has a leading axis of slots."""
 
     def mix_experts(self, outputs: Tensor, routing: Routing) -> Tensor:
         """For each token, the float32 sum of its pairs' rows times their shares."""

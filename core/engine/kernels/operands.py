@@ -42,3 +42,11 @@ class Routing:
     experts: Tensor  # int32 [tokens, top_k], most likely first; -1 in padding rows
     shares: Tensor  # float32 [tokens, top_k]; 0 in padding rows
     num_experts: int
+
+
+@dataclass(frozen=True)
+class SortedRouting(Routing):
+    """The pairs of expert `e`, from -1 up, are `order[bounds[e + 1] : bounds[e + 2]]`."""
+
+    order: Tensor  # int32 [pairs]
+    bounds: Tensor  # int32 [experts + 2]

@@ -1,18 +1,23 @@
 """Every operation in plain torch: what the tests compare with, and what runs on a GPU without Triton."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 from torch.nn import functional
 
+from engine.kernels.integers import IntLayout, Tensors
 from engine.kernels.interface import Activation
 from engine.kernels.layout import PagedCache, TokenLayout
 from engine.kernels.operands import HeadNorms, Rotation, Routing
+from engine.kernels.packing import dequantize
 
 # The multipliers of MurmurHash3's 32-bit finalizer, and 2^32 over the golden ratio.
 MIX_FIRST, MIX_SECOND, TOKEN_STRIDE = 0x85EBCA6B, 0xC2B2AE35, 0x9E3779B9
 LARGEST_UNIFORM = 1 - 2.0**-24
 _WORD = 0xFFFFFFFF
 _MAX_SCORES = 1 << 25
+_MAX_DEQUANTIZED = 1 << 23
 
 
 def store_weight(*parts: Tensor) -> Tensor:
@@ -21,6 +26,17 @@ def store_weight(*parts: Tensor) -> Tensor:
 
 def linear(x: Tensor, weight: Tensor, exact: bool) -> Tensor:
     return functional.linear(x, weight.to(x.dtype))
+
+
+def piecewise_linear(x: Tensor, num_rows: int, read_rows: Callable[[slice], Tensor]) -> Tensor:
+    """`linear` with a packed matrix, of which only some rows are dequantized at a time."""
+    step = max(1, _MAX_DEQUANTIZED // x.shape[1])
+    pieces = (read_rows(slice(first, first + step)) for first in range(0, num_rows, step))
+    return torch.cat([linear(x, piece, True) for piece in pieces], dim=1)
+
+
+def int_linear(x: Tensor, layout: IntLayout, tensors: Tensors, exact: bool) -> Tensor:
+    return piecewise_linear(x, layout.rows, lambda rows: dequantize(layout, tensors, rows))
 
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
@@ -47,15 +63,40 @@ def route(logits: Tensor, top_k: int, renormalize: bool, layout: TokenLayout) ->
     return Routing(experts, shares.masked_fill(is_padding, 0).contiguous(), logits.shape[1])
 
 
-def grouped_linear(x: Tensor, weights: Tensor, slots: Tensor | None, routing: Routing, exact: bool) -> Tensor:
+def slotwise_linear(
+    x: Tensor,
+    num_rows: int,
+    tensors: Tensors,
+    slots: Tensor | None,
+    routing: Routing,
+    multiply: Callable[[Tensor, Tensors], Tensor],
+) -> Tensor:
+    """`grouped_linear`, as one call of `multiply` for each slot in use, with its inputs and its tensors."""
     chosen = routing.experts.flatten()
     if slots is not None:
         chosen = slots[chosen].masked_fill(chosen < 0, -1)
-    out = x.new_zeros(len(chosen), weights.shape[1])
+    out = x.new_zeros(len(chosen), num_rows)
     for slot in chosen[chosen >= 0].unique().tolist():
         pairs = (chosen == slot).nonzero().flatten()
-        out[pairs] = linear(x[pairs // (len(chosen) // len(x))], weights[slot], exact)
+        own = {name: tensor[slot] for name, tensor in tensors.items()}
+        out[pairs] = multiply(x[pairs // (len(chosen) // len(x))], own)
     return out
+
+
+def grouped_linear(x: Tensor, weights: Tensor, slots: Tensor | None, routing: Routing, exact: bool) -> Tensor:
+    def multiply(inputs: Tensor, own: Tensors) -> Tensor:
+        return linear(inputs, own["weight"], exact)
+
+    return slotwise_linear(x, weights.shape[1], {"weight": weights}, slots, routing, multiply)
+
+
+def int_grouped_linear(
+    x: Tensor, layout: IntLayout, tensors: Tensors, slots: Tensor | None, routing: Routing, exact: bool
+) -> Tensor:
+    def multiply(inputs: Tensor, own: Tensors) -> Tensor:
+        return int_linear(inputs, layout, own, exact)
+
+    return slotwise_linear(x, layout.rows, tensors, slots, routing, multiply)
 
 
 def mix_experts(outputs: Tensor, routing: Routing) -> Tensor:

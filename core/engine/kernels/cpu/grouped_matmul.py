@@ -19,11 +19,10 @@ from engine.kernels.cpu.panels import (
 )
 from engine.kernels.cpu.pointers import Floats, Ints, Stored
 from engine.kernels.cpu.products import ROW_PADDING, TILE_COLUMNS, Matrix, corner
-from engine.kernels.cpu.routing import SortedRouting
 from engine.kernels.cpu.tensors import FLOAT, INT, address
 from engine.kernels.cpu.vector_math import copy, fill
 from engine.kernels.cpu.workers import Worker, claim, count_workers, reject
-from engine.kernels.operands import Routing
+from engine.kernels.operands import Routing, SortedRouting
 
 _TASKS_PER_WORKER = 8
 _READING_COST = 3  # of a weight from memory, in products with it

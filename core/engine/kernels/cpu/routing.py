@@ -1,7 +1,6 @@
 """Sends tokens to their experts, and mixes what comes back."""
 
 import math
-from dataclasses import dataclass
 
 from torch import Tensor
 
@@ -14,19 +13,11 @@ from engine.kernels.cpu.vector_math import exp, fill, load_part, store_part, sum
 from engine.kernels.cpu.vectors import fma, splat
 from engine.kernels.cpu.workers import Worker, claim, count_workers, finish
 from engine.kernels.layout import TokenLayout
-from engine.kernels.operands import Routing
+from engine.kernels.operands import Routing, SortedRouting
 
 _TOKENS_PER_TASK = 16
 _LOGITS_PER_WORKER = 1 << 12
 _VALUES_PER_WORKER = 1 << 14
-
-
-@dataclass(frozen=True)
-class SortedRouting(Routing):
-    """Expert `e` has the pairs `order[bounds[e + 1] : bounds[e + 2]]`, which holds for -1 too."""
-
-    order: Tensor  # int32 [pairs]
-    bounds: Tensor  # int32 [experts + 2]
 
 
 def route(logits: Tensor, top_k: int, renormalize: bool, layout: TokenLayout) -> SortedRouting:

@@ -11,9 +11,9 @@ from torch import Tensor
 
 from engine.kernels.gpu.block_product import FLOAT32_BLOCKING, Blocking, multiply_block, one_row_blocking
 from engine.kernels.gpu.launch import await_inputs, card_of, ceil_div
-from engine.kernels.gpu.routing import SortedRouting, pairs_per_expert
+from engine.kernels.gpu.routing import pairs_per_expert
 from engine.kernels.gpu.tile_decoder import TileDecoder, decode_dense
-from engine.kernels.operands import Routing
+from engine.kernels.operands import Routing, SortedRouting
 
 # For 16-bit types: the first with rows for twice an expert's mean number of pairs, or else the last.
 _BLOCKINGS = Blocking(16, 64, 128, 4, 4), Blocking(64, 64, 128, 4, 3), Blocking(128, 128, 64, 8, 3)

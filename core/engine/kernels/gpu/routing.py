@@ -1,7 +1,5 @@
 """Sending tokens to experts, and mixing what comes back."""
 
-from dataclasses import dataclass
-
 import torch
 import triton
 import triton.language as tl
@@ -10,19 +8,11 @@ from torch import Tensor
 from engine.kernels.gpu.float_order import to_rank
 from engine.kernels.gpu.launch import await_inputs, card_of, ceil_div, ceil_power_of_2
 from engine.kernels.layout import TokenLayout
-from engine.kernels.operands import Routing
+from engine.kernels.operands import Routing, SortedRouting
 
 _SORT_LANES = 2048
 _MIX_BLOCK = 1024
 _TAKEN, _NAN_RANK = tl.constexpr(-(2**31) + 1), tl.constexpr(2**31 - 1)
-
-
-@dataclass(frozen=True)
-class SortedRouting(Routing):
-    """The pairs of expert `e`, from -1 up, are `order[bounds[e + 1] : bounds[e + 2]]`."""
-
-    order: Tensor  # int32 [pairs]
-    bounds: Tensor  # int32 [experts + 2]
 
 
 def pairs_per_expert(routing: Routing) -> float:
