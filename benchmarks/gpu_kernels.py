@@ -7,89 +7,22 @@ the L2 cache holds.
 """
 
 import argparse
-import statistics
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable
 from functools import cache, partial
-from itertools import pairwise, product
+from itertools import product
 
 import numpy as np
 import torch
+from gpu_timing import BYTES_PER_US, FLOPS_PER_US, Model, microseconds, randn
 from torch import Tensor
 from torch.nn import functional
 
+from engine.bench.shapes import SHAPES
 from engine.kernels import HeadNorms, PagedCache, Rotation, TokenLayout, load_kernels
 from engine.kernels.layout import cut_tiles
 
-
-@dataclass(frozen=True)
-class Model:
-    hidden: int
-    heads: int
-    kv_heads: int
-    head_size: int
-    mlp: int
-    vocab_size: int
-    experts: int = 0
-    top_k: int = 0
-    has_head_norms: bool = False
-    has_output_norms: bool = False
-    soft_cap: float | None = None
-
-    @property
-    def shapes(self) -> dict[str, tuple[int, ...]]:
-        stack = (self.experts,) if self.experts else ()
-        return {
-            "qkv": ((self.heads + 2 * self.kv_heads) * self.head_size, self.hidden),
-            "o": (self.hidden, self.heads * self.head_size),
-            **({"router": (self.experts, self.hidden)} if self.experts else {}),
-            "gate_up": (*stack, 2 * self.mlp, self.hidden),
-            "down": (*stack, self.hidden, self.mlp),
-            "head": (self.vocab_size, self.hidden),
-        }
-
-
-MODELS = {
-    "llama-3-8b": Model(4096, 32, 8, 128, 14336, 128256),
-    "gemma-2-9b": Model(3584, 16, 8, 256, 14336, 256000, has_output_norms=True, soft_cap=50.0),
-    "qwen3-30b-a3b": Model(2048, 32, 4, 128, 768, 151936, experts=128, top_k=8, has_head_norms=True),
-    "mixtral-8x7b": Model(4096, 32, 8, 128, 14336, 32000, experts=8, top_k=2),
-}
 COPIES = 8
-BYTES_PER_US, FLOPS_PER_US = 3.1e6, 8e8
 kernels = load_kernels("triton")
-
-
-def microseconds(calls: Sequence[Callable[[], object]], replays: int = 9) -> float:
-    """The time of one of these calls."""
-    calls[0]()
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.stream(capture_stream()):
-        torch.cuda.synchronize()
-        graph.capture_begin()
-        for call in calls:
-            call()
-        graph.capture_end()
-    events = [torch.cuda.Event(enable_timing=True) for _ in range(replays + 1)]
-    for event in events:
-        graph.replay()
-        event.record()
-    torch.cuda.synchronize()
-    milliseconds: list[float] = [start.elapsed_time(end) for start, end in pairwise(events)]
-    return statistics.median(milliseconds) * 1000 / len(calls)
-
-
-@cache
-def capture_stream() -> torch.cuda.Stream:
-    stream = torch.cuda.Stream()
-    with torch.cuda.stream(stream):
-        # cuBLAS allocates a workspace on a stream's first call.
-        randn(64, 64) @ randn(64, 64)
-    return stream
-
-
-def randn(*shape: int, dtype: torch.dtype = torch.bfloat16) -> Tensor:
-    return torch.randn(shape, dtype=dtype, device="cuda")
 
 
 @cache
@@ -240,12 +173,12 @@ def main() -> None:
     }
     parser = argparse.ArgumentParser(description="Time the Triton kernels.")
     parser.add_argument("sections", nargs="*", help=f"any of {', '.join(sections)}; by default all")
-    parser.add_argument("--model", choices=MODELS, default="llama-3-8b")
+    parser.add_argument("--model", choices=SHAPES, default="llama-3-8b")
     args = parser.parse_args()
     print(torch.cuda.get_device_name())
     for name in args.sections or sections:
         print(f"\n{name}")
-        sections[name](MODELS[args.model])
+        sections[name](Model.named(args.model))
 
 
 if __name__ == "__main__":

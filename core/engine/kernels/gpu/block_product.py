@@ -48,14 +48,18 @@ def multiply_block(
     constants: tl.tuple,
     INPUTS: tl.constexpr,
     BLOCK_INPUTS: tl.constexpr,
+    split: tl.tensor = 0,
+    SPLITS: tl.constexpr = 1,
 ) -> tl.tensor:
-    """The float32 products, as `[outputs, rows]`."""
+    """The float32 products, as `[outputs, rows]`, over one of `SPLITS` stretches of the inputs."""
+    STEPS: tl.constexpr = (INPUTS + BLOCK_INPUTS - 1) // BLOCK_INPUTS
     ROWS: tl.constexpr = rows.shape[0]
     # One row needs no tensor cores: its products are summed once, at the end.
     sums = tl.zeros([outputs.shape[0], BLOCK_INPUTS if ROWS == 1 else ROWS], tl.float32)
     if ROWS >= _MANY_ROWS:
         sums = tl.trans(sums)
-    for start in range(0, INPUTS, BLOCK_INPUTS):
+    for step in range(split * STEPS // SPLITS, (split + 1) * STEPS // SPLITS):
+        start = step * BLOCK_INPUTS
         inputs = start + tl.arange(0, BLOCK_INPUTS)[None, :]
         inside = (inputs < INPUTS) | (INPUTS % BLOCK_INPUTS == 0)
         w = DECODE(tensors, slot, outputs, start, BLOCK_INPUTS, *constants).to(x.dtype.element_ty)

@@ -1,0 +1,146 @@
+"""Linear layers with packed weights, of any format that has a tile decoder.
+
+Few tokens meet each tile as it is decoded. For many, it is faster to decode once and call cuBLAS.
+"""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from engine.kernels.gpu.block_product import FLOAT32_BLOCKING, Blocking, multiply_block, one_row_blocking
+from engine.kernels.gpu.launch import await_inputs, card_of, ceil_div, ceil_power_of_2
+from engine.kernels.gpu.tile_decoder import TileDecoder
+
+SCRATCH_BYTES = 128 << 20
+_BLOCKINGS = Blocking(16, 64, 128, 4, 4), Blocking(64, 64, 128, 4, 3), Blocking(128, 128, 64, 8, 3)
+_MOST_FUSED_TOKENS = 256
+_DECODED_ROWS, _DECODED_COLUMNS = tl.constexpr(16), tl.constexpr(256)
+_SUM_BLOCK = tl.constexpr(512)
+
+
+def decoded_linear(x: Tensor, decoder: TileDecoder, tensors: tuple[Tensor, ...]) -> Tensor:
+    """`linear` with the matrix that `decoder` reads from slot 0 of `tensors`."""
+    x, tensors = x.contiguous(), tuple(tensor.contiguous() for tensor in tensors)
+    blocking = _blocking(x)
+    return _decode_first(x, decoder, tensors) if blocking is None else _fuse(x, decoder, tensors, blocking)
+
+
+def _blocking(x: Tensor) -> Blocking | None:
+    tokens, inputs = x.shape
+    if tokens == 1:
+        return one_row_blocking(inputs)
+    if x.dtype == torch.float32:
+        # cuBLAS would round, if the process has allowed it to.
+        return FLOAT32_BLOCKING
+    if tokens > _MOST_FUSED_TOKENS:
+        return None
+    return next((blocking for blocking in _BLOCKINGS if blocking.rows >= tokens), _BLOCKINGS[-1])
+
+
+def _fuse(x: Tensor, decoder: TileDecoder, tensors: tuple[Tensor, ...], blocking: Blocking) -> Tensor:
+    (tokens, inputs), outputs, card = x.shape, decoder.num_rows, card_of(x.device)
+    blocks = ceil_div(outputs, blocking.outputs)
+    programs = blocks * ceil_div(ceil_power_of_2(tokens), blocking.rows)
+    splits = max(1, min(3 * card.multiprocessors // programs, inputs // (4 * blocking.inputs)))
+    out = x.new_empty((tokens, outputs))
+    parts = out if splits == 1 else x.new_empty((splits, tokens, outputs), dtype=torch.float32)
+    _fused_kernel[(ceil_div(tokens, blocking.rows), blocks, splits)](
+        x,
+        tensors,
+        parts,
+        tokens,
+        DECODE=decoder.decode,
+        constants=tuple(map(tl.constexpr, decoder.constants)),
+        OUTPUTS=outputs,
+        INPUTS=inputs,
+        SPLITS=splits,
+        **blocking.options,
+        **card.options,
+    )
+    if splits > 1:
+        grid = tokens, ceil_div(outputs, _SUM_BLOCK.value)
+        _sum_kernel[grid](parts, out, outputs, splits, **card.options)
+    return out
+
+
+def _decode_first(x: Tensor, decoder: TileDecoder, tensors: tuple[Tensor, ...]) -> Tensor:
+    (tokens, inputs), outputs = x.shape, decoder.num_rows
+    # Equal pieces, in whole tiles of cuBLAS.
+    most_rows = max(SCRATCH_BYTES // (inputs * x.itemsize) // 256, 1) * 256
+    step = ceil_div(outputs, 256 * ceil_div(outputs, most_rows)) * 256
+    out, scratch = x.new_empty((tokens, outputs)), x.new_empty((min(step, outputs), inputs))
+    for first in range(0, outputs, step):
+        piece = scratch[: outputs - first]
+        _decode_kernel[(ceil_div(len(piece), _DECODED_ROWS.value), ceil_div(inputs, _DECODED_COLUMNS.value))](
+            tensors,
+            piece,
+            first,
+            len(piece),
+            DECODE=decoder.decode,
+            constants=tuple(map(tl.constexpr, decoder.constants)),
+            INPUTS=inputs,
+            **card_of(x.device).options,
+        )
+        torch.mm(x, piece.T, out=out[:, first : first + step])
+    return out
+
+
+@triton.jit(do_not_specialize=["num_rows"])
+def _fused_kernel(
+    x: tl.tensor,
+    tensors: tl.tuple,
+    parts: tl.tensor,
+    num_rows: tl.tensor,
+    DECODE: tl.constexpr,
+    constants: tl.tuple,
+    OUTPUTS: tl.constexpr,
+    INPUTS: tl.constexpr,
+    SPLITS: tl.constexpr,
+    BLOCK_ROWS: tl.constexpr,
+    BLOCK_OUTPUTS: tl.constexpr,
+    BLOCK_INPUTS: tl.constexpr,
+    OVERLAP: tl.constexpr,
+) -> None:
+    await_inputs(OVERLAP)
+    rows = tl.program_id(0).to(tl.int64) * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)
+    outputs = tl.program_id(1).to(tl.int64) * BLOCK_OUTPUTS + tl.arange(0, BLOCK_OUTPUTS)[:, None]
+    read = outputs if OUTPUTS % BLOCK_OUTPUTS == 0 else tl.minimum(outputs, OUTPUTS - 1)
+    is_live, slot, split = rows < num_rows, tl.zeros([], tl.int64), tl.program_id(2)
+    sums = multiply_block(
+        x, rows, is_live, tensors, slot, read, DECODE, constants, INPUTS, BLOCK_INPUTS, split, SPLITS
+    )
+    places = (split * num_rows + rows[None, :]) * OUTPUTS + outputs
+    tl.store(parts + places, sums, (outputs < OUTPUTS) & is_live[None, :])
+
+
+@triton.jit
+def _sum_kernel(
+    parts: tl.tensor, out: tl.tensor, OUTPUTS: tl.constexpr, SPLITS: tl.constexpr, OVERLAP: tl.constexpr
+) -> None:
+    """In a fixed order, which atomic additions would not keep."""
+    await_inputs(OVERLAP)
+    outputs = tl.program_id(1) * _SUM_BLOCK + tl.arange(0, _SUM_BLOCK)
+    places, sums = tl.program_id(0) * OUTPUTS + outputs, tl.zeros([_SUM_BLOCK], tl.float32)
+    for split in tl.static_range(SPLITS):
+        sums += tl.load(parts + split * tl.num_programs(0) * OUTPUTS + places, outputs < OUTPUTS)
+    tl.store(out + places, sums, outputs < OUTPUTS)
+
+
+@triton.jit(do_not_specialize=["first_row", "num_rows"])
+def _decode_kernel(
+    tensors: tl.tuple,
+    out: tl.tensor,
+    first_row: tl.tensor,
+    num_rows: tl.tensor,
+    DECODE: tl.constexpr,
+    constants: tl.tuple,
+    INPUTS: tl.constexpr,
+    OVERLAP: tl.constexpr,
+) -> None:
+    await_inputs(OVERLAP)
+    rows = tl.program_id(0).to(tl.int64) * _DECODED_ROWS + tl.arange(0, _DECODED_ROWS)[:, None]
+    read, start = first_row + tl.minimum(rows, num_rows - 1), tl.program_id(1) * _DECODED_COLUMNS
+    tile = DECODE(tensors, tl.zeros([], tl.int64), read, start, _DECODED_COLUMNS, *constants)
+    columns = start + tl.arange(0, _DECODED_COLUMNS)[None, :]
+    tl.store(out + rows * INPUTS + columns, tile, (rows < num_rows) & (columns < INPUTS))
