@@ -1,8 +1,8 @@
 """The CPU kernel set: Numba over portable LLVM vectors, run on torch's threads."""
 
 from engine.kernels.cpu.attend import attention
-from engine.kernels.cpu.grouped_matmul import grouped_linear
-from engine.kernels.cpu.matmul import linear
+from engine.kernels.cpu.dense import grouped_linear, linear
+from engine.kernels.cpu.integers import int_grouped_linear, int_linear
 from engine.kernels.cpu.rope import rope_and_cache
 from engine.kernels.cpu.routing import mix_experts, route
 from engine.kernels.cpu.rowwise import add_rms_norm, gated_activation, rms_norm
@@ -16,6 +16,8 @@ __all__ = [
     "draw",
     "gated_activation",
     "grouped_linear",
+    "int_grouped_linear",
+    "int_linear",
     "linear",
     "mix_experts",
     "rms_norm",

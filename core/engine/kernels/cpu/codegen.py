@@ -17,17 +17,17 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 I1, I8, I16, I32, I64 = (ir.IntType(bits) for bits in (1, 8, 16, 32, 64))
 F16, F32, F64 = ir.HalfType(), ir.FloatType(), ir.DoubleType()
 
-_OPTIONS = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True, "error_model": "numpy"}
+OPTIONS = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True, "error_model": "numpy"}
 
 
 def routine(function: Function) -> Function:
     """Compile a function that only compiled code calls."""
-    return cast(Function, numba.njit(**_OPTIONS)(function))
+    return cast(Function, numba.njit(**OPTIONS)(function))
 
 
 def inlined(function: Function) -> Function:
     """A `routine` that is always inlined, so that its vectors stay in registers."""
-    return cast(Function, numba.njit(forceinline=True, **_OPTIONS)(function))
+    return cast(Function, numba.njit(forceinline=True, **OPTIONS)(function))
 
 
 def call(builder: Builder, name: str, result: Any, *arguments: Value) -> Value:
@@ -52,6 +52,14 @@ def shuffle(builder: Builder, first: Value, second: Value, lanes: list[int]) -> 
 def repeat(builder: Builder, scalar: Value, lanes: int) -> Value:
     single = builder.insert_element(ir.VectorType(scalar.type, 1)(ir.Undefined), scalar, I32(0))
     return shuffle(builder, single, single, [0] * lanes)
+
+
+def fold(builder: Builder, floats: Value) -> Value:
+    """The sum of the lanes, by halves."""
+    while half := floats.type.count // 2:
+        low, high = (shuffle(builder, floats, floats, list(range(at, at + half))) for at in (0, half))
+        floats = builder.fadd(low, high)
+    return builder.extract_element(floats, I32(0))
 
 
 def multiply_add(builder: Builder, a: Value, b: Value, c: Value) -> Value:

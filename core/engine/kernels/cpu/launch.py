@@ -1,7 +1,7 @@
 """Compiles kernels to C functions, caches them on disk, and runs them on torch's own threads.
 
 Sharing torch's pool means one thread setting and no second pool that spins while torch's works. Passing plain
-numbers means one compilation per dtype, whatever the arguments of a later call look like.
+numbers means one compilation per dtype and decoder, whatever the arguments of a later call look like.
 """
 
 import ctypes
@@ -9,11 +9,11 @@ import hashlib
 import inspect
 import struct
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any, NamedTuple, get_args
 
 import numba
 import torch
@@ -21,9 +21,10 @@ from numba import types
 from numba.extending import intrinsic
 
 from engine.kernels.cpu.codegen import I64, Builder, Lowering, NumbaType, Value, routine
+from engine.kernels.cpu.decoders import Constant, Decoder, DecoderType, constants_of
 from engine.kernels.cpu.pointers import PointerType
 from engine.kernels.cpu.target import CACHE_LINE
-from engine.kernels.cpu.workers import REJECTED, Worker
+from engine.kernels.cpu.workers import REJECTED
 
 _STORED = {torch.float32: "float32", torch.bfloat16: "bfloat16", torch.float16: "float16"}
 # A launch's frame has 8-byte slots: the workers' counters, where their scratch is, then the arguments.
@@ -67,8 +68,16 @@ class _PerThread(threading.local):
         self.workspace = Workspace()
 
 
+class _Variant(NamedTuple):
+    """One compilation of a kernel."""
+
+    entry: int
+    pack: Callable[..., None]
+    code: object  # keeps the entry alive
+
+
 _per_thread = _PerThread()
-_kernels: dict[str, "Kernel"] = {}
+_bodies: dict[str, tuple[Any, tuple[NumbaType, ...]]] = {}  # with their parameters' types, by cache key
 
 
 @contextmanager
@@ -84,57 +93,60 @@ class Kernel:
     """Decorates a function that each of a launch's threads runs once.
 
     After the `Worker`, its parameters are annotated as `int`, `float` (which arrives as float32), a pointer
-    alias, or a named tuple of those. A launch gives them flat, with addresses for pointers.
+    alias, or a named tuple of those. A launch gives them flat, with addresses for pointers. The last one may
+    be a `Decoder`, which a launch gives by keyword.
     """
 
     def __init__(self, function: Callable[..., None]) -> None:
-        self.name = f"{function.__module__}.{function.__name__}"
-        self.body = routine(function)
-        self.parameters = [p.annotation for p in inspect.signature(function).parameters.values()][1:]
-        self._folder = Path(inspect.getfile(function)).parent
-        codes = "".join("d" if leaf is float else "q" for leaf in _leaves(self.parameters))
-        self._pack = struct.Struct("q" * _FIRST_ARGUMENT + codes).pack_into
-        self._addresses: dict[torch.dtype, int] = {}
-        self._compiled: list[Any] = []  # keeps the code alive
-        _kernels[self.name] = self
+        self._function, self._body = function, routine(function)
+        self._variants: dict[object, _Variant] = {}
 
     def __call__(
         self,
         workers: int,
         *arguments: float,
+        decoder: Decoder = (),
         stored: torch.dtype = torch.float32,
         scratch: int = 0,
         shared_scratch: int = 0,
     ) -> None:
         """Run to the end, without the GIL. Scratch sizes are in floats."""
-        address = self._addresses.get(stored) or self._compile(stored)
+        choice = (stored, type(decoder), constants_of(decoder)) if decoder else stored
+        variant = self._variants.get(choice)
+        entry, pack, _ = variant or self._variants.setdefault(choice, self._compile(stored, decoder))
         workspace = _per_thread.workspace
         if scratch or shared_scratch:
             scratch += -scratch % _LINE_FLOATS
             if workers * scratch + shared_scratch > workspace.capacity:
                 workspace.reserve(workers * scratch + shared_scratch)
         shared_address = workspace.address + 4 * workers * scratch
-        self._pack(workspace.frame, 0, 0, 0, 0, shared_address, scratch, *arguments)
-        workspace.launch(address, workers)
+        pack(workspace.frame, 0, 0, 0, 0, shared_address, scratch, *arguments, *decoder)
+        workspace.launch(entry, workers)
 
-    def _compile(self, stored: torch.dtype) -> int:
+    def _compile(self, stored: torch.dtype, decoder: Decoder) -> _Variant:
         if stored not in _STORED:
             raise ValueError(f"CPU kernels read float32, bfloat16 or float16, not {stored}")
-        key = f"{self.name} {_STORED[stored]} {_digest(Path(__file__).parent)}{_digest(self._folder)}"
+        parameters = inspect.signature(self._function).parameters.values()
+        kinds = tuple(_numba_type(each.annotation, _STORED[stored], decoder) for each in parameters)
+        sources: list[Any] = [self._function, type(decoder)] if decoder else [self._function]
+        labels = [f"{source.__module__}.{source.__name__}" for source in sources]
+        name = ".".join(map(str, [*labels, _STORED[stored], *constants_of(decoder)]))
+        key = name + "".join(_digest(Path(inspect.getfile(source)).parent) for source in [Kernel, *sources])
+        _bodies[key] = self._body, kinds
 
         # Numba's cache watches this file alone, and the closure, which brings in the other sources.
         def entry(first_worker: int, end: int, frame: int) -> None:
             _run(key, first_worker, frame)
 
         # A cache file each, or processes that compile different kernels at once could swap them.
-        entry.__qualname__ = f"{self.name.replace('.', '_')}_{_STORED[stored]}"
+        entry.__qualname__ = name.replace(f"{__package__}.", "").replace(".", "_")
         signature = types.void(types.int64, types.int64, types.voidptr)
         try:
             compiled = numba.cfunc(signature, cache=True)(entry)
         except (RuntimeError, OSError):  # nowhere to keep a cache
             compiled = numba.cfunc(signature)(entry)
-        self._compiled.append(compiled)
-        return self._addresses.setdefault(stored, compiled.address)
+        codes = "".join("d" if leaf == types.float32 else "q" for leaf in _leaves(kinds[1:]))
+        return _Variant(compiled.address, struct.Struct("q" * _FIRST_ARGUMENT + codes).pack_into, compiled)
 
 
 @cache
@@ -149,12 +161,18 @@ def _fields(annotation: Any) -> list[Any]:
     return list(inspect.get_annotations(annotation).values()) if is_tuple else []
 
 
-def _leaves(annotations: list[Any]) -> Iterator[Any]:
-    for annotation in annotations:
-        yield from _leaves(_fields(annotation)) if _fields(annotation) else [annotation]
+def _leaves(kinds: Iterable[NumbaType]) -> Iterator[NumbaType]:
+    for kind in kinds:
+        yield from _leaves(kind) if isinstance(kind, types.BaseTuple) else [kind]
 
 
-def _numba_type(annotation: Any, stored: str) -> NumbaType:
+def _numba_type(annotation: Any, stored: str, decoder: Decoder = ()) -> NumbaType:
+    if annotation is Decoder:
+        kinds = [
+            types.literal(value) if field is Constant else _numba_type(field, stored)
+            for field, value in zip(_fields(type(decoder)), decoder, strict=True)
+        ]
+        return DecoderType(kinds, type(decoder))
     if fields := _fields(annotation):
         return types.BaseTuple.from_types([_numba_type(field, stored) for field in fields], annotation)
     if annotation in (int, float):
@@ -177,16 +195,14 @@ def _run(typing: Any, key: NumbaType, worker: NumbaType, frame: NumbaType) -> Lo
     """Call a kernel's body with the arguments in a frame."""
     if not isinstance(key, types.StringLiteral):
         return None
-    name, stored, _ = key.literal_value.split()
-    kernel = _kernels[name]
-    kinds = tuple(_numba_type(annotation, stored) for annotation in [Worker, *kernel.parameters])
-    body = typing.resolve_value_type(kernel.body)
+    function, kinds = _bodies[key.literal_value]
+    body = typing.resolve_value_type(function)
     body_signature = body.get_call_type(typing, kinds, {})
 
     def emit(context: Any, builder: Builder, signature: Any, arguments: Any) -> None:
         _, index, address = arguments
         first_slot = builder.bitcast(address, I64.as_pointer())
-        count = _FIRST_ARGUMENT + len(list(_leaves(kernel.parameters)))
+        count = _FIRST_ARGUMENT + len(list(_leaves(kinds[1:])))
         slots = [builder.load(builder.gep(first_slot, [I64(slot)])) for slot in range(_SCRATCH, count)]
         shared, stride, *given = slots
         # The workers' own scratch lies below the shared one.

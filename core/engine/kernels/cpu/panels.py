@@ -1,9 +1,12 @@
-"""One thread's part of a linear layer: a block of activations times a *panel* of the weight's rows.
+"""One thread's part of a linear layer: a block of tokens times a *panel* of the weight's rows.
 
-Every batch size adds a result's terms in the same order, so a row does not depend on the rest of its batch.
+Every batch size adds a result's terms in the same order, so a token does not depend on the rest of its batch.
 """
 
+from typing import NamedTuple
+
 from engine.kernels.cpu.codegen import inlined, routine
+from engine.kernels.cpu.decoders import Decoder, decoder_method
 from engine.kernels.cpu.pointers import Floats
 from engine.kernels.cpu.products import (
     ROW_PADDING,
@@ -13,74 +16,78 @@ from engine.kernels.cpu.products import (
     corner,
     multiply_transposed,
 )
-from engine.kernels.cpu.target import LANES
 from engine.kernels.cpu.vector_math import copy
 
-PANEL_COLUMNS = 512  # the most at a time
+PANEL_ROWS = 512
 PRODUCTS_PER_WORKER = 1 << 15
-_CHUNK = 1024  # the most depth at a time: a tile's widened weights then fit the first-level cache
+ROWS_AHEAD = 2 * TILE_COLUMNS
+_CHUNK = 1024  # the most columns at a time: a tile's decoded weights then fit the first-level cache
+_CHUNK_MULTIPLE = 256  # which every format's blocks divide
 _BLOCK_FLOATS = 1 << 16  # of activations at a time, which fit the second
-_FEW_ROWS = (TILE_COLUMNS - 1) * TILE_ROWS
+PANEL_SCRATCH = 2 * _BLOCK_FLOATS  # a block and a tile's weights, with room for rounding up and padding
 
 
-def panel_scratch(rows: int) -> int:
-    """Floats for a block and a tile's weights, with room for rounding up and padding."""
-    return 0 if rows <= _FEW_ROWS else 2 * _BLOCK_FLOATS
+class Panel(NamedTuple):
+    """Asks for `out = x @ weights[slot, first_row : first_row + rows].T`."""
+
+    out: Matrix
+    x: Matrix
+    tokens: int
+    columns: int  # of x
+    slot: int
+    first_row: int
+    rows: int
+    scratch: Floats  # PANEL_SCRATCH + columns
+
+
+@decoder_method()
+def decode(self: Decoder, out: Floats, slot: int, row: int, first: int, count: int) -> None: ...
+
+
+@decoder_method(optional=True)
+def multiply(self: Decoder, panel: Panel) -> None:
+    multiply_decoded(self, panel)
 
 
 @inlined
-def _even_share(total: int, most: int, multiple: int) -> int:
+def even_share(total: int, most: int, multiple: int) -> int:
     """The size of the fewest equal parts of up to `most`, rounded up to a multiple."""
     parts = -(-total // most)
     return -(-total // (parts * multiple)) * multiple
 
 
 @inlined
-def block_rows(rows: int, depth: int) -> int:
-    """How many of the rows to multiply at a time."""
-    return _even_share(rows, _BLOCK_FLOATS // _even_share(depth, _CHUNK, LANES), TILE_ROWS)
+def chunk_columns(columns: int) -> int:
+    return min(even_share(columns, _CHUNK, _CHUNK_MULTIPLE), columns)
+
+
+@inlined
+def block_tokens(tokens: int, columns: int) -> int:
+    """The most tokens that a panel may have."""
+    return even_share(tokens, _BLOCK_FLOATS // max(chunk_columns(columns), ROW_PADDING), TILE_ROWS)
+
+
+@inlined
+def multiply_decoded(decoder: Decoder, panel: Panel) -> None:
+    """Decode a tile's weights once for all tokens."""
+    multiply_prefetching(decoder, panel, Matrix(panel.scratch, 0))
 
 
 @routine
-def _stream(out: Matrix, x: Matrix, weight: Matrix, rows: int, columns: int, depth: int, chunk: int) -> None:
-    """Few rows wait on memory: read the weights once, in order, and widen them in registers."""
-    for column in range(0, columns, TILE_COLUMNS):
-        width, next_tile = min(TILE_COLUMNS, columns - column), corner(weight, column + TILE_COLUMNS, 0)
-        for k in range(0, depth, chunk):
-            size = min(chunk, depth - k)
-            target, left, right = corner(out, 0, column), corner(x, 0, k), corner(weight, column, k)
-            ahead = Matrix(next_tile.start + k * TILE_COLUMNS, size)
-            multiply_transposed(target, left, right, rows, width, size, k > 0, ahead)
-
-
-@routine
-def _reuse(
-    out: Matrix, x: Matrix, weight: Matrix, rows: int, columns: int, depth: int, chunk: int, scratch: Floats
-) -> None:
-    """Many rows wait on arithmetic: widen a tile's weights once for all of them."""
-    for k in range(0, depth, chunk):
-        size = min(chunk, depth - k)
-        left, wide = corner(x, 0, k), Matrix(scratch, _CHUNK + ROW_PADDING)
-        if depth > chunk:
+def multiply_prefetching(decoder: Decoder, panel: Panel, source: Matrix) -> None:
+    """`multiply_decoded` for a panel that lies in `source`, too bulky for `decode` to prefetch in one go."""
+    out, x, tokens, columns, slot, first_row, rows, scratch = panel
+    chunk, tile = chunk_columns(columns), Matrix(scratch, _CHUNK + ROW_PADDING)
+    for first in range(0, columns, chunk):
+        count, left = min(chunk, columns - first), corner(x, 0, first)
+        if columns > chunk:
             # Pieces of long rows would evict each other from the cache.
-            left = Matrix(corner(wide, TILE_COLUMNS, 0).start, chunk + ROW_PADDING)
-            for row in range(rows):
-                copy(corner(left, row, 0).start, corner(x, row, k).start, size)
-        for column in range(0, columns, TILE_COLUMNS):
-            width = min(TILE_COLUMNS, columns - column)
-            for index in range(width):
-                copy(corner(wide, index, 0).start, corner(weight, column + index, k).start, size)
-            ahead = corner(weight, column + TILE_COLUMNS, k)
-            multiply_transposed(corner(out, 0, column), left, wide, rows, width, size, k > 0, ahead)
-
-
-@routine
-def multiply_panel(
-    out: Matrix, x: Matrix, weight: Matrix, rows: int, columns: int, depth: int, scratch: Floats
-) -> None:
-    """`out = x @ weight.T`, for up to `block_rows` rows."""
-    chunk = _even_share(depth, _CHUNK, LANES)
-    if rows <= _FEW_ROWS:
-        _stream(out, x, weight, rows, columns, depth, chunk)
-    else:
-        _reuse(out, x, weight, rows, columns, depth, chunk, scratch)
+            left = Matrix(corner(tile, TILE_COLUMNS, 0).start, chunk + ROW_PADDING)
+            for token in range(tokens):
+                copy(corner(left, token, 0).start, corner(x, token, first).start, count)
+        for row in range(0, rows, TILE_COLUMNS):
+            height = min(TILE_COLUMNS, rows - row)
+            for index in range(height):
+                decoder.decode(corner(tile, index, 0).start, slot, first_row + row + index, first, count)
+            ahead = corner(source, row + TILE_COLUMNS, first)
+            multiply_transposed(corner(out, 0, row), left, tile, tokens, height, count, first > 0, ahead)

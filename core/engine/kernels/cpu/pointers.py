@@ -15,6 +15,8 @@ from engine.kernels.cpu import halves
 from engine.kernels.cpu.codegen import F32, F64, I8, I16, I32, I64, Builder, Lowering, NumbaType, Value, call
 
 Floats: TypeAlias = Annotated[Any, "float32"]
+Bytes: TypeAlias = Annotated[Any, "uint8"]
+Words: TypeAlias = Annotated[Any, "uint16"]
 Ints: TypeAlias = Annotated[Any, "int32"]
 Longs: TypeAlias = Annotated[Any, "int64"]
 Stored: TypeAlias = Annotated[Any, "stored"]  # floats in the dtype that the kernel is compiled for
@@ -38,6 +40,8 @@ _ELEMENTS = {
     "float16": Element(2, I16, types.float32, halves.widen_float16, halves.narrow_float16),
     "float32": Element(4, F32, types.float32),
     "float64": Element(8, F64, types.float64),
+    "uint8": Element(1, I8, types.uint8),
+    "uint16": Element(2, I16, types.uint16),
     "int32": Element(4, I32, types.int32),
     "int64": Element(8, I64, types.int64),
 }

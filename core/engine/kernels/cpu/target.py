@@ -9,5 +9,6 @@ IS_ARM = _triple.startswith(("aarch64", "arm64"))
 LANES = 16 if "avx512f" in FEATURES else 8 if "avx" in FEATURES else 4  # float32 values in a register
 REGISTERS = 32 if IS_ARM or "avx512f" in FEATURES else 16
 CONVERTS_FLOAT16 = IS_ARM or "f16c" in FEATURES
+HAS_AVX2 = "avx2" in FEATURES
 MULTIPLIES_BFLOAT16 = not FEATURES.isdisjoint({"amx-bf16", "avx512bf16"})
 CACHE_LINE = 64

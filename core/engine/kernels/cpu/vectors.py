@@ -1,4 +1,4 @@
-"""SIMD vectors for Numba, as portable LLVM vectors of one register each.
+"""SIMD vectors for Numba, as portable LLVM vectors: of `LANES` lanes, unless a constant says otherwise.
 
 Operators work lane by lane and convert a scalar operand to the vector's type. Comparisons give masks.
 """
@@ -19,8 +19,10 @@ from engine.kernels.cpu.codegen import (
     NumbaType,
     Value,
     call,
+    fold,
     multiply_add,
     repeat,
+    shuffle,
 )
 from engine.kernels.cpu.pointers import read, write
 from engine.kernels.cpu.target import LANES
@@ -29,23 +31,25 @@ Vector: TypeAlias = Any
 
 
 class VectorType(types.Type):  # type: ignore[misc]
-    def __init__(self, element: NumbaType) -> None:
-        self.element = element
-        super().__init__(f"{element}x{LANES}")
+    def __init__(self, element: NumbaType, lanes: int = LANES) -> None:
+        self.element, self.lanes = element, lanes
+        super().__init__(f"{element}x{lanes}")
 
 
 @register_model(VectorType)
 class _VectorModel(models.PrimitiveModel):  # type: ignore[misc]
     def __init__(self, manager: Any, kind: VectorType) -> None:
-        super().__init__(manager, kind, ir.VectorType(manager.lookup(kind.element).get_value_type(), LANES))
+        element = manager.lookup(kind.element).get_value_type()
+        super().__init__(manager, kind, ir.VectorType(element, kind.lanes))
 
 
 FLOATS, MASK = VectorType(types.float32), VectorType(types.boolean)
 
 
 def _as_vectors(context: Any, builder: Builder, kind: VectorType, kinds: Any, values: Any) -> list[Value]:
+    element, lanes = kind.element, kind.lanes
     return [
-        value if given == kind else repeat(builder, context.cast(builder, value, given, kind.element), LANES)
+        value if given == kind else repeat(builder, context.cast(builder, value, given, element), lanes)
         for given, value in zip(kinds, values, strict=True)
     ]
 
@@ -60,11 +64,11 @@ def _define(operation: Any, instructions: tuple[str, str, str], comparison: str 
 
     def typer(left: NumbaType, right: NumbaType) -> NumbaType:
         kind = _common_type(left, right)
-        return MASK if kind and comparison else kind
+        return VectorType(types.boolean, kind.lanes) if kind and comparison else kind
 
     def emit(context: Any, builder: Builder, signature: Any, arguments: Any) -> Value:
         kind = next(kind for kind in signature.args if isinstance(kind, VectorType))
-        choice = 0 if kind == FLOATS else 1 if getattr(kind.element, "signed", False) else 2
+        choice = 0 if kind.element == types.float32 else 1 if getattr(kind.element, "signed", False) else 2
         operands = _as_vectors(context, builder, kind, signature.args, arguments)
         return getattr(builder, instructions[choice])(*([comparison] if comparison else []), *operands)
 
@@ -90,24 +94,32 @@ for _name, _symbol in {"lt": "<", "le": "<=", "eq": "==", "ge": ">=", "gt": ">"}
     _define(getattr(operator, _name), ("fcmp_ordered", "icmp_signed", "icmp_unsigned"), _symbol)
 
 
-@intrinsic
-def splat(typing: Any, scalar: NumbaType) -> Lowering:
+@intrinsic(prefer_literal=True)
+def splat(typing: Any, scalar: NumbaType, lanes: NumbaType = None) -> Lowering:
     """A float32 in every lane."""
-    return FLOATS(types.float32), lambda context, builder, _, arguments: repeat(builder, arguments[0], LANES)
+    kind = VectorType(types.float32, lanes.literal_value if lanes else LANES)
 
-
-@intrinsic
-def lane_numbers(typing: Any) -> Lowering:
-    """0, 1, 2... as int32."""
-    return VectorType(types.int32)(), lambda *_: ir.VectorType(I32, LANES)(list(range(LANES)))
-
-
-@intrinsic
-def load(typing: Any, pointer: NumbaType) -> Lowering:
     def emit(context: Any, builder: Builder, signature: Any, arguments: Any) -> Value:
-        return read(builder, pointer, arguments[0], LANES)
+        return repeat(builder, arguments[0], kind.lanes)
 
-    return VectorType(pointer.element.in_registers)(pointer), emit
+    return kind(types.float32, lanes or types.none), emit
+
+
+@intrinsic(prefer_literal=True)
+def lane_numbers(typing: Any, lanes: NumbaType = None) -> Lowering:
+    """0, 1, 2... as int32."""
+    kind = VectorType(types.int32, lanes.literal_value if lanes else LANES)
+    return kind(lanes or types.none), lambda *_: ir.VectorType(I32, kind.lanes)(list(range(kind.lanes)))
+
+
+@intrinsic(prefer_literal=True)
+def load(typing: Any, pointer: NumbaType, lanes: NumbaType = None) -> Lowering:
+    kind = VectorType(pointer.element.in_registers, lanes.literal_value if lanes else LANES)
+
+    def emit(context: Any, builder: Builder, signature: Any, arguments: Any) -> Value:
+        return read(builder, pointer, arguments[0], kind.lanes)
+
+    return kind(pointer, lanes or types.none), emit
 
 
 @intrinsic
@@ -115,7 +127,7 @@ def store(typing: Any, pointer: NumbaType, vector: NumbaType) -> Lowering:
     def emit(context: Any, builder: Builder, signature: Any, arguments: Any) -> None:
         write(builder, pointer, *arguments)
 
-    return types.none(pointer, VectorType(pointer.element.in_registers)), emit
+    return types.none(pointer, VectorType(pointer.element.in_registers, vector.lanes)), emit
 
 
 @intrinsic
@@ -134,14 +146,31 @@ def with_lane(typing: Any, vector: NumbaType, index: NumbaType, scalar: NumbaTyp
     return vector(vector, types.int64, vector.element), emit
 
 
+@intrinsic(prefer_literal=True)
+def pick_lanes(typing: Any, vector: NumbaType, indices: NumbaType) -> Lowering:
+    """The lanes that a constant tuple lists."""
+
+    def emit(context: Any, builder: Builder, signature: Any, arguments: Any) -> Value:
+        return shuffle(builder, arguments[0], arguments[0], [index.literal_value for index in indices])
+
+    return VectorType(vector.element, len(indices))(vector, indices), emit
+
+
+@intrinsic
+def add_lanes(typing: Any, floats: NumbaType) -> Lowering:
+    """Their sum, by halves."""
+    return types.float32(floats), lambda context, builder, _, arguments: fold(builder, arguments[0])
+
+
 @intrinsic
 def fma(typing: Any, a: NumbaType, b: NumbaType, c: NumbaType) -> Lowering:
     """`a * b + c`."""
+    kind = _common_type(a, b, c) or FLOATS
 
     def emit(context: Any, builder: Builder, signature: Any, arguments: Any) -> Value:
-        return multiply_add(builder, *_as_vectors(context, builder, FLOATS, signature.args, arguments))
+        return multiply_add(builder, *_as_vectors(context, builder, kind, signature.args, arguments))
 
-    return FLOATS(a, b, c), emit
+    return kind(a, b, c), emit
 
 
 @intrinsic
@@ -152,7 +181,7 @@ def where(typing: Any, mask: NumbaType, chosen: NumbaType, otherwise: NumbaType)
         choices = _as_vectors(context, builder, kind, signature.args[1:], arguments[1:])
         return builder.select(arguments[0], *choices)
 
-    return kind(MASK, chosen, otherwise), emit
+    return kind(VectorType(types.boolean, kind.lanes), chosen, otherwise), emit
 
 
 @intrinsic
@@ -177,15 +206,30 @@ def lowest_bit(typing: Any, bits: NumbaType) -> Lowering:
 def to_floats(typing: Any, integers: NumbaType) -> Lowering:
     def emit(context: Any, builder: Builder, signature: Any, arguments: Any) -> Value:
         convert = builder.sitofp if integers.element.signed else builder.uitofp
-        return convert(arguments[0], context.get_value_type(FLOATS))
+        return convert(arguments[0], context.get_value_type(signature.return_type))
 
-    return FLOATS(integers), emit
+    return VectorType(types.float32, integers.lanes)(integers), emit
+
+
+@intrinsic
+def to_integers(typing: Any, integers: NumbaType, dtype: NumbaType) -> Lowering:
+    """Widen or truncate integers to a NumPy scalar type."""
+    result = VectorType(dtype.instance_type, integers.lanes)
+
+    def emit(context: Any, builder: Builder, signature: Any, arguments: Any) -> Value:
+        widen = builder.sext if integers.element.signed else builder.zext
+        convert = widen if result.element.bitwidth > integers.element.bitwidth else builder.trunc
+        return convert(arguments[0], context.get_value_type(result))
+
+    return result(integers, dtype), emit
 
 
 @intrinsic
 def reinterpret(typing: Any, value: NumbaType, dtype: NumbaType) -> Lowering:
-    """The bits of a vector or a scalar, as a NumPy scalar type of the same width."""
-    result = VectorType(dtype.instance_type) if isinstance(value, VectorType) else dtype.instance_type
+    """The bits of a vector or a scalar, as a NumPy scalar type."""
+    result = dtype.instance_type
+    if isinstance(value, VectorType):
+        result = VectorType(result, value.lanes * value.element.bitwidth // result.bitwidth)
 
     def emit(context: Any, builder: Builder, signature: Any, arguments: Any) -> Value:
         return builder.bitcast(arguments[0], context.get_value_type(result))
