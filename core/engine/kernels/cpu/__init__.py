@@ -1,27 +1,74 @@
-"""The CPU kernel set: Numba over portable LLVM vectors, run on torch's threads."""
+"""The CPU kernel set: Numba over portable LLVM vectors, run on torch's threads.
+
+A format's plugin writes a `Decoder`, whose contract is in `decoders.py`, and passes it to `decoded_linear`
+and `decoded_grouped_linear`. The pointers, vectors and products that it is written with are exported too.
+"""
 
 from engine.kernels.cpu.attend import attention
+from engine.kernels.cpu.codegen import inlined, routine
+from engine.kernels.cpu.decoders import Constant
 from engine.kernels.cpu.dense import grouped_linear, linear
+from engine.kernels.cpu.grouped_matmul import decoded_grouped_linear
 from engine.kernels.cpu.integers import int_grouped_linear, int_linear
+from engine.kernels.cpu.matmul import decoded_linear
+from engine.kernels.cpu.panels import PANEL_ROWS, ROWS_AHEAD, Panel, multiply_decoded
+from engine.kernels.cpu.pointers import Bytes, Floats, Ints, Longs, Stored, Words, pointer_to, prefetch
+from engine.kernels.cpu.products import ROW_PADDING, Matrix, corner, multiply, prefetch_range
 from engine.kernels.cpu.rope import rope_and_cache
+from engine.kernels.cpu.rounded_panels import multiply_rounded
+from engine.kernels.cpu.rounding import round_activations
 from engine.kernels.cpu.routing import mix_experts, route
 from engine.kernels.cpu.rowwise import add_rms_norm, gated_activation, rms_norm
 from engine.kernels.cpu.sampling import cutoffs, draw
 from engine.kernels.cpu.storage import store_weight
+from engine.kernels.cpu.tensors import address
+from engine.kernels.cpu.vectors import Vector, load, pick_lanes, reinterpret, store, to_floats, to_integers
 
 __all__ = [
+    "PANEL_ROWS",
+    "ROWS_AHEAD",
+    "ROW_PADDING",
+    "Bytes",
+    "Constant",
+    "Floats",
+    "Ints",
+    "Longs",
+    "Matrix",
+    "Panel",
+    "Stored",
+    "Vector",
+    "Words",
     "add_rms_norm",
+    "address",
     "attention",
+    "corner",
     "cutoffs",
+    "decoded_grouped_linear",
+    "decoded_linear",
     "draw",
     "gated_activation",
     "grouped_linear",
+    "inlined",
     "int_grouped_linear",
     "int_linear",
     "linear",
+    "load",
     "mix_experts",
+    "multiply",
+    "multiply_decoded",
+    "multiply_rounded",
+    "pick_lanes",
+    "pointer_to",
+    "prefetch",
+    "prefetch_range",
+    "reinterpret",
     "rms_norm",
     "rope_and_cache",
+    "round_activations",
     "route",
+    "routine",
+    "store",
     "store_weight",
+    "to_floats",
+    "to_integers",
 ]

@@ -1,9 +1,8 @@
 """How a weight format plugs into the matmul kernels: a named tuple whose methods Numba compiles."""
 
-import inspect
 from collections.abc import Callable
 from functools import cache, wraps
-from typing import Annotated, Any, TypeAlias
+from typing import Annotated, Any, TypeAlias, get_type_hints
 
 from numba import types
 from numba.extending import models, overload_method, register_model
@@ -56,10 +55,16 @@ def decoder_method(*, inline: bool = False, optional: bool = False) -> Callable[
 
 
 def constants_of(decoder: Decoder) -> tuple[int, ...]:
-    return tuple([decoder[index] for index in _constant_fields(type(decoder))])
+    kind: type = type(decoder)
+    return tuple([decoder[index] for index in _constant_fields(kind)])
+
+
+def field_annotations(annotation: Any) -> list[Any]:
+    """Those of a named tuple; none for anything else."""
+    is_tuple = isinstance(annotation, type) and issubclass(annotation, tuple)
+    return list(get_type_hints(annotation, include_extras=True).values()) if is_tuple else []
 
 
 @cache
-def _constant_fields(decoder: type) -> list[int]:
-    fields = inspect.get_annotations(decoder).values()
-    return [index for index, field in enumerate(fields) if field is Constant]
+def _constant_fields(kind: type) -> list[int]:
+    return [index for index, field in enumerate(field_annotations(kind)) if field == Constant]

@@ -21,7 +21,7 @@ from numba import types
 from numba.extending import intrinsic
 
 from engine.kernels.cpu.codegen import I64, Builder, Lowering, NumbaType, Value, routine
-from engine.kernels.cpu.decoders import Constant, Decoder, DecoderType, constants_of
+from engine.kernels.cpu.decoders import Constant, Decoder, DecoderType, constants_of, field_annotations
 from engine.kernels.cpu.pointers import PointerType
 from engine.kernels.cpu.target import CACHE_LINE
 from engine.kernels.cpu.workers import REJECTED
@@ -156,24 +156,19 @@ def _digest(folder: Path) -> str:
     ]
 
 
-def _fields(annotation: Any) -> list[Any]:
-    is_tuple = isinstance(annotation, type) and issubclass(annotation, tuple)
-    return list(inspect.get_annotations(annotation).values()) if is_tuple else []
-
-
 def _leaves(kinds: Iterable[NumbaType]) -> Iterator[NumbaType]:
     for kind in kinds:
         yield from _leaves(kind) if isinstance(kind, types.BaseTuple) else [kind]
 
 
 def _numba_type(annotation: Any, stored: str, decoder: Decoder = ()) -> NumbaType:
-    if annotation is Decoder:
+    if annotation == Decoder:
         kinds = [
-            types.literal(value) if field is Constant else _numba_type(field, stored)
-            for field, value in zip(_fields(type(decoder)), decoder, strict=True)
+            types.literal(value) if field == Constant else _numba_type(field, stored)
+            for field, value in zip(field_annotations(type(decoder)), decoder, strict=True)
         ]
         return DecoderType(kinds, type(decoder))
-    if fields := _fields(annotation):
+    if fields := field_annotations(annotation):
         return types.BaseTuple.from_types([_numba_type(field, stored) for field in fields], annotation)
     if annotation in (int, float):
         return types.int64 if annotation is int else types.float32
