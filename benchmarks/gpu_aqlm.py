@@ -29,7 +29,7 @@ SCHEMES = {
     "1x8": Scheme(num_codebooks=1, code_bits=8, group_size=8),
     "8x8g32": Scheme(num_codebooks=8, code_bits=8, group_size=32),
 }
-# For the other, `aqlm` has a Triton kernel that tunes itself for minutes.
+# Those for which `aqlm` has CUDA kernels.
 PEER_SCHEMES = "1x16", "2x8", "1x16g16", "1x8"
 ROTATED_BYTES = 150 << 20
 DTYPE = torch.float16
