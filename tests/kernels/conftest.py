@@ -28,9 +28,15 @@ def _poisoned_allocations():
         torch.use_deterministic_algorithms(False)
 
 
+def _copy_argument(device, value):
+    if isinstance(value, dict):
+        return {name: copy_to(device, tensor) for name, tensor in value.items()}
+    return copy_to(device, value)
+
+
 def _run(device, operation, *args):
     """The result of an operation, and the caches among its arguments as it left them."""
-    args = [copy_to(device, arg) for arg in args]
+    args = [_copy_argument(device, arg) for arg in args]
     with _poisoned_allocations():
         result = (getattr(load_kernels("triton"), operation) if isinstance(operation, str) else operation)(
             *args

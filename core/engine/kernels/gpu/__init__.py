@@ -8,6 +8,7 @@ from engine.kernels.gpu.decoded import decoded_linear
 from engine.kernels.gpu.filters import cutoffs
 from engine.kernels.gpu.grouped import decoded_grouped_linear, grouped_linear
 from engine.kernels.gpu.gumbel import draw
+from engine.kernels.gpu.integers import int_grouped_linear, int_linear
 from engine.kernels.gpu.matmul import linear
 from engine.kernels.gpu.paged_attention import attention
 from engine.kernels.gpu.rope import rope_and_cache
@@ -26,6 +27,8 @@ __all__ = [
     "draw",
     "gated_activation",
     "grouped_linear",
+    "int_grouped_linear",
+    "int_linear",
     "linear",
     "mix_experts",
     "rms_norm",

@@ -5,7 +5,8 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from engine.kernels.gpu.launch import ceil_power_of_2
+from engine.kernels.gpu.launch import IS_INTERPRETED, ceil_power_of_2
+from engine.kernels.gpu.tile_decoder import decode_dense
 
 
 class Blocking(NamedTuple):
@@ -14,6 +15,8 @@ class Blocking(NamedTuple):
     inputs: int
     warps: int
     stages: int
+    weight_leads: bool = True
+    """Tensor cores pad their left operand to 64 rows, and only that one can come from registers."""
 
     @property
     def options(self) -> dict[str, int]:
@@ -21,13 +24,12 @@ class Blocking(NamedTuple):
             "BLOCK_ROWS": self.rows,
             "BLOCK_OUTPUTS": self.outputs,
             "BLOCK_INPUTS": self.inputs,
+            "WEIGHT_LEADS": self.weight_leads,
             "num_warps": self.warps,
             "num_stages": self.stages,
         }
 
 
-# Tensor cores pad their left operand to 64 rows, so that is the weight's place unless the rows are many.
-_MANY_ROWS = tl.constexpr(128)
 FLOAT32_BLOCKING = Blocking(rows=32, outputs=64, inputs=32, warps=4, stages=2)
 
 
@@ -48,15 +50,17 @@ def multiply_block(
     constants: tl.tuple,
     INPUTS: tl.constexpr,
     BLOCK_INPUTS: tl.constexpr,
+    WEIGHT_LEADS: tl.constexpr,
     split: tl.tensor = 0,
     SPLITS: tl.constexpr = 1,
 ) -> tl.tensor:
     """The float32 products, as `[outputs, rows]`, over one of `SPLITS` stretches of the inputs."""
     STEPS: tl.constexpr = (INPUTS + BLOCK_INPUTS - 1) // BLOCK_INPUTS
     ROWS: tl.constexpr = rows.shape[0]
+    IS_PACKED: tl.constexpr = DECODE != decode_dense
     # One row needs no tensor cores: its products are summed once, at the end.
     sums = tl.zeros([outputs.shape[0], BLOCK_INPUTS if ROWS == 1 else ROWS], tl.float32)
-    if ROWS >= _MANY_ROWS:
+    if not WEIGHT_LEADS:
         sums = tl.trans(sums)
     for step in range(split * STEPS // SPLITS, (split + 1) * STEPS // SPLITS):
         start = step * BLOCK_INPUTS
@@ -66,10 +70,24 @@ def multiply_block(
         a = tl.load(x + rows[:, None] * INPUTS + inputs, inside & is_live[:, None], 0.0)
         if ROWS == 1:
             sums += w.to(tl.float32) * a.to(tl.float32)
-        elif ROWS >= _MANY_ROWS:
+        elif not WEIGHT_LEADS:
             sums = tl.dot(a, tl.trans(w), sums, input_precision="ieee")
         else:
             sums = tl.dot(w, tl.trans(a), sums, input_precision="ieee")
+            if IS_PACKED:
+                sums = _await_product(sums)
     if ROWS == 1:
         sums = tl.sum(sums, 1, keep_dims=True)
-    return tl.trans(sums) if ROWS >= _MANY_ROWS else sums
+    return sums if WEIGHT_LEADS else tl.trans(sums)
+
+
+@triton.jit
+def _await_product(sums: tl.tensor) -> tl.tensor:
+    """Using the sums makes the loop wait for them.
+
+    Otherwise, on Hopper, the next tile is decoded into registers that tensor cores may still be reading:
+    https://github.com/triton-lang/triton/issues/9433.
+    """
+    if not IS_INTERPRETED:
+        sums = tl.inline_asm_elementwise("", "=r,0", [sums], tl.float32, is_pure=True, pack=1)
+    return sums

@@ -10,13 +10,14 @@ from torch import Tensor
 
 from engine.kernels.gpu.block_product import FLOAT32_BLOCKING, Blocking, multiply_block, one_row_blocking
 from engine.kernels.gpu.launch import await_inputs, card_of, ceil_div, ceil_power_of_2
+from engine.kernels.gpu.splits import new_parts, sum_parts
 from engine.kernels.gpu.tile_decoder import TileDecoder
 
 SCRATCH_BYTES = 128 << 20
 _BLOCKINGS = Blocking(16, 64, 128, 4, 4), Blocking(64, 64, 128, 4, 3), Blocking(128, 128, 64, 8, 3)
 _MOST_FUSED_TOKENS = 256
 _DECODED_ROWS, _DECODED_COLUMNS = tl.constexpr(16), tl.constexpr(256)
-_SUM_BLOCK = tl.constexpr(512)
+SPLITS = 0
 
 
 def decoded_linear(x: Tensor, decoder: TileDecoder, tensors: tuple[Tensor, ...]) -> Tensor:
@@ -42,9 +43,8 @@ def _fuse(x: Tensor, decoder: TileDecoder, tensors: tuple[Tensor, ...], blocking
     (tokens, inputs), outputs, card = x.shape, decoder.num_rows, card_of(x.device)
     blocks = ceil_div(outputs, blocking.outputs)
     programs = blocks * ceil_div(ceil_power_of_2(tokens), blocking.rows)
-    splits = max(1, min(3 * card.multiprocessors // programs, inputs // (4 * blocking.inputs)))
-    out = x.new_empty((tokens, outputs))
-    parts = out if splits == 1 else x.new_empty((splits, tokens, outputs), dtype=torch.float32)
+    splits = SPLITS or max(1, min(3 * card.multiprocessors // programs, inputs // (4 * blocking.inputs)))
+    parts = new_parts(x, splits, tokens, outputs)
     _fused_kernel[(ceil_div(tokens, blocking.rows), blocks, splits)](
         x,
         tensors,
@@ -58,10 +58,7 @@ def _fuse(x: Tensor, decoder: TileDecoder, tensors: tuple[Tensor, ...], blocking
         **blocking.options,
         **card.options,
     )
-    if splits > 1:
-        grid = tokens, ceil_div(outputs, _SUM_BLOCK.value)
-        _sum_kernel[grid](parts, out, outputs, splits, **card.options)
-    return out
+    return sum_parts(parts, x.dtype)
 
 
 def _decode_first(x: Tensor, decoder: TileDecoder, tensors: tuple[Tensor, ...]) -> Tensor:
@@ -100,6 +97,7 @@ def _fused_kernel(
     BLOCK_ROWS: tl.constexpr,
     BLOCK_OUTPUTS: tl.constexpr,
     BLOCK_INPUTS: tl.constexpr,
+    WEIGHT_LEADS: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
     await_inputs(OVERLAP)
@@ -108,23 +106,22 @@ def _fused_kernel(
     read = outputs if OUTPUTS % BLOCK_OUTPUTS == 0 else tl.minimum(outputs, OUTPUTS - 1)
     is_live, slot, split = rows < num_rows, tl.zeros([], tl.int64), tl.program_id(2)
     sums = multiply_block(
-        x, rows, is_live, tensors, slot, read, DECODE, constants, INPUTS, BLOCK_INPUTS, split, SPLITS
+        x,
+        rows,
+        is_live,
+        tensors,
+        slot,
+        read,
+        DECODE,
+        constants,
+        INPUTS,
+        BLOCK_INPUTS,
+        WEIGHT_LEADS,
+        split,
+        SPLITS,
     )
     places = (split * num_rows + rows[None, :]) * OUTPUTS + outputs
     tl.store(parts + places, sums, (outputs < OUTPUTS) & is_live[None, :])
-
-
-@triton.jit
-def _sum_kernel(
-    parts: tl.tensor, out: tl.tensor, OUTPUTS: tl.constexpr, SPLITS: tl.constexpr, OVERLAP: tl.constexpr
-) -> None:
-    """In a fixed order, which atomic additions would not keep."""
-    await_inputs(OVERLAP)
-    outputs = tl.program_id(1) * _SUM_BLOCK + tl.arange(0, _SUM_BLOCK)
-    places, sums = tl.program_id(0) * OUTPUTS + outputs, tl.zeros([_SUM_BLOCK], tl.float32)
-    for split in tl.static_range(SPLITS):
-        sums += tl.load(parts + split * tl.num_programs(0) * OUTPUTS + places, outputs < OUTPUTS)
-    tl.store(out + places, sums, outputs < OUTPUTS)
 
 
 @triton.jit(do_not_specialize=["first_row", "num_rows"])

@@ -16,8 +16,8 @@ from engine.kernels.gpu.tile_decoder import TileDecoder, decode_dense
 from engine.kernels.operands import Routing, SortedRouting
 
 # For 16-bit types: the first with rows for twice an expert's mean number of pairs, or else the last.
-_BLOCKINGS = Blocking(16, 64, 128, 4, 4), Blocking(64, 64, 128, 4, 3), Blocking(128, 128, 64, 8, 3)
-_BLOCKINGS_LARGE = *_BLOCKINGS[:-1], Blocking(128, 256, 64, 8, 4)
+_BLOCKINGS = Blocking(16, 64, 128, 4, 4), Blocking(64, 64, 128, 4, 3), Blocking(128, 128, 64, 8, 3, False)
+_BLOCKINGS_LARGE = *_BLOCKINGS[:-1], Blocking(128, 256, 64, 8, 4, False)
 # Programs that run together cover this many tiles, so that they share both operands in the L2 cache.
 _TILES_ABREAST = tl.constexpr(16)
 
@@ -84,6 +84,7 @@ def _grouped_kernel(
     BLOCK_ROWS: tl.constexpr,
     BLOCK_OUTPUTS: tl.constexpr,
     BLOCK_INPUTS: tl.constexpr,
+    WEIGHT_LEADS: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
     await_inputs(OVERLAP)
@@ -107,7 +108,9 @@ def _grouped_kernel(
     if slot >= 0:
         rows = (pairs // PAIRS_PER_ROW).to(tl.int64)
         read = outputs if OUTPUTS % BLOCK_OUTPUTS == 0 else tl.minimum(outputs, OUTPUTS - 1)
-        sums = multiply_block(x, rows, is_live, tensors, slot, read, DECODE, constants, INPUTS, BLOCK_INPUTS)
+        sums = multiply_block(
+            x, rows, is_live, tensors, slot, read, DECODE, constants, INPUTS, BLOCK_INPUTS, WEIGHT_LEADS
+        )
     tl.store(
         out + pairs.to(tl.int64)[None, :] * OUTPUTS + outputs, sums, (outputs < OUTPUTS) & is_live[None, :]
     )

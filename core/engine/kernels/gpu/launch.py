@@ -8,6 +8,9 @@ import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
+# The interpreter runs no assembly.
+IS_INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
+
 
 @dataclass(frozen=True, slots=True)
 class Card:

@@ -65,6 +65,7 @@ def _matmul_kernel(
     BLOCK_ROWS: tl.constexpr,
     BLOCK_OUTPUTS: tl.constexpr,
     BLOCK_INPUTS: tl.constexpr,
+    WEIGHT_LEADS: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
     outputs = tl.program_id(0).to(tl.int64) * BLOCK_OUTPUTS + tl.arange(0, BLOCK_OUTPUTS)[:, None]
@@ -76,6 +77,6 @@ def _matmul_kernel(
         prefetch(weight + read * INPUTS + tl.minimum(inputs, INPUTS - 1)[None, :])
     await_inputs(OVERLAP)
     sums = multiply_block(
-        x, rows, is_live, (weight,), 0, read, decode_dense, (0, INPUTS), INPUTS, BLOCK_INPUTS
+        x, rows, is_live, (weight,), 0, read, decode_dense, (0, INPUTS), INPUTS, BLOCK_INPUTS, WEIGHT_LEADS
     )
     tl.store(out + rows[None, :] * num_outputs + outputs, sums, (outputs < num_outputs) & is_live[None, :])

@@ -1,0 +1,136 @@
+"""Times the GPU kernels of grouped integers at the shapes of a published model, beside torch's own.
+
+    python benchmarks/gpu_integers.py [--model NAME] [SECTION ...]
+
+Every figure is the median over replays of a CUDA graph whose calls rotate through more weights than the L2
+cache holds.
+"""
+
+import argparse
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from gpu_timing import BYTES_PER_US, FLOPS_PER_US, Model, microseconds, randn
+from torch import Tensor
+from torch.nn import functional
+
+from engine.bench.shapes import SHAPES
+from engine.kernels import IntLayout, Tensors, TokenLayout, load_kernels
+
+COPIES = 6
+LINEARS = "qkv", "o", "gate_up", "down"
+kernels = load_kernels("triton")
+
+
+class Scheme(NamedTuple):
+    bits: int = 4
+    group_size: int = 128
+    is_reordered: bool = False
+    dtype: torch.dtype = torch.float16
+
+
+def random_weight(shape: tuple[int, ...], scheme: Scheme) -> tuple[IntLayout, Tensors]:
+    (*stack, rows, columns), groups = shape, -(-shape[-1] // scheme.group_size)
+    layout = IntLayout(
+        bits=scheme.bits,
+        rows=rows,
+        columns=columns,
+        stored_columns=columns,
+        group_size=scheme.group_size,
+        num_groups=groups,
+        is_reordered=scheme.is_reordered,
+    )
+    tensors = {
+        "codes": random_bytes(256, *stack, rows, columns * scheme.bits // 8).view(torch.int16),
+        "scales": randn(*stack, rows, groups, dtype=scheme.dtype) / 64 / 2**scheme.bits,
+        "zeros": random_bytes(2**scheme.bits, *stack, rows, groups),
+    }
+    if scheme.is_reordered:
+        tensors["order"] = torch.rand(*stack, columns, device="cuda").argsort().int()
+    return layout, tensors
+
+
+def random_bytes(limit: int, *shape: int) -> Tensor:
+    return torch.randint(limit, shape, dtype=torch.uint8, device="cuda")
+
+
+def time_linears(
+    model: Model, tokens: int, dtype: torch.dtype, make: Callable[[tuple[int, ...]], Callable[[Tensor], Any]]
+) -> float:
+    """The linears of one layer, one after the other. `make` gives one with new weights of a shape."""
+    shapes = [model.shapes[name] for name in LINEARS if len(model.shapes[name]) == 2]
+    calls = [partial(make(shape), randn(tokens, shape[1], dtype=dtype)) for shape in COPIES * shapes]
+    return len(shapes) * microseconds(calls)
+
+
+def time_ours(model: Model, tokens: int, scheme: Scheme) -> float:
+    def make(shape: tuple[int, ...]) -> Callable[[Tensor], Tensor]:
+        layout, tensors = random_weight(shape, scheme)
+        return lambda x: kernels.int_linear(x, layout, tensors, False)
+
+    return time_linears(model, tokens, scheme.dtype, make)
+
+
+def cublas(shape: tuple[int, ...]) -> Callable[[Tensor], Tensor]:
+    return partial(functional.linear, weight=randn(*shape) / 64)
+
+
+def torch_int4(shape: tuple[int, ...]) -> Callable[[Tensor], Tensor]:
+    rows, columns = shape
+    codes = torch._convert_weight_to_int4pack(random_bytes(256, rows, columns // 2), 8)
+    scales_and_zeros = randn(columns // 128, rows, 2)
+    return lambda x: torch._weight_int4pack_mm(x, codes, 128, scales_and_zeros)
+
+
+def linear(model: Model) -> None:
+    print("4 bits in groups of 128, us a layer\ntokens  float16 bfloat16  | torch int4   cuBLAS (bfloat16)")
+    for tokens in 1, 8, 16, 32, 64, 128, 256, 512, 1024, 2048:
+        half, bfloat = (time_ours(model, tokens, Scheme(dtype=t)) for t in (torch.float16, torch.bfloat16))
+        peer = f"{time_linears(model, tokens, torch.bfloat16, torch_int4):.1f}" if tokens <= 64 else ""
+        dense = time_linears(model, tokens, torch.bfloat16, cublas)
+        print(f"{tokens:6} {half:8.1f} {bfloat:8.1f}  | {peer:>10} {dense:8.1f}")
+
+
+def schemes(model: Model) -> None:
+    others = {f"{bits} bits": Scheme(bits=bits) for bits in (2, 3, 8)}
+    others |= {"groups of 32": Scheme(group_size=32), "act-order": Scheme(is_reordered=True)}
+    for name, scheme in others.items():
+        times = (f"{time_ours(model, tokens, scheme):7.1f} us at {tokens}" for tokens in (1, 8, 64, 2048))
+        print(f"{name:13}", *times)
+
+
+def experts(model: Model) -> None:
+    """The floor is an H100's, for the experts in use."""
+    for name in ("gate_up", "down") if model.experts else ():
+        _, outputs, inputs = shape = model.shapes[name]
+        copies = [random_weight(shape, Scheme()) for _ in range(2 * COPIES)]
+        for tokens in 1, 8, 64, 512, 2048:
+            zeros, pairs = torch.zeros(tokens, dtype=torch.int32, device="cuda"), tokens * model.top_k
+            routing = kernels.route(
+                randn(tokens, model.experts), model.top_k, True, TokenLayout(*[zeros] * 5)
+            )
+            x = randn(tokens if name == "gate_up" else pairs, inputs, dtype=torch.float16)
+            ours = microseconds(
+                [partial(kernels.int_grouped_linear, x, *w, None, routing, False) for w in copies], 3
+            )
+            used = len(routing.experts.unique())
+            floor = outputs * inputs * max(used / 2 / BYTES_PER_US, 2 * pairs / FLOPS_PER_US)
+            print(f"{name:8}{tokens:5} tokens {ours:7.1f} us   floor {floor:7.1f}")
+
+
+def main() -> None:
+    sections = {section.__name__: section for section in (linear, schemes, experts)}
+    parser = argparse.ArgumentParser(description="Time the GPU kernels of grouped integers.")
+    parser.add_argument("sections", nargs="*", help=f"any of {', '.join(sections)}; by default all")
+    parser.add_argument("--model", choices=SHAPES, default="llama-3-8b")
+    args = parser.parse_args()
+    print(torch.cuda.get_device_name())
+    for name in args.sections or sections:
+        print(f"\n{name}")
+        sections[name](Model.named(args.model))
+
+
+if __name__ == "__main__":
+    main()

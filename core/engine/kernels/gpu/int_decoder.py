@@ -1,0 +1,113 @@
+"""The tile decoder of grouped integers, which serves every layout on every card."""
+
+from functools import cache
+
+import torch
+import triton
+import triton.language as tl
+
+from engine.kernels.gpu.launch import IS_INTERPRETED
+from engine.kernels.gpu.tile_decoder import TileDecoder
+from engine.kernels.integers import IntLayout
+
+
+@cache
+def int_decoder(layout: IntLayout, scales: torch.dtype, activations: torch.dtype) -> TileDecoder:
+    """For the tensors `codes`, `scales`, `zeros` and, if ragged, `groups`. It gives the stored columns."""
+    # Pairs of 16-bit floats take half the instructions, where they lose no precision that would be kept.
+    if scales == torch.bfloat16:
+        in_pairs = activations == torch.bfloat16 and layout.bits < 8
+    else:
+        in_pairs = scales == torch.float16 and activations != torch.float32
+    sizes = layout.bits, layout.rows, layout.stored_columns, layout.group_size or 0, layout.num_groups
+    return TileDecoder(_decode, layout.rows, (*sizes, in_pairs))
+
+
+@triton.jit
+def _decode(
+    tensors: tl.tuple,
+    slot: tl.tensor,
+    rows: tl.tensor,
+    first_column: tl.tensor,
+    WIDTH: tl.constexpr,
+    BITS: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    GROUP_SIZE: tl.constexpr,
+    GROUPS: tl.constexpr,
+    IN_PAIRS: tl.constexpr,
+) -> tl.tensor:
+    HEIGHT: tl.constexpr = rows.shape[0]
+    rows += slot * ROWS
+
+    # The columns of a span are sure to share a group.
+    SPAN: tl.constexpr = min(GROUP_SIZE & -GROUP_SIZE, WIDTH) if GROUP_SIZE else 8
+    starts = first_column + SPAN * tl.arange(0, WIDTH // SPAN)[None, :]
+    inside = (starts < COLUMNS) | (COLUMNS % WIDTH == 0)
+    if GROUP_SIZE:
+        groups = starts // GROUP_SIZE
+    else:
+        groups = tl.load(tensors[3] + slot * (COLUMNS // 8) + starts // 8, inside, 0)
+    scales = tl.load(tensors[1] + rows * GROUPS + groups, inside, 0.0)
+    zeros = tl.load(tensors[2] + rows * GROUPS + groups, inside, 0)
+
+    # The last bit of 1024 in float16, or of 128 in bfloat16, is worth one: a code is added by setting bits.
+    HALF: tl.constexpr = scales.dtype if IN_PAIRS else tl.float16
+    BASE: tl.constexpr = 0x6400 if HALF == tl.float16 else 0x4300
+    words = tensors[0] + rows * (COLUMNS * BITS // 16)
+    codes = _read_plane(words, first_column, WIDTH, 2 if BITS == 3 else BITS, COLUMNS, HALF, BASE)
+    zeros = (zeros.to(tl.int16) | BASE).to(HALF, bitcast=True)
+    centred = codes.reshape(HEIGHT, WIDTH // SPAN, SPAN) - zeros[:, :, None]
+    if BITS == 3:
+        high = _read_plane(words + COLUMNS // 8, first_column, WIDTH, 1, COLUMNS, HALF, BASE)
+        centred += 4 * (high - (1024 if HALF == tl.float16 else 128)).reshape(centred.shape)
+    return (centred * (scales if IN_PAIRS else scales.to(tl.float32))[:, :, None]).reshape(HEIGHT, WIDTH)
+
+
+@triton.jit
+def _read_plane(
+    words: tl.tensor,
+    first_column: tl.tensor,
+    WIDTH: tl.constexpr,
+    BITS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    HALF: tl.constexpr,
+    BASE: tl.constexpr,
+) -> tl.tensor:
+    HEIGHT: tl.constexpr = words.shape[0]
+    RUN_COLUMNS: tl.constexpr = 128 // BITS
+    RUNS: tl.constexpr = max(WIDTH // RUN_COLUMNS, 1)
+    FIELDS: tl.constexpr = WIDTH // RUNS // 8
+    places = first_column // RUN_COLUMNS * 8 + tl.arange(0, 8 * RUNS)[None, :]
+    runs = tl.load(words + places, (places < COLUMNS * BITS // 16) | (COLUMNS % WIDTH == 0), 0)
+    if WIDTH < RUN_COLUMNS:
+        runs >>= (first_column % RUN_COLUMNS // 8 * BITS).to(tl.int16)
+    fields = _fields(runs, 0, BITS, FIELDS, BITS, HALF, BASE)
+    return fields.reshape(HEIGHT, RUNS, 8, FIELDS).permute(0, 1, 3, 2).reshape(HEIGHT, WIDTH)
+
+
+@triton.jit
+def _fields(
+    words,
+    SHIFT: tl.constexpr,
+    STRIDE: tl.constexpr,
+    COUNT: tl.constexpr,
+    BITS: tl.constexpr,
+    HALF: tl.constexpr,
+    BASE: tl.constexpr,
+):
+    if COUNT > 1:
+        evens = _fields(words, SHIFT, 2 * STRIDE, COUNT // 2, BITS, HALF, BASE)
+        fields = tl.join(evens, _fields(words, SHIFT + STRIDE, 2 * STRIDE, COUNT // 2, BITS, HALF, BASE))
+    elif IS_INTERPRETED:
+        fields = (words >> SHIFT & 2**BITS - 1 | BASE).to(HALF, bitcast=True)
+    else:
+        fields = tl.inline_asm_elementwise(
+            _insertion(SHIFT, BITS, BASE), "=r,r", [words], HALF.value, True, 2
+        )
+    return fields
+
+
+@triton.constexpr_function
+def _insertion(shift: int, bits: int, base: int) -> str:
+    return f"shr.b32 $0, $1, {shift}; lop3.b32 $0, $0, {((1 << bits) - 1) * 0x10001}, {base * 0x10001}, 0xea;"
