@@ -3,7 +3,6 @@ import textwrap
 
 import pytest
 
-from engine.loading.checkpoints import StoredCheckpoint
 from tests.support.tensors import store_as_int8
 from tests.support.tiny import TinyModel
 
@@ -27,11 +26,6 @@ def install(tmp_path, monkeypatch):
     yield install
     for module in modules:
         sys.modules.pop(module, None)
-
-
-@pytest.fixture
-def no_weights_read(monkeypatch):
-    monkeypatch.setattr(StoredCheckpoint, "read", lambda *_: pytest.fail("a weight was read"))
 
 
 @pytest.fixture(scope="session")

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import pytest
 import torch
+from transformers import LlamaConfig
 
 from engine import PluginError, UnsupportedError
 from engine.loading.checkpoints import StoredCheckpoint
@@ -165,14 +166,22 @@ def test_a_named_format_must_be_the_checkpoints(tiny, no_weights_read):
 
 def test_a_plugin_opens_its_own_kind_of_reference_and_registers_an_architecture(tiny):
     def open_own(settings):
-        checkpoint = StoredCheckpoint(Folder(tiny.path), settings.core)
-        checkpoint.config.model_type, checkpoint.config.architectures = "alpaca", ["Alpaca"]
-        return checkpoint if settings.core.model == "zoo://alpaca" else None
+        if settings.core.model == "zoo://alpaca":
+            return StoredCheckpoint(Folder(tiny.path), settings.core)
+        return None
+
+    def build(config, builder):
+        return Llama(LlamaConfig.from_dict(config.to_dict()), builder)
 
     alpaca = Architecture(
-        name="alpaca", class_names=("Alpaca",), traits=frozenset({traits.PREFIX_SAFE}), build=Llama
+        name="alpaca", class_names=("Alpaca",), traits=frozenset({traits.PREFIX_SAFE}), build=build
     )
-    zoo = plugin("Zoo", engine_open_checkpoint=open_own, engine_architectures=lambda: [alpaca])
+    zoo = plugin(
+        "Zoo",
+        engine_open_checkpoint=open_own,
+        engine_amend_config=lambda: {"model_type": "alpaca", "architectures": ["Alpaca"]},
+        engine_architectures=lambda: [alpaca],
+    )
     with open_engine("zoo://alpaca", plugins=[zoo]) as llm:
         assert llm.plan.architecture == "alpaca"
         assert_matches(tiny.model, generate(llm, PROMPTS, scored()))

@@ -12,13 +12,17 @@ def pack_codes(codes: Tensor, bits: int) -> Tensor:
     for width in PLANES[bits]:
         # A field of a run is eight bytes, which are quicker to shift as one integer.
         fields = (codes & (1 << width) - 1).contiguous().view(torch.int64).unflatten(1, (-1, 2, 8 // width))
-        halves = fields[..., 0].clone()
-        for place in range(1, 8 // width):
-            halves |= fields[..., place] << place * width
-        low, high = halves.view(torch.uint8).unflatten(2, (2, RUN_WORDS)).unbind(2)
-        planes.append(torch.stack([low, high], dim=-1).flatten(1).view(torch.int16))
+        low, high = (_merge(half, width).view(torch.uint8).short() for half in fields.unbind(2))
+        planes.append(low | high << 8)
         codes = codes >> width
     return torch.cat(planes, dim=1)
+
+
+def _merge(fields: Tensor, width: int) -> Tensor:
+    merged = fields[..., 0].contiguous()
+    for place in range(1, fields.shape[-1]):
+        merged = merged | fields[..., place] << place * width
+    return merged
 
 
 def unpack_codes(words: Tensor, bits: int) -> Tensor:
@@ -31,12 +35,13 @@ def unpack_codes(words: Tensor, bits: int) -> Tensor:
 
 def _unpack_plane(words: Tensor, width: int) -> Tensor:
     shifts = torch.arange(0, WORD_BITS, width, dtype=words.dtype, device=words.device)[:, None]
-    return (words.unflatten(1, (-1, 1, RUN_WORDS)) >> shifts & (1 << width) - 1).flatten(1)
+    return (words.reshape(len(words), -1, 1, RUN_WORDS) >> shifts & (1 << width) - 1).flatten(1)
 
 
 def dequantize(layout: IntLayout, tensors: Tensors, rows: slice | Tensor = slice(None)) -> Tensor:
     """Some rows of the matrix, in float32, with the columns in the order of the input features."""
-    codes = unpack_codes(tensors["codes"][rows], layout.bits).unflatten(1, (-1, RUN_WORDS))
+    codes = unpack_codes(tensors["codes"][rows], layout.bits)
+    codes = codes.view(len(codes), -1, RUN_WORDS)
     if layout.group_size is None:
         groups = tensors["groups"]
     else:

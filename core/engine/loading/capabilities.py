@@ -22,7 +22,7 @@ DTYPES = {
     "float32": Component(kind="dtype", name="float32"),
 }
 
-DENSE = Format(name="dense", traits=_NEUTRAL)
+DENSE = Format(name="dense", traits=frozenset({traits.GRAPH_SAFE, traits.REPLAY_SAFE, traits.SPLITTABLE}))
 
 CUDA_GRAPHS = Feature(
     name="cuda_graphs",

@@ -4,6 +4,7 @@ import logging
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from fnmatch import fnmatch
 from pathlib import PurePosixPath
 from typing import Any
 
@@ -11,8 +12,7 @@ import torch
 from transformers import PreTrainedTokenizerBase
 
 from engine.errors import CheckpointError
-from engine.loading.config import read_config
-from engine.loading.files import Files, Folder, HubRepository, UnreachableError
+from engine.loading.files import Files, HubRepository, UnreachableError
 from engine.loading.tokenizers import load_tokenizer
 from engine.loading.weight_files import PickleFile, SafetensorsFile, WeightFile
 from engine.plugin import Checkpoint, CoreOptions, Index, TensorInfo
@@ -32,7 +32,7 @@ FILE_KINDS: dict[str, Sequence[type[WeightFile]]] = {
 class HuggingFaceCheckpoint(Checkpoint):
     def __init__(self, files: Files, options: CoreOptions) -> None:
         self._files, self._options = files, options
-        super().__init__(files.name, read_config(files, options.hf_overrides or {}))
+        super().__init__(files.name)
 
     def read_json(self, filename: str) -> dict[str, Any] | None:
         try:
@@ -122,11 +122,13 @@ def _find_weights(files: Files, kinds: Sequence[type[WeightFile]]) -> tuple[type
                 return kind, [kind.usual_name]
         except UnreachableError as error:
             unreachable.append(error)
+    # Quantizers have names of their own, such as gptq_model-4bit-128g.safetensors.
+    names = [name for name in files.list_names() if not name.startswith((".", "adapter_"))]
+    for kind in kinds:
+        if filenames := sorted(name for name in names if fnmatch(name.lower(), kind.name_pattern)):
+            return kind, filenames
     if unreachable:
         raise unreachable[0]
-    paths = sorted(files.path.iterdir()) if isinstance(files, Folder) and SafetensorsFile in kinds else []
-    if filenames := [p.name for p in paths if p.suffix.lower() == ".safetensors" and p.name[0] != "."]:
-        return SafetensorsFile, filenames
     raise CheckpointError(
         f"{files.name} has no weights: no {' or '.join(kind.usual_name for kind in kinds)}, and no index of "
         "shards. Save the model again with save_pretrained, or pass load_format='dummy' for random weights."

@@ -7,11 +7,13 @@ from typing import Any
 from transformers import CONFIG_MAPPING, PreTrainedConfig
 
 from engine.errors import CheckpointError, OptionError, suggest
-from engine.loading.files import CONFIG, Files
+from engine.loading.files import CONFIG
 from engine.loading.rope_spellings import ROPE_ENTRIES, merge_rope
+from engine.plugin import Checkpoint
+from engine.plugin.host import PluginHost
 
-_TEXT = "text_config"
-_EITHER_LEVEL = ("dtype", "quantization_config", "torch_dtype")
+_TEXT, _QUANTIZATION = "text_config", "quantization_config"
+_EITHER_LEVEL = ("dtype", _QUANTIZATION, "torch_dtype")
 # In a multimodal config these concern the whole checkpoint. Any other override is for its text model.
 _OUTER = ("architectures", "model_type", "tie_word_embeddings", *_EITHER_LEVEL)
 # Stored entries that would win over an override, each with those overrides.
@@ -38,12 +40,15 @@ _COUNTS = (
 _SCALES = ("attn_logit_softcapping", "final_logit_softcapping", "query_pre_attn_scalar")
 
 
-def read_config(files: Files, overrides: Mapping[str, Any]) -> PreTrainedConfig:
-    stored = files.read_json(CONFIG)
+def read_config(checkpoint: Checkpoint, host: PluginHost, overrides: Mapping[str, Any]) -> PreTrainedConfig:
+    stored = checkpoint.read_json(CONFIG)
     if stored is None or not isinstance(overrides.get("model_type", stored.get("model_type")), str):
         raise CheckpointError(
-            f"{files.name} has no {CONFIG} with a model_type. Give the folder of a Hugging Face model."
+            f"{checkpoint.name} has no {CONFIG} with a model_type. Give the folder of a Hugging Face model."
         )
+    with host.hooks() as hooks:
+        for amendment in hooks.engine_amend_config(entries=stored):
+            stored |= amendment
     # transformers fills in the dicts that it is given, and the caller may use these again.
     overrides = for_text = copy.deepcopy(dict(overrides))
     if isinstance(text := stored.get(_TEXT), dict):
@@ -58,14 +63,14 @@ def read_config(files: Files, overrides: Mapping[str, Any]) -> PreTrainedConfig:
         entries["architectures"] = list(
             map(str, class_names if isinstance(class_names, list) else [class_names])
         )
-    _check_sizes(files, text if isinstance(text, dict) else entries)
+    _check_sizes(checkpoint, text if isinstance(text, dict) else entries)
     # A type that transformers lacks may still be known to a plugin; the registry refuses the rest.
     known = entries["model_type"] in CONFIG_MAPPING
     try:
         config = (CONFIG_MAPPING[entries["model_type"]] if known else PreTrainedConfig).from_dict(entries)
     except Exception as error:
         cause = " ".join(str(error).split())
-        raise CheckpointError(f"The {CONFIG} of {files.name} is not valid: {cause}") from error
+        raise CheckpointError(f"The {CONFIG} of {checkpoint.name} is not valid: {cause}") from error
     _check_effect(config.get_text_config(), for_text)
     return config
 
@@ -78,11 +83,14 @@ def _override(stored: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[s
             )
         if hint := suggest(name, [*stored, *_ALWAYS_KNOWN], closeness=0.9):
             raise OptionError(f"hf_overrides has {name!r}, which the config lacks.{hint}")
+    before, after = stored.get(_QUANTIZATION), overrides.get(_QUANTIZATION)
+    if isinstance(before, dict) and isinstance(after, dict) and "quant_method" not in after:
+        overrides = {**overrides, _QUANTIZATION: before | after}
     superseded = {name for name, others in _SUPERSEDED.items() if others & overrides.keys()}
     return merge_rope({name: value for name, value in stored.items() if name not in superseded}, overrides)
 
 
-def _check_sizes(files: Files, entries: Mapping[str, Any]) -> None:
+def _check_sizes(checkpoint: Checkpoint, entries: Mapping[str, Any]) -> None:
     # Qwen's configs give a window even when they switch it off.
     if entries.get("use_sliding_window") is False and not entries.get("sliding_window"):
         entries = {**entries, "sliding_window": None}
@@ -90,7 +98,9 @@ def _check_sizes(files: Files, entries: Mapping[str, Any]) -> None:
         size, is_count = entries.get(name), name in _COUNTS
         if isinstance(size, int | float) and not (size > 0 and (isinstance(size, int) or not is_count)):
             kind = "a positive integer" if is_count else "positive"
-            raise CheckpointError(f"The {CONFIG} of {files.name} has {name}={size}. It should be {kind}.")
+            raise CheckpointError(
+                f"The {CONFIG} of {checkpoint.name} has {name}={size}. It should be {kind}."
+            )
 
 
 def _check_effect(config: PreTrainedConfig, overrides: Mapping[str, Any]) -> None:

@@ -44,10 +44,8 @@ class DenseSpec(WeightSpec):
         return len(shard.rows) * len(shard.columns) * self._dtype(target).itemsize
 
     def load(self, shard: Shard, target: Target) -> Weight:
-        matrix = self._checkpoint.read(self._stored.name, target.device)
-        matrix = matrix[shard.rows.start : shard.rows.stop, shard.columns.start : shard.columns.stop]
-        matrix = matrix.to(self._dtype(target), copy=matrix.shape != self._stored.shape)
-        return DenseWeight({"weight": target.kernels.store_weight(matrix)}, target)
+        matrix = self._checkpoint.read(self._stored.name, target.device, shard.rows, shard.columns)
+        return DenseWeight({"weight": target.kernels.store_weight(matrix.to(self._dtype(target)))}, target)
 
     def _dtype(self, target: Target) -> torch.dtype:
         # CPU kernels widen weights as they read them, so float32 loses nothing by keeping 16 bits.

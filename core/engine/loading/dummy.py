@@ -1,6 +1,7 @@
 """Random weights for a config, for measuring a model without its files."""
 
 import zlib
+from collections.abc import Callable
 
 import torch
 from transformers import PreTrainedConfig
@@ -16,14 +17,26 @@ _ROUTED_EMBEDDING_GAIN = 1000
 class DummyCheckpoint(HuggingFaceCheckpoint):
     """Has whatever tensors a format expects, filled with random values that depend only on their names."""
 
+    is_dummy = True
+
     def __init__(self, files: Files, options: CoreOptions) -> None:
         super().__init__(files, options)
         self._infos: dict[str, TensorInfo] = {}
+        self._makers: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {}
 
     def list_tensors(self) -> dict[str, TensorInfo]:
         return self._infos
 
-    def expect(self, name: str, shape: tuple[int, ...], dtype: torch.dtype | None = None) -> TensorInfo:
+    def expect(
+        self,
+        name: str,
+        shape: tuple[int, ...],
+        dtype: torch.dtype | None = None,
+        *,
+        dummy: Callable[[torch.Tensor], torch.Tensor] | None = None,
+    ) -> TensorInfo:
+        if dummy:
+            self._makers[name] = dummy
         stated = self.config.dtype if isinstance(self.config.dtype, torch.dtype) else torch.float32
         self._infos.setdefault(name, TensorInfo(name, shape, dtype or stated))
         return super().expect(name, shape, dtype)
@@ -39,7 +52,10 @@ class DummyCheckpoint(HuggingFaceCheckpoint):
             tensor.uniform_(middle - spread, middle + spread, generator=generator)
         else:
             tensor.view(torch.uint8).random_(generator=generator)
-        return tensor[index].clone() if index else tensor
+        if name in self._makers:
+            tensor.copy_(self._makers[name](tensor))
+        part = tensor[index]
+        return part if part.numel() == tensor.numel() else part.clone(memory_format=torch.contiguous_format)
 
 
 def embedding_gain(config: PreTrainedConfig) -> int:

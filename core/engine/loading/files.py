@@ -30,6 +30,10 @@ class Files(ABC):
     def find(self, filename: str) -> Path | None:
         """A file on this machine, downloaded if need be, or None if the model has no such file."""
 
+    @abstractmethod
+    def list_names(self) -> list[str]:
+        """Of the files at the top level."""
+
     def require(self, filename: str) -> Path:
         if (path := self.find(filename)) is None:
             raise CheckpointError(f"{self.name} has no {filename}. Download or export the model again.")
@@ -62,6 +66,9 @@ class Folder(Files):
     def find(self, filename: str) -> Path | None:
         return self.path / filename if (self.path / filename).is_file() else None
 
+    def list_names(self) -> list[str]:
+        return [path.name for path in self.path.iterdir()]
+
 
 class HubRepository(Files):
     def __init__(self, name: str, revision: str | None, cache_dir: str | None) -> None:
@@ -70,7 +77,7 @@ class HubRepository(Files):
         if (config := self.find(CONFIG)) is None:
             raise self._not_found()
         # Pinned to one commit, all files belong together, and cached ones need no further request.
-        self.revision = config.parent.name
+        self.revision, self._snapshot = config.parent.name, Folder(config.parent)
 
     def find(self, filename: str) -> Path | None:
         if self._cached(filename) is hub._CACHED_NO_EXIST:
@@ -93,6 +100,15 @@ class HubRepository(Files):
             except hub_errors.EntryNotFoundError:
                 return None
         return Path(path)
+
+    def list_names(self) -> list[str]:
+        try:
+            return [
+                name for name in hub.list_repo_files(self.name, revision=self.revision) if "/" not in name
+            ]
+        except Exception:
+            # Offline, or on a mirror that lists nothing. If a shard is not cached, its tensors are missed.
+            return self._snapshot.list_names()
 
     def exists(self, filename: str) -> bool:
         if not self._needs_request(filename):

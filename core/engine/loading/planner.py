@@ -9,8 +9,10 @@ import torch
 
 from engine.errors import CheckpointError, EngineError, OptionError, UnsupportedError, first_line
 from engine.loading.capabilities import CPU_REPLAY, CUDA_GRAPHS
+from engine.loading.config import read_config
 from engine.loading.devices import Hardware, choose_hardware
 from engine.loading.memory import size_kv_cache
+from engine.loading.named_formats import check_formats_found, find_named_formats
 from engine.loading.paging import Paging, lay_out_pages
 from engine.loading.skeleton import Skeleton
 from engine.models.registry import find_architecture
@@ -20,7 +22,6 @@ from engine.plugin import (
     Component,
     CoreOptions,
     Feature,
-    Format,
     Model,
     Plan,
     Settings,
@@ -51,19 +52,16 @@ def draw_up(host: PluginHost, settings: Settings) -> Blueprint:
     options = settings.core
     with host.hooks() as hooks:
         checkpoint: Checkpoint = hooks.engine_open_checkpoint(settings=settings)
+    checkpoint.config = read_config(checkpoint, host, options.hf_overrides or {})
     architecture = find_architecture(checkpoint.config, host.architectures)
-    named_formats = _named_formats(host, checkpoint, options)
+    named_formats = find_named_formats(host, checkpoint, options)
     hardware = choose_hardware(options, checkpoint.config, architecture)
 
     skeleton = Skeleton(checkpoint, host, settings, hardware.target.dtype)
     model = _build(architecture, checkpoint, skeleton)
     skeleton.check_complete()
     formats = {spec.format for spec in skeleton.specs.values()}
-    if unused := named_formats - {format_.name for format_ in formats}:
-        raise UnsupportedError(
-            f"No weight of {checkpoint.name} is in the {' or '.join(sorted(unused))} format. "
-            "Leave quantization unset, so that the format is detected."
-        )
+    check_formats_found(named_formats, formats, checkpoint)
 
     # The other kind of device's graphs would always fall back, which is not worth a line.
     foreign = CUDA_GRAPHS if hardware.target.device.type == "cpu" else CPU_REPLAY
@@ -120,24 +118,6 @@ def _build(architecture: Architecture, checkpoint: Checkpoint, skeleton: Skeleto
 def _refuse(reasons: Iterable[str]) -> None:
     if lines := [f"\n  - {reason}" for reason in reasons]:
         raise UnsupportedError("This combination cannot run:" + "".join(lines))
-
-
-def _named_formats(host: PluginHost, checkpoint: Checkpoint, options: CoreOptions) -> set[str]:
-    """The formats that the user and the config ask for, once it is clear that a plugin reads each."""
-    formats = [part for part in host.components if isinstance(part, Format)]
-    by_spelling = {spelling: part.name for part in formats for spelling in (part.name, *part.aliases)}
-    stated = getattr(checkpoint.config, "quantization_config", None)
-    method = stated.get("quant_method") if isinstance(stated, dict) else None
-    spellings = [str(spelling).lower() for spelling in (options.quantization, method) if spelling]
-    for spelling in spellings:
-        if spelling not in by_spelling:
-            broken = f" These plugins failed to load: {', '.join(host.broken)}." if host.broken else ""
-            raise UnsupportedError(
-                f"No installed plugin reads the {spelling!r} format; they read "
-                f"{', '.join(part.name for part in formats)}. Install one that does.{broken}"
-            )
-        host.provider("format", by_spelling[spelling]).check_available()
-    return {by_spelling[spelling] for spelling in spellings}
 
 
 def _wanted_features(host: PluginHost, settings: Settings) -> list[Component]:

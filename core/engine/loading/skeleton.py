@@ -78,7 +78,7 @@ class Skeleton:
         return self._add(DeclaredSite((Module(name, "embedding", rows, columns),)))
 
     def linear(self, rows: Mapping[str, int], columns: int, *, bias: bool = False) -> Apply:
-        modules = tuple(Module(name, "linear", size, columns) for name, size in rows.items())
+        modules = tuple(Module(name, "linear", size, columns, has_bias=bias) for name, size in rows.items())
         biases = [self._checkpoint.expect(f"{name}.bias", (size,)) for name, size in rows.items() if bias]
         return self._add(DeclaredSite(modules, tuple(biases)))
 

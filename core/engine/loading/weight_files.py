@@ -40,6 +40,7 @@ class WeightFile(ABC):
     """An open file. Dropping it and its views closes it."""
 
     usual_name: ClassVar[str]
+    name_pattern: ClassVar[str]
     is_mapped = True
     """Otherwise opening it read it whole."""
 
@@ -68,7 +69,7 @@ class WeightFile(ABC):
 
 
 class SafetensorsFile(WeightFile):
-    usual_name = "model.safetensors"
+    usual_name, name_pattern = "model.safetensors", "*.safetensors"
 
     def __init__(self, path: Path) -> None:
         super().__init__(path)
@@ -92,7 +93,7 @@ class SafetensorsFile(WeightFile):
 
 
 class PickleFile(WeightFile):
-    usual_name = "pytorch_model.bin"
+    usual_name, name_pattern = "pytorch_model.bin", "*model*.bin"
 
     def __init__(self, path: Path) -> None:
         super().__init__(path)

@@ -10,6 +10,7 @@ from engine.plugin.hooks import API_VERSION, PluginInfo, hookimpl
 from engine.plugin.models import Architecture, Model, ModelBuilder, Slot
 from engine.plugin.options import Options
 from engine.plugin.plan import Plan
+from engine.plugin.quantization import QuantizationConfig
 from engine.plugin.settings import Settings
 from engine.plugin.sites import Apply, Forward, Segment, Site, Stage, State, Wrapper
 from engine.plugin.weights import ExpertStack, Module, Shard, Target, Weight, WeightSpec
@@ -35,6 +36,7 @@ __all__ = [
     "Options",
     "Plan",
     "PluginInfo",
+    "QuantizationConfig",
     "Requirement",
     "Segment",
     "Settings",

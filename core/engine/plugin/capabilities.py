@@ -43,6 +43,9 @@ class Format(Component):
     kind: Kind = "format"
     aliases: tuple[str, ...] = ()
 
+    def goes_by(self, spelling: object) -> bool:
+        return str(spelling).lower() in (self.name, *self.aliases)
+
 
 @dataclass(frozen=True, kw_only=True)
 class Feature(Component):

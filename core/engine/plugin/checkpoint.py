@@ -5,12 +5,12 @@ from __future__ import annotations
 import math
 from abc import ABC, abstractmethod
 from collections import ChainMap
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, TypeAlias
 
-from engine.errors import CheckpointError
+from engine.errors import CheckpointError, abridge
 
 if TYPE_CHECKING:
     import torch
@@ -33,9 +33,13 @@ class TensorInfo:
 class Checkpoint(ABC):
     """Planning reads its headers only. Tensors go by their Hugging Face names."""
 
-    def __init__(self, name: str, config: PreTrainedConfig) -> None:
+    config: PreTrainedConfig
+    """The core makes it from `read_json("config.json")`, the plugins' amendments and `hf_overrides`."""
+    is_dummy = False
+    """If so it lists no tensor at first, and invents each one that is expected."""
+
+    def __init__(self, name: str) -> None:
         self.name = name
-        self.config = config
         self._carved: dict[str, TensorInfo] = {}
         self._sources: dict[str, tuple[str, Index]] = {}
         self._expected: set[str] = set()
@@ -45,10 +49,21 @@ class Checkpoint(ABC):
         """Listed on first use, so that a config is refused before any request for headers."""
         return ChainMap(self._carved, self.list_tensors())
 
-    def expect(self, name: str, shape: tuple[int, ...], dtype: torch.dtype | None = None) -> TensorInfo:
-        """Check that a tensor is there, and count it as used. No dtype means floats of 16 bits or more."""
+    def expect(
+        self,
+        name: str,
+        shape: tuple[int, ...],
+        dtype: torch.dtype | None = None,
+        *,
+        dummy: Callable[[torch.Tensor], torch.Tensor] | None = None,
+    ) -> TensorInfo:
+        """Check that a tensor is there, and count it as used. No dtype means floats of 16 bits or more.
+
+        A dummy checkpoint invents random bits, or floats within 0.03 of zero. Where those will not do,
+        `dummy` turns them into values that will.
+        """
         if (info := self.tensors.get(name)) is None:
-            raise CheckpointError(f"{self.name} has no tensor {name}. Download or export the model again.")
+            raise CheckpointError(f"{self.name} has no tensor {name}. {self._advise_on_missing(name)}")
         is_plain_float = info.dtype.is_floating_point and info.dtype.itemsize >= 2
         if info.shape != shape or not (info.dtype == dtype if dtype else is_plain_float):
             raise CheckpointError(
@@ -59,7 +74,7 @@ class Checkpoint(ABC):
         return info
 
     def carve(self, source: TensorInfo, index: Index, name: str) -> None:
-        """Offer `source[index]` as a tensor of its own."""
+        """Offer `source[index]` as a tensor of its own. Each slice has a start, and no step."""
         sliced = [
             len(range(size)[i]) for size, i in zip(source.shape, index, strict=False) if isinstance(i, slice)
         ]
@@ -72,15 +87,33 @@ class Checkpoint(ABC):
         """The tensors that nothing has asked for."""
         return sorted(self.tensors.keys() - self._expected)
 
-    def read(self, name: str, device: torch.device) -> torch.Tensor:
-        """A tensor as stored, in memory of its own."""
-        return self.read_part(*self._sources.get(name, (name, ())), device)
+    def read(self, name: str, device: torch.device, *ranges: range) -> torch.Tensor:
+        """A tensor as stored, or these ranges of its first axes; contiguous, and in memory of its own."""
+        source, carved = self._sources.get(name, (name, ()))
+        wanted, index = list(ranges), list(carved)
+        for axis, outer in enumerate(carved):
+            if wanted and isinstance(outer, slice):
+                inner = wanted.pop(0)
+                index[axis] = slice(outer.start + inner.start, outer.start + inner.stop)
+        return self.read_part(source, (*index, *(slice(each.start, each.stop) for each in wanted)), device)
 
     def fetch(self) -> None:  # noqa: B027
         """Download the weights, once the plan has been accepted."""
 
     def close(self) -> None:  # noqa: B027
         """Let go of any open file, once the weights have been read."""
+
+    def _advise_on_missing(self, name: str) -> str:
+        module, _, part = name.rpartition(".")
+        others = [
+            each for each in self.unexpected() if each.startswith(f"{module}.") and each != f"{module}.bias"
+        ]
+        if part != "weight" or not others:
+            return "Download or export the model again."
+        return (
+            f"In its place it has {abridge(others)}, which no plugin reads. Check that the plugin for its "
+            "format is installed, and that the config has its quantization_config."
+        )
 
     @abstractmethod
     def list_tensors(self) -> dict[str, TensorInfo]:
@@ -92,7 +125,7 @@ class Checkpoint(ABC):
 
     @abstractmethod
     def read_json(self, filename: str) -> dict[str, Any] | None:
-        """A file that travels with the weights, such as generation_config.json, if there is one."""
+        """A file that travels with the weights, such as config.json, if there is one."""
 
     @abstractmethod
     def load_tokenizer(self) -> PreTrainedTokenizerBase: ...

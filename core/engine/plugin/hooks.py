@@ -9,9 +9,9 @@ cache's size; that can shorten `max_model_len`, but never lengthen it.
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import pluggy
 
@@ -61,6 +61,11 @@ def engine_architectures() -> Iterable[Architecture]:
 @hookspec(firstresult=True)
 def engine_open_checkpoint(settings: Settings) -> Checkpoint | None:
     """Both. Open `settings.core.model` if it is this plugin's kind of file, reading only headers."""
+
+
+@hookspec
+def engine_amend_config(entries: Mapping[str, Any]) -> Mapping[str, Any] | None:
+    """Both. Entries to replace those of config.json, such as a format's own spelling of the model type."""
 
 
 @hookspec

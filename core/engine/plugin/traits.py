@@ -11,3 +11,6 @@ PREFIX_SAFE = "engine.prefix_safe"
 
 BFLOAT16 = "engine.bfloat16"
 """The device computes in bfloat16."""
+
+SPLITTABLE = "engine.splittable"
+"""A format's specs load any shard that is cut at multiples of their `granularity`."""

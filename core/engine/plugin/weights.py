@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     import torch
     from torch import Tensor
 
+    from engine.kernels.gpu import TileDecoder
     from engine.plugin.capabilities import Format
 
 ModuleKind: TypeAlias = Literal["linear", "embedding", "head", "router"]
@@ -58,6 +59,8 @@ class Module:
     columns: int
     expert: int | None = None
     """Each projection of each expert is a linear module of its own, however the checkpoint stores them."""
+    has_bias: bool = False
+    """If so, the core reads it and adds it."""
 
     @property
     def whole(self) -> Shard:
@@ -79,8 +82,16 @@ class Weight(ABC):
     def dequantize(self) -> Tensor:
         """The `[rows, columns]` matrix in Hugging Face order, in the target's compute dtype."""
 
+    def tile_decoder(self) -> TileDecoder | None:
+        """Lets the Triton kernels read the weight packed. It is given the tensors in their order here."""
+        return None
+
     def apply(self, x: Tensor) -> Tensor:
         """`x @ matrix.T`, as a new tensor."""
+        if self.target.kernel_set == "triton" and (decoder := self.tile_decoder()):
+            from engine.kernels.gpu import decoded_linear
+
+            return decoded_linear(x, decoder, tuple(self.tensors.values()))
         return x @ self.dequantize().T
 
     def lookup(self, token_ids: Tensor) -> Tensor:
@@ -89,6 +100,10 @@ class Weight(ABC):
 
     def apply_stack(self, stack: ExpertStack, x: Tensor, routing: Routing) -> Tensor:
         """`Kernels.grouped_linear` with a stack of weights like this one, whose own tensors hold no data."""
+        if self.target.kernel_set == "triton" and (decoder := self.tile_decoder()):
+            from engine.kernels.gpu import decoded_grouped_linear
+
+            return decoded_grouped_linear(x, decoder, tuple(stack.tensors.values()), stack.slots, routing)
         return self.target.kernels.grouped_linear(
             x, stack.dequantize(), stack.slots, routing, self.target.exact
         )
@@ -133,6 +148,8 @@ class WeightSpec(ABC):
 
     format: Format
     """One that the plugin declares. A variant that supports less uses a copy with fewer traits."""
+    granularity: tuple[int, int] = (1, 1)
+    """If the format is splittable, a shard may start at any multiple of these rows and columns."""
 
     @abstractmethod
     def nbytes(self, shard: Shard, target: Target) -> int:
@@ -140,4 +157,4 @@ class WeightSpec(ABC):
 
     @abstractmethod
     def load(self, shard: Shard, target: Target) -> Weight:
-        """Read and repack a shard onto the target's device. On one device the shard is the whole weight."""
+        """Read and repack a shard onto the target's device. Only a splittable format gets a part."""

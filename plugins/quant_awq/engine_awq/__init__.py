@@ -1,6 +1,17 @@
-from engine.plugin import PluginInfo, hookimpl
+"""AWQ checkpoints, as AutoAWQ saves them."""
+
+from engine.plugin import Checkpoint, Module, PluginInfo, Settings, WeightSpec, hookimpl
+from engine_awq.config import AWQ, AwqConfig
 
 
 @hookimpl
 def engine_plugin_info() -> PluginInfo:
-    return PluginInfo(api_version=1)
+    return PluginInfo(api_version=1, summary="AWQ: 4 bits, in the gemm and gemv layouts", provides=(AWQ,))
+
+
+@hookimpl
+def engine_load_weight(module: Module, checkpoint: Checkpoint, settings: Settings) -> WeightSpec | None:
+    from engine_awq.spec import AwqSpec
+
+    config = AwqConfig.for_module(module, checkpoint, settings)
+    return AwqSpec(module, checkpoint, config) if config else None

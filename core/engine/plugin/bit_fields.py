@@ -1,0 +1,65 @@
+"""Reads matrices of small integers that a checkpoint packs into 32-bit words."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Literal
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from engine.plugin.checkpoint import Checkpoint
+from engine.plugin.weights import Shard
+
+# Whatever their width, this many fields end with a word.
+_WHOLE_WORDS = 32
+_FIELDS_AT_ONCE = {"cpu": 1 << 20, "cuda": 1 << 24}
+
+
+def count_words(num_fields: int, bits: int) -> int:
+    return -(-num_fields * bits // 32)
+
+
+def unpack_fields(words: Tensor, bits: int) -> Tensor:
+    """Each row of int32 as a stream of fields, lowest bits first, in uint8. The last may be padding."""
+    stream = words.clone(memory_format=torch.contiguous_format).view(torch.uint8)
+    # Eight fields become one int64, and halving that three times leaves each in a byte of its own.
+    eights = functional.pad(stream, (0, -stream.shape[1] % bits)).unflatten(1, (-1, bits))
+    spread = functional.pad(eights, (0, 8 - bits)).view(torch.int64)
+    for count in (4, 2, 1) if bits < 8 else ():
+        lower = sum((1 << count * bits) - 1 << start for start in range(0, 64, 16 * count))
+        spread = spread & lower | (spread & ~lower) << count * (8 - bits)
+    return spread.view(torch.uint8).flatten(1)
+
+
+@dataclass(frozen=True)
+class PackedMatrix:
+    """A matrix with a row for each output feature, as a tensor of the checkpoint."""
+
+    name: str
+    bits: int
+    packed_along: Literal["rows", "columns"]
+    """Whether a word holds fields of neighbouring rows or of neighbouring columns."""
+    is_transposed: bool
+    unpack: Callable[[Tensor, int], Tensor] = unpack_fields
+
+    def read(self, checkpoint: Checkpoint, shard: Shard, device: torch.device) -> Iterator[Tensor]:
+        """The shard in uint8, some rows at a time, since that is several times its packed size."""
+        rows, columns = shard.rows, shard.columns
+        ranges = (self._words(rows), columns) if self.packed_along == "rows" else (rows, self._words(columns))
+        words = checkpoint.read(self.name, device, *(reversed(ranges) if self.is_transposed else ranges))
+        words = words.T if self.is_transposed else words
+        step = max(1, _FIELDS_AT_ONCE[device.type] // len(columns))
+        for first in range(0, len(rows), step):
+            if self.packed_along == "columns":
+                yield self._fields(words[first : first + step], columns)
+            else:
+                own = rows[first : first + step]
+                span = self._words(own)
+                yield self._fields(words.narrow(0, span.start - ranges[0].start, len(span)).T, own).T
+
+    def _words(self, fields: range) -> range:
+        return range(fields.start // _WHOLE_WORDS * self.bits, count_words(fields.stop, self.bits))
+
+    def _fields(self, words: Tensor, fields: range) -> Tensor:
+        return self.unpack(words, self.bits).narrow(1, fields.start % _WHOLE_WORDS, len(fields))

@@ -1,0 +1,112 @@
+"""A checkpoint in some format beside the dense one that it stands for, and a way to make a tiny pair."""
+
+import copy
+import json
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from safetensors.torch import load_file, save_file
+from torch import Tensor
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
+
+# No size is a power of two, and none is a multiple of 128.
+_SIZES = {
+    "vocab_size": 331,
+    "hidden_size": 96,
+    "intermediate_size": 160,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 6,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 256,
+    "bos_token_id": None,
+    "eos_token_id": None,
+    "pad_token_id": None,
+}
+_VISION = {
+    "hidden_size": 8,
+    "intermediate_size": 8,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 1,
+    "image_size": 8,
+    "patch_size": 4,
+}
+_WEIGHTS = "model.safetensors"
+# Only the eager code has soft caps, and experts of any width.
+_PLAIN_CODE: dict[str, Any] = {"attn_implementation": "eager", "experts_implementation": "eager"}
+
+
+@dataclass(frozen=True)
+class Sample:
+    model: Path
+    """What `LLM` opens."""
+    reference: Path
+    """A dense float32 checkpoint for transformers, whose weights are the model's, dequantized."""
+    options: Mapping[str, Any] = field(default_factory=dict)
+    """Any that the format needs, such as `quantization`."""
+    plugins: Sequence[object] = ()
+    """Any that are not installed."""
+
+
+class Packed(NamedTuple):
+    tensors: Mapping[str, Tensor]
+    """What is stored in place of a module's `weight`, by the names that follow the module's."""
+    matrix: Tensor
+    """What those stand for, according to code other than the plugin's."""
+
+
+def random_model(model_type: str = "llama", **config: Any) -> PreTrainedModel:
+    """A tiny float32 model of transformers', the same each time."""
+    entries = copy.deepcopy(_SIZES | config)
+    if model_type == "gemma3":
+        tied = {"tie_word_embeddings": entries.get("tie_word_embeddings", True)}
+        entries = {"text_config": entries, "vision_config": _VISION, "mm_tokens_per_image": 4, **tied}
+    with torch.random.fork_rng(devices=[]), torch.no_grad():
+        torch.manual_seed(0)
+        model = instantiate(AutoConfig.for_model(model_type, **entries), torch.float32)
+        # Large enough that attention is sharp, and that a norm or bias left out shows.
+        for name, parameter in model.named_parameters():
+            spread = 1.5 / parameter.shape[-1] ** 0.5 if parameter.dim() > 1 else 0.2
+            parameter.normal_(float("norm" in name and not model_type.startswith("gemma")), spread)
+    return model
+
+
+def instantiate(config: PreTrainedConfig, dtype: torch.dtype) -> PreTrainedModel:
+    model: PreTrainedModel = AutoModelForCausalLM.from_config(config, dtype=dtype, **_PLAIN_CODE)
+    model.eval()
+    return model
+
+
+def load_reference(folder: Path) -> PreTrainedModel:
+    model: PreTrainedModel = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, **_PLAIN_CODE)
+    return model
+
+
+def write_sample(
+    folder: Path,
+    pack: Callable[[str, Tensor], Packed | None],
+    quantization_config: Mapping[str, Any] | None = None,
+    model: PreTrainedModel | None = None,
+) -> Sample:
+    """Save a model, by default `random_model()`, both ways. `pack` gets each matrix and its module's name."""
+    sample = Sample(folder / "model", folder / "reference")
+    (model or random_model()).save_pretrained(sample.reference)
+    dense = {name: tensor.clone() for name, tensor in load_file(sample.reference / _WEIGHTS).items()}
+    stored = dict(dense)
+    for name, tensor in dense.items():
+        module = name.removesuffix(".weight")
+        if tensor.dim() == 2 and module != name and (packed := pack(module, tensor)):
+            del stored[name]
+            stored |= {f"{module}.{part}": each.contiguous() for part, each in packed.tensors.items()}
+            dense[name] = packed.matrix.float().contiguous()
+    save_file(dense, sample.reference / _WEIGHTS, {"format": "pt"})
+
+    sample.model.mkdir()
+    save_file(stored, sample.model / _WEIGHTS, {"format": "pt"})
+    config = json.loads((sample.reference / "config.json").read_bytes())
+    if quantization_config:
+        config["quantization_config"] = quantization_config
+    (sample.model / "config.json").write_text(json.dumps(config))
+    return sample
