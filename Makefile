@@ -26,6 +26,7 @@ $(VENV)/.installed: pyproject.toml constraints.txt | $(BIN)/python
 	$(INSTALL) --editable .
 	touch $@
 
-$(VENV)/.installed-dev: pyproject.toml constraints.txt | $(BIN)/python
-	$(INSTALL) --editable ".[dev]"
+$(VENV)/.installed-dev: pyproject.toml constraints.txt tests/formats/makers.txt | $(BIN)/python
+	$(INSTALL) --editable ".[dev]" --editable examples/rounded
+	$(INSTALL) --no-deps --requirement tests/formats/makers.txt
 	touch $@ $(VENV)/.installed

@@ -2,6 +2,8 @@ import hypothesis
 import pytest
 import torch
 
+from engine.plugin import Checkpoint
+
 pytest.register_assert_rewrite("tests.support")
 
 from tests.support.tiny import TinyModel, open_engine  # noqa: E402
@@ -10,11 +12,14 @@ hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, 
 hypothesis.settings.load_profile("seeded")
 
 
+@pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    if not torch.cuda.is_available():
-        for item in items:
-            if item.get_closest_marker("gpu"):
-                item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
+    for item in items:
+        # The conformance kit cannot use a marker that other projects have not registered.
+        if "subject" in getattr(item, "fixturenames", ()) and "[cuda" in item.name:
+            item.add_marker("gpu")
+        if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+            item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
 
 
 @pytest.fixture(scope="session", params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
@@ -38,3 +43,8 @@ def llm(tiny, device):
 def cpu_llm(tiny):
     with open_engine(tiny.path) as engine:
         yield engine
+
+
+@pytest.fixture
+def no_weights_read(monkeypatch):
+    monkeypatch.setattr(Checkpoint, "read", lambda *_: pytest.fail("a weight was read"))

@@ -20,9 +20,10 @@ def call(*command, **options):
 @pytest.fixture
 def checkout(tmp_path):
     pytest.importorskip("hatchling")
-    shutil.copytree(
-        ROOT / "core", tmp_path / "checkout" / "core", ignore=shutil.ignore_patterns("__pycache__")
-    )
+    for name in ("core", "plugins"):
+        shutil.copytree(
+            ROOT / name, tmp_path / "checkout" / name, ignore=shutil.ignore_patterns("__pycache__")
+        )
     for name in ("pyproject.toml", "README.md", "LICENSE"):
         shutil.copy(ROOT / name, tmp_path / "checkout")
     return tmp_path / "checkout"
@@ -57,9 +58,11 @@ def test_an_installed_engine_runs_outside_the_checkout(source, checkout, tiny, t
     assert list(site.glob("engine-*.dist-info/licenses/LICENSE"))
 
     elsewhere = {"cwd": tmp_path, "env": os.environ | {"PYTHONPATH": str(site)}}
-    assert call(sys.executable, "-c", "import engine; print(engine.__file__)", **elsewhere).startswith(
-        str(site)
-    )
+    for package in ("engine", "engine_aqlm", "engine_awq", "engine_gptq"):
+        origin = call(sys.executable, "-c", f"import {package}; print({package}.__file__)", **elsewhere)
+        assert origin.startswith(str(site))
+    for source_file in [*ROOT.glob("core/**/*.cu*"), *ROOT.glob("plugins/**/*.cu*")]:
+        assert list(site.rglob(source_file.name))
     flags = ["--device", "cpu", "--kernels", "torch", "--json", "--ignore-eos", "--max-tokens", "3"]
     assert '"finish_reason": "length"' in call(
         site / "bin" / "engine", "generate", tiny.path, "-p", "the", *flags, **elsewhere

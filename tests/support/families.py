@@ -64,5 +64,9 @@ def _configs(head_size):
 FAMILIES = list(_configs(24))
 
 
+def family_config(model_type, head_size=24):
+    return _configs(head_size)[model_type]
+
+
 def tiny_family(path, model_type, head_size=24, **changes):
-    return TinyModel(path, model_type=model_type, **_configs(head_size)[model_type] | changes)
+    return TinyModel(path, model_type=model_type, **family_config(model_type, head_size) | changes)

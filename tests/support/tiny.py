@@ -4,9 +4,10 @@ import copy
 import random
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig
+from transformers import GenerationConfig
 
 from engine import LLM, SamplingParams
+from engine.testing.samples import instantiate, random_model
 from tests.support.tokenizers import BOS, END_OF_TURN, EOS, byte_level_tokenizer
 
 VOCAB_SIZE = 331
@@ -21,39 +22,15 @@ OPTIONS = {
     "max_num_seqs": 16,
     "max_num_batched_tokens": 160,
 }
-_CONFIG = {
-    "vocab_size": VOCAB_SIZE,
-    "hidden_size": 96,
-    "intermediate_size": 136,
-    "num_hidden_layers": 2,
-    "num_attention_heads": 6,
-    "num_key_value_heads": 2,
-    "max_position_embeddings": 256,
-    "bos_token_id": BOS,
-    "eos_token_id": EOS,
-    "pad_token_id": None,
-}
-_VISION = {
-    "hidden_size": 8,
-    "intermediate_size": 8,
-    "num_hidden_layers": 1,
-    "num_attention_heads": 1,
-    "image_size": 8,
-    "patch_size": 4,
-}
+_CONFIG = {"vocab_size": VOCAB_SIZE, "intermediate_size": 136, "bos_token_id": BOS, "eos_token_id": EOS}
 
 
 class TinyModel:
     def __init__(self, path, stored_dtype=torch.float32, max_shard_size="1GB", model_type="llama", **config):
         self.path = path
-        with torch.random.fork_rng(devices=[]), torch.no_grad():
-            torch.manual_seed(0)
-            self.model = _instantiate(_configure(model_type, config), torch.float32)
-            # Large enough that attention is sharp, and that a norm or bias left out shows.
-            for name, parameter in self.model.named_parameters():
-                spread = 1.5 / parameter.shape[-1] ** 0.5 if parameter.dim() > 1 else 0.2
-                middle = float("norm" in name and not model_type.startswith("gemma"))
-                parameter.copy_(parameter.normal_(middle, spread).to(stored_dtype))
+        self.model = random_model(model_type, **_CONFIG | config)
+        for parameter in self.model.parameters():
+            parameter.data.copy_(parameter.data.to(stored_dtype))
         stored = self.rounded_to(stored_dtype)
         stored.generation_config = GenerationConfig(eos_token_id=[EOS, END_OF_TURN])
         stored.save_pretrained(path, max_shard_size=max_shard_size)
@@ -63,23 +40,9 @@ class TinyModel:
     def rounded_to(self, dtype):
         """transformers' model as it computes in another dtype."""
         with torch.random.fork_rng(devices=[]):
-            model = _instantiate(copy.deepcopy(self.model.config), dtype)
+            model = instantiate(copy.deepcopy(self.model.config), dtype)
         model.load_state_dict(self.model.state_dict())
         return model
-
-
-def _configure(model_type, entries):
-    entries = copy.deepcopy(_CONFIG | entries)
-    if model_type == "gemma3":
-        tied = {"tie_word_embeddings": entries.get("tie_word_embeddings", True)}
-        entries = {"text_config": entries, "vision_config": _VISION, "mm_tokens_per_image": 4, **tied}
-    return AutoConfig.for_model(model_type, **entries)
-
-
-def _instantiate(config, dtype):
-    # Only the eager code has soft caps, and experts of any width.
-    plain = {"attn_implementation": "eager", "experts_implementation": "eager"}
-    return AutoModelForCausalLM.from_config(config, dtype=dtype, **plain).eval()
 
 
 def open_engine(path, **options):

@@ -1,0 +1,71 @@
+"""Loading takes the packed model and about a layer more."""
+
+import json
+import weakref
+
+import pytest
+import torch
+from safetensors.torch import save_file
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from engine.loading.core_plugin import create_host
+from engine.loading.pipeline import load_model
+from engine.loading.planner import draw_up
+from engine.plugin import Settings, bit_fields
+
+LAYERS = 4
+SIZES = {"hidden_size": 512, "num_attention_heads": 8, "num_key_value_heads": 2, "vocab_size": 64}
+MODELS = {
+    "llama": {"intermediate_size": 1792},
+    "mixtral": {"intermediate_size": 768, "num_local_experts": 4},
+}
+
+
+class LiveBytes(TorchDispatchMode):
+    """Counts the memory of every tensor that an operation makes, until it is freed."""
+
+    def __init__(self):
+        super().__init__()
+        self.live, self.peak = {}, 0
+
+    def __torch_dispatch__(self, operation, classes, args=(), kwargs=None):
+        result = operation(*args, **(kwargs or {}))
+        if not operation.is_view and "set_" not in operation.__name__:
+            for storage in (each.untyped_storage() for each in tree_leaves(result) if torch.is_tensor(each)):
+                if storage.device.type != "meta" and id(storage) not in self.live:
+                    self.live[id(storage)] = storage.nbytes()
+                    weakref.finalize(storage, self.live.pop, id(storage))
+        self.peak = max(self.peak, sum(self.live.values()))
+        return result
+
+
+@pytest.mark.parametrize("family", MODELS)
+@pytest.mark.parametrize(
+    "quantization",
+    [
+        {"quant_method": "awq"},
+        {"quant_method": "gptq", "desc_act": True, "bits": 3},
+        {"quant_method": "aqlm", "num_codebooks": 2, "nbits_per_codebook": 8},
+    ],
+    ids=lambda entries: entries["quant_method"],
+)
+def test_peak_memory(family, quantization, device, tmp_path, monkeypatch):
+    def plan(**options):
+        return draw_up(create_host(), Settings({"model": tmp_path, "device": device, **options}))
+
+    # These layers are some 60 times smaller than a real model's, and so are the pieces that are unpacked.
+    monkeypatch.setitem(bit_fields._FIELDS_AT_ONCE, device, 1 << 15)
+    config = {"model_type": family, "num_hidden_layers": LAYERS, "quantization_config": quantization}
+    (tmp_path / "config.json").write_text(json.dumps(config | SIZES | MODELS[family]))
+    dummy = plan(load_format="dummy").checkpoint
+    save_file(
+        {name: dummy.read(name, torch.device("cpu")) for name in dummy.tensors},
+        tmp_path / "model.safetensors",
+    )
+
+    blueprint = plan()
+    with LiveBytes() as memory:
+        load_model(blueprint)
+    packed = blueprint.plan.weight_bytes
+    assert packed <= memory.peak < packed * (1 + 1 / LAYERS)
