@@ -1,8 +1,9 @@
 """Seconds from starting a process to its first answer, on a safetensors checkpoint of a named shape.
 
-python benchmarks/start_up.py llama-3-8b
+python benchmarks/start_up.py llama-3-8b [FORMAT]
 """
 
+import json
 import subprocess
 import sys
 import time
@@ -25,8 +26,12 @@ print(flush=True)
 """
 
 
-def write_checkpoint(folder: str) -> None:
+def write_checkpoint(folder: str, format_name: str | None = None) -> None:
     """Random weights, and a tokenizer as large as the vocabulary."""
+    if format_name:
+        config = Path(folder, "config.json")
+        entries = json.loads(config.read_bytes()) | {"quantization_config": {"quant_method": format_name}}
+        config.write_text(json.dumps(entries))
     blueprint = draw_up(create_host(), Settings({"model": folder, "load_format": "dummy"}))
     checkpoint, device = blueprint.checkpoint, blueprint.target.device
     tensors = {name: checkpoint.read(name, device).cpu() for name in checkpoint.tensors}
@@ -39,7 +44,7 @@ def write_checkpoint(folder: str) -> None:
 
 if __name__ == "__main__":
     with model_for(sys.argv[1]) as model:
-        write_checkpoint(model)
+        write_checkpoint(model, *sys.argv[2:])
         for run in ("first", "second"):
             start = time.perf_counter()
             with subprocess.Popen([sys.executable, "-c", _ANSWER, model], stdout=subprocess.PIPE) as process:

@@ -167,7 +167,7 @@ class IntSpec(WeightSpec):
             if order is None:
                 codes = functional.pad(codes, (0, layout.stored_columns - layout.columns))
             else:
-                codes = codes.index_select(1, order.clamp(min=0))
+                codes = codes.gather(1, order.clamp(min=0).long().expand(len(codes), -1))
             end += len(codes)
             packed[end - len(codes) : end] = packing.pack_codes(codes, layout.bits)
         return packed

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from engine.plugin import Checkpoint, Module
-from engine.plugin.bit_fields import PackedMatrix, count_words, unpack_fields
+from engine.plugin.bit_fields import PackedMatrix, count_words
 from engine.plugin.integers import IntSource, IntSpec, count_groups
 from engine_awq.config import AWQ, AwqConfig
 
@@ -39,4 +39,7 @@ class AwqSpec(IntSpec):
 
 def _unpack_gemm(words: Tensor, bits: int) -> Tensor:
     """A word holds its four even fields, and then its four odd ones."""
-    return unpack_fields(words, bits).view(len(words), -1, 2, 4).mT.flatten(1)
+    fields = torch.arange(8, dtype=torch.int32, device=words.device)[:, None]
+    shifts = bits * (fields // 2 + fields % 2 * 4)
+    # The result is wanted transposed, and words are eight times quicker to transpose than fields.
+    return ((words.T.contiguous()[:, None] >> shifts).to(torch.uint8) & 2**bits - 1).flatten(0, 1).T
