@@ -91,6 +91,16 @@ def triton_kernels(request):
     return _triton_kernels(request)
 
 
+@pytest.fixture(params=["interpreter-float16", *_on_card("float16", "bfloat16")])
+def triton_16_bit(request):
+    return _triton_kernels(request)
+
+
+@pytest.fixture(params=_on_card("float32", "float16", "bfloat16"))
+def triton_on_card(request):
+    return _triton_kernels(request)
+
+
 @pytest.fixture(params=["interpreter-float32", *_on_card("float32")])
 def triton_sampler(request):
     return _triton_kernels(request)

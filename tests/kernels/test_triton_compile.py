@@ -1,5 +1,6 @@
 """Compiles, without a GPU, exactly what the wrappers would launch on each kind of card."""
 
+import re
 from types import SimpleNamespace
 
 import pytest
@@ -7,6 +8,8 @@ import torch
 
 from engine.kernels import HeadNorms, PagedCache, Rotation, TokenLayout, load_kernels
 from tests.kernels.batches import Heads, tf32_allowed
+from tests.kernels.packed import random_integers
+from tests.kernels.test_triton_decoded import sum_linear
 from tests.kernels.test_triton_experts import multiply_nibbles
 
 triton = pytest.importorskip("triton")
@@ -40,6 +43,8 @@ def card(request, monkeypatch):
 
     def compile_only(kernel, *args, warmup, **kwargs):
         card.launched.append(run(kernel, *args, warmup=True, **kwargs))
+        if (shared := card.launched[-1].metadata.shared) > SHARED_MEMORY[card.capability]:
+            raise triton.OutOfResources(shared, SHARED_MEMORY[card.capability], "shared memory")
 
     monkeypatch.setattr(triton.runtime.driver, "_active", card)
     monkeypatch.setattr(triton.JITFunction, "run", compile_only)
@@ -132,6 +137,46 @@ def test_a_packed_format_fits(card):
         routing = load_kernels("triton").route(empty(tokens, 4, dtype=x.dtype), 2, True, empty_layout(tokens))
         multiply_nibbles(x, codes, scales, None, routing)
     assert_fits(card)
+
+
+@pytest.mark.parametrize("card", [86], indirect=True)
+def test_a_decoder_that_loads_too_much_is_not_pipelined(card):
+    sum_linear(empty(16, 512, dtype=torch.float16), empty(4, 256, 512, dtype=torch.float32))
+    pipelined, plain = card.launched
+    assert plain.metadata.shared <= SHARED_MEMORY[card.capability] < pipelined.metadata.shared
+
+
+def run_integers(tokens, *scheme):
+    layout, tensors, _ = random_integers(128, 2048, *scheme)
+    tensors = {name: tensor.to("meta") for name, tensor in tensors.items()}
+    load_kernels("triton").int_linear(empty(tokens, 2048, dtype=torch.float16), layout, tensors, False)
+
+
+def test_the_largest_tiles_of_integers_fit(card):
+    run_integers(128, 3, 32, True)
+    layout, tensors, _ = random_integers(128, 2048, 8, 32)
+    stack = {name: tensor.to("meta")[None] for name, tensor in tensors.items()}
+    kernels, x = load_kernels("triton"), empty(512, 2048, dtype=torch.bfloat16)
+    routing = kernels.route(empty(512, 4, dtype=x.dtype), 2, True, empty_layout(512))
+    kernels.int_grouped_linear(x, layout, stack, None, routing, False)
+    assert_fits(card)
+
+
+@pytest.mark.parametrize("card", [90], indirect=True)
+def test_no_product_is_in_flight_while_a_tile_is_decoded(card):
+    run_integers(64)
+    assert set(re.findall(r"wgmma.wait_group.sync.aligned (\d+)", card.launched[0].asm["ptx"])) == {"0"}
+
+
+@pytest.mark.parametrize("card", [90], indirect=True)
+def test_the_next_power_of_two_reaches_the_same_variants_of_integers(card):
+    def variants(tokens):
+        card.launched.clear()
+        run_integers(tokens)
+        return {kernel.hash for kernel in card.launched}
+
+    for power in range(1, 12):
+        assert variants(2 ** (power - 1) + 1) == variants(2**power)
 
 
 def test_float32_stays_exact_when_torch_allows_tf32(card):

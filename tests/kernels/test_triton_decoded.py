@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from tests.kernels.batches import randn
-from tests.kernels.test_triton_experts import decode_nibbles
+from tests.kernels.test_triton_experts import decode_nibbles, tl, triton
 from tests.kernels.test_triton_layers import assert_close
 
 
@@ -21,12 +21,36 @@ def nibble_linear(x, codes, scales):
 
 @pytest.mark.parametrize(
     ("tokens", "rows", "columns"),
-    [(1, 5, 160), (2, 37, 1696), (17, 70, 160), (65, 37, 544), (256, 37, 96), (257, 300, 160)],
+    [(1, 5, 160), (2, 37, 1184), (17, 70, 160), (65, 37, 1120), (256, 37, 96), (257, 270, 160)],
 )
-def test_decoded_linear(triton_kernels, tokens, rows, columns):
-    dtype, generator = triton_kernels.dtype, torch.Generator().manual_seed(0)
+def test_decoded_linear(triton_16_bit, tokens, rows, columns):
+    dtype, generator = triton_16_bit.dtype, torch.Generator().manual_seed(0)
     codes = torch.randint(16, (rows, columns), generator=generator, dtype=torch.uint8)
     scales, x = randn(rows, columns // 32, seed=1) / 50, randn(tokens, columns, seed=2, dtype=dtype)
     weight = ((codes.float() - 8) * scales.repeat_interleave(32, 1)).to(dtype)
-    actual = triton_kernels.call(nibble_linear, x, codes[:, ::2] | codes[:, 1::2] << 4, scales)
+    actual = triton_16_bit.call(nibble_linear, x, codes[:, ::2] | codes[:, 1::2] << 4, scales)
     assert_close(actual, x.double() @ weight.double().T, dtype)
+
+
+@triton.jit
+def decode_sum(
+    tensors, slot, rows, first_column, WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr
+):
+    """The sum of four float32 matrices: more than any card can stage."""
+    terms = tensors[0] + rows * COLUMNS + first_column + tl.arange(0, WIDTH)[None, :]
+    tile = tl.load(terms)
+    for term in tl.static_range(1, 4):
+        tile += tl.load(terms + term * ROWS * COLUMNS)
+    return tile
+
+
+def sum_linear(x, terms):
+    from engine.kernels.gpu import TileDecoder, decoded_linear
+
+    return decoded_linear(x, TileDecoder(decode_sum, terms.shape[1], tuple(terms.shape[1:])), (terms,))
+
+
+def test_a_decoder_that_loads_too_much_to_be_pipelined(triton_16_bit):
+    terms, x = randn(4, 70, 512) / 50, randn(100, 512, seed=1, dtype=triton_16_bit.dtype)
+    weight = (terms[0] + terms[1] + terms[2] + terms[3]).to(x.dtype)
+    assert_close(triton_16_bit.call(sum_linear, x, terms), x.double() @ weight.double().T, x.dtype)

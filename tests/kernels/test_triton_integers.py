@@ -17,7 +17,7 @@ REGULAR = [
     (20, 1184, 4, 96, False, F32),
     (70, 300, 4, 32, True, BF16),
     (44, 1088, 2, 64, False, F16),
-    (100, 1152, 3, 256, False, None),
+    (52, 1152, 3, 256, False, None),
     (12, 1056, 8, 1056, False, None),
 ]
 IRREGULAR = [
@@ -49,14 +49,24 @@ def check_linear(kernels, tokens, matrix):
 
 
 @pytest.mark.parametrize("matrix", REGULAR + IRREGULAR, ids=str)
-@pytest.mark.parametrize("tokens", [1, 5])
-def test_every_layout(triton_kernels, tokens, matrix):
-    check_linear(triton_kernels, tokens, matrix)
+def test_every_layout(triton_kernels, matrix):
+    check_linear(triton_kernels, 5, matrix)
+
+
+@pytest.mark.parametrize("matrix", IRREGULAR[1:], ids=str)
+def test_one_token(triton_16_bit, matrix):
+    check_linear(triton_16_bit, 1, matrix)
+
+
+@pytest.mark.parametrize("matrix", REGULAR, ids=str)
+@pytest.mark.parametrize("tokens", [1, 12, 40, 300])
+def test_regular_layouts_on_every_path(triton_on_card, tokens, matrix):
+    check_linear(triton_on_card, tokens, matrix)
 
 
 @pytest.mark.parametrize("tokens", [2, 8, 9, 16, 17, 32, 33, 64, 65, 128, 129, 256, 257])
-def test_both_sides_of_every_threshold(triton_kernels, tokens):
-    check_linear(triton_kernels, tokens, (36, 256, 4, 128, False, None))
+def test_both_sides_of_every_threshold(triton_16_bit, tokens):
+    check_linear(triton_16_bit, tokens, (36, 256, 4, 128, False, None))
 
 
 def check_experts(kernels, tokens, experts, matrix, row_per_pair=False):
@@ -73,12 +83,18 @@ def check_experts(kernels, tokens, experts, matrix, row_per_pair=False):
     assert_close(kernels.int_grouped_linear(x, layout, tensors, slots, routing, True), expected, dtype)
 
 
-@pytest.mark.parametrize("matrix", [REGULAR[2], *IRREGULAR[1:3]], ids=str)
+@pytest.mark.parametrize("matrix", [(10, 100, 4, 32, True, BF16), IRREGULAR[4]], ids=str)
 @pytest.mark.parametrize(("tokens", "experts", "row_per_pair"), [(1, 4, False), (2, 17, True), (7, 5, False)])
 def test_experts(triton_kernels, tokens, experts, row_per_pair, matrix):
     check_experts(triton_kernels, tokens, experts, matrix, row_per_pair)
 
 
-@pytest.mark.parametrize("tokens", [16, 17, 33, 65, 129, 300])
-def test_experts_with_more_and_more_pairs(triton_kernels, tokens):
-    check_experts(triton_kernels, tokens, 6, (36, 128, 4, 64, False, None))
+@pytest.mark.parametrize("matrix", REGULAR[3:], ids=str)
+@pytest.mark.parametrize("tokens", [1, 12])
+def test_experts_of_other_widths(triton_on_card, tokens, matrix):
+    check_experts(triton_on_card, tokens, 5, matrix)
+
+
+@pytest.mark.parametrize("tokens", [8, 9, 16, 17, 33, 65])
+def test_experts_with_more_and_more_pairs(triton_16_bit, tokens):
+    check_experts(triton_16_bit, tokens, 6, (36, 128, 4, 64, False, None))

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from engine.kernels import load_kernels, reference
+from engine.kernels.packing import pack_codes
 from tests.kernels.batches import copy_to, make_layout
 from tests.kernels.packed import random_integers, stack_of
 from tests.kernels.test_triton_layers import assert_close
@@ -55,20 +56,19 @@ def test_a_matrix_that_fills_the_card(kernels, shape, dtype):
 
 def test_the_blocks_of_a_small_card(kernels, small_card):
     check_linear(kernels, (1004, 4256, 4, 128), torch.float16, (1, 7, 16))
+    check_linear(kernels, (11_004, 640, 8, 32), torch.bfloat16, (16,))
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
 @pytest.mark.parametrize("tokens", [1, 8, 64, 512])
-def test_large_activations_cancel_where_the_weights_are_zero(kernels, tokens, dtype):
-    from engine.kernels.packing import pack_codes
-
+def test_weights_of_zero_give_zero_however_large_the_activations(kernels, tokens, dtype):
     layout, tensors, _ = random_integers(64, 512, dtype=dtype)
     tensors["codes"] = pack_codes(tensors["zeros"].repeat_interleave(128, 1), 4)
     x = 30_000 + 1000 * on_card(tokens, 512, dtype=dtype)
     assert not kernels.int_linear(x, layout, to_card(layout, tensors, x)[1], False).any()
 
 
-@pytest.mark.parametrize("tokens", [1, 20, 64, 600])
+@pytest.mark.parametrize("tokens", [1, 12, 20, 64, 600])
 def test_experts_that_fill_the_card(kernels, tokens):
     layout, tensors, matrices = to_card(*stack_of(random_integers, 16, 1004, 2176))
     x, logits = on_card(tokens, 2176, dtype=torch.float16), on_card(tokens, 16)

@@ -1,5 +1,6 @@
 """The inner loop of every matmul kernel: some rows of activations times some rows of a weight."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import triton
@@ -31,11 +32,28 @@ class Blocking(NamedTuple):
 
 
 FLOAT32_BLOCKING = Blocking(rows=32, outputs=64, inputs=32, warps=4, stages=2)
+# For 16-bit types. Small programs let one's decoding overlap another's multiplying.
+PACKED_BLOCKINGS = tuple(
+    Blocking(rows, outputs=64, inputs=128, warps=4, stages=3) for rows in (16, 32, 64, 128)
+)
 
 
 def one_row_blocking(inputs: int) -> Blocking:
     block_inputs = min(max(ceil_power_of_2(inputs), 256), 2048)
     return Blocking(rows=1, outputs=4096 // block_inputs, inputs=block_inputs, warps=4, stages=1)
+
+
+def blocking_for(rows: float, blockings: tuple[Blocking, ...]) -> Blocking:
+    """The first that has this many rows, or else the last."""
+    return next((blocking for blocking in blockings if blocking.rows >= rows), blockings[-1])
+
+
+def launch_within_shared_memory(launch: Callable[..., object], *arguments: object, **options: object) -> None:
+    """Whatever a decoder loads is staged several times over, which may be more than the card holds."""
+    try:
+        launch(*arguments, **options)
+    except triton.OutOfResources:
+        launch(*arguments, **options | {"num_stages": 1})
 
 
 @triton.jit
@@ -57,7 +75,7 @@ def multiply_block(
     """The float32 products, as `[outputs, rows]`, over one of `SPLITS` stretches of the inputs."""
     STEPS: tl.constexpr = (INPUTS + BLOCK_INPUTS - 1) // BLOCK_INPUTS
     ROWS: tl.constexpr = rows.shape[0]
-    IS_PACKED: tl.constexpr = DECODE != decode_dense
+    IS_PACKED: tl.constexpr = decode_dense != DECODE
     # One row needs no tensor cores: its products are summed once, at the end.
     sums = tl.zeros([outputs.shape[0], BLOCK_INPUTS if ROWS == 1 else ROWS], tl.float32)
     if not WEIGHT_LEADS:

@@ -8,16 +8,22 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from engine.kernels.gpu.block_product import FLOAT32_BLOCKING, Blocking, multiply_block, one_row_blocking
+from engine.kernels.gpu.block_product import (
+    FLOAT32_BLOCKING,
+    PACKED_BLOCKINGS,
+    Blocking,
+    blocking_for,
+    launch_within_shared_memory,
+    multiply_block,
+    one_row_blocking,
+)
 from engine.kernels.gpu.launch import await_inputs, card_of, ceil_div, ceil_power_of_2
 from engine.kernels.gpu.splits import new_parts, sum_parts
 from engine.kernels.gpu.tile_decoder import TileDecoder
 
 SCRATCH_BYTES = 128 << 20
-_BLOCKINGS = Blocking(16, 64, 128, 4, 4), Blocking(64, 64, 128, 4, 3), Blocking(128, 128, 64, 8, 3)
 _MOST_FUSED_TOKENS = 256
 _DECODED_ROWS, _DECODED_COLUMNS = tl.constexpr(16), tl.constexpr(256)
-SPLITS = 0
 
 
 def decoded_linear(x: Tensor, decoder: TileDecoder, tensors: tuple[Tensor, ...]) -> Tensor:
@@ -34,18 +40,24 @@ def _blocking(x: Tensor) -> Blocking | None:
     if x.dtype == torch.float32:
         # cuBLAS would round, if the process has allowed it to.
         return FLOAT32_BLOCKING
-    if tokens > _MOST_FUSED_TOKENS:
-        return None
-    return next((blocking for blocking in _BLOCKINGS if blocking.rows >= tokens), _BLOCKINGS[-1])
+    return blocking_for(tokens, PACKED_BLOCKINGS) if tokens <= _MOST_FUSED_TOKENS else None
+
+
+def _splits(x: Tensor, blocks: int, blocking: Blocking) -> int:
+    """The largest power of two whose programs all run at once, for at least four steps each."""
+    tokens, inputs = x.shape
+    room = card_of(x.device).multiprocessors * (4 if blocking.rows <= 64 else 2)
+    programs = blocks * ceil_div(ceil_power_of_2(tokens), blocking.rows)
+    return ceil_power_of_2(max(min(room // programs, inputs // (4 * blocking.inputs)), 1) + 1) // 2
 
 
 def _fuse(x: Tensor, decoder: TileDecoder, tensors: tuple[Tensor, ...], blocking: Blocking) -> Tensor:
-    (tokens, inputs), outputs, card = x.shape, decoder.num_rows, card_of(x.device)
+    (tokens, inputs), outputs = x.shape, decoder.num_rows
     blocks = ceil_div(outputs, blocking.outputs)
-    programs = blocks * ceil_div(ceil_power_of_2(tokens), blocking.rows)
-    splits = SPLITS or max(1, min(3 * card.multiprocessors // programs, inputs // (4 * blocking.inputs)))
+    splits = _splits(x, blocks, blocking)
     parts = new_parts(x, splits, tokens, outputs)
-    _fused_kernel[(ceil_div(tokens, blocking.rows), blocks, splits)](
+    launch_within_shared_memory(
+        _fused_kernel[(ceil_div(tokens, blocking.rows) * blocks, splits)],
         x,
         tensors,
         parts,
@@ -56,7 +68,7 @@ def _fuse(x: Tensor, decoder: TileDecoder, tensors: tuple[Tensor, ...], blocking
         INPUTS=inputs,
         SPLITS=splits,
         **blocking.options,
-        **card.options,
+        **card_of(x.device).options,
     )
     return sum_parts(parts, x.dtype)
 
@@ -101,10 +113,12 @@ def _fused_kernel(
     OVERLAP: tl.constexpr,
 ) -> None:
     await_inputs(OVERLAP)
-    rows = tl.program_id(0).to(tl.int64) * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)
-    outputs = tl.program_id(1).to(tl.int64) * BLOCK_OUTPUTS + tl.arange(0, BLOCK_OUTPUTS)[:, None]
+    # The tiles of tokens run abreast, so that they share the weights in the L2 cache.
+    tiles = tl.cdiv(num_rows, BLOCK_ROWS)
+    rows = (tl.program_id(0) % tiles).to(tl.int64) * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)
+    outputs = (tl.program_id(0) // tiles).to(tl.int64) * BLOCK_OUTPUTS + tl.arange(0, BLOCK_OUTPUTS)[:, None]
     read = outputs if OUTPUTS % BLOCK_OUTPUTS == 0 else tl.minimum(outputs, OUTPUTS - 1)
-    is_live, slot, split = rows < num_rows, tl.zeros([], tl.int64), tl.program_id(2)
+    is_live, slot, split = rows < num_rows, tl.zeros([], tl.int64), tl.program_id(1)
     sums = multiply_block(
         x,
         rows,

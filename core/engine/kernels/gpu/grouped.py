@@ -9,15 +9,26 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from engine.kernels.gpu.block_product import FLOAT32_BLOCKING, Blocking, multiply_block, one_row_blocking
+from engine.kernels.gpu.block_product import (
+    FLOAT32_BLOCKING,
+    PACKED_BLOCKINGS,
+    Blocking,
+    blocking_for,
+    launch_within_shared_memory,
+    multiply_block,
+    one_row_blocking,
+)
 from engine.kernels.gpu.launch import await_inputs, card_of, ceil_div
 from engine.kernels.gpu.routing import pairs_per_expert
 from engine.kernels.gpu.tile_decoder import TileDecoder, decode_dense
 from engine.kernels.operands import Routing, SortedRouting
 
-# For 16-bit types: the first with rows for twice an expert's mean number of pairs, or else the last.
-_BLOCKINGS = Blocking(16, 64, 128, 4, 4), Blocking(64, 64, 128, 4, 3), Blocking(128, 128, 64, 8, 3, False)
-_BLOCKINGS_LARGE = *_BLOCKINGS[:-1], Blocking(128, 256, 64, 8, 4, False)
+_DENSE_BLOCKINGS = (
+    Blocking(16, 64, 128, 4, 4),
+    Blocking(64, 64, 128, 4, 3),
+    Blocking(128, 128, 64, 8, 3, False),
+)
+_DENSE_BLOCKINGS_LARGE = *_DENSE_BLOCKINGS[:-1], Blocking(128, 256, 64, 8, 4, False)
 # Programs that run together cover this many tiles, so that they share both operands in the L2 cache.
 _TILES_ABREAST = tl.constexpr(16)
 
@@ -25,18 +36,28 @@ _TILES_ABREAST = tl.constexpr(16)
 def grouped_linear(x: Tensor, weights: Tensor, slots: Tensor | None, routing: Routing, exact: bool) -> Tensor:
     _, outputs, inputs = weights.shape
     decoder = TileDecoder(decode_dense, outputs, (outputs * inputs, inputs))
-    return decoded_grouped_linear(x, decoder, (weights,), slots, routing)
+    blockings = _DENSE_BLOCKINGS_LARGE if card_of(x.device).is_large else _DENSE_BLOCKINGS
+    return decoded_grouped_linear(x, decoder, (weights,), slots, routing, blockings)
 
 
 def decoded_grouped_linear(
-    x: Tensor, decoder: TileDecoder, tensors: tuple[Tensor, ...], slots: Tensor | None, routing: Routing
+    x: Tensor,
+    decoder: TileDecoder,
+    tensors: tuple[Tensor, ...],
+    slots: Tensor | None,
+    routing: Routing,
+    blockings: tuple[Blocking, ...] = PACKED_BLOCKINGS,
 ) -> Tensor:
-    """`grouped_linear` with the matrices that `decoder` reads from `tensors`."""
-    pairs, blocking = routing.experts.numel(), _blocking(x, routing)
+    """`grouped_linear` with the matrices that `decoder` reads from `tensors`.
+
+    Sorted pairs of 16-bit types get the first of `blockings` with rows for twice an expert's mean number.
+    """
+    pairs, blocking = routing.experts.numel(), _blocking(x, routing, blockings)
     order, bounds = (routing.order, routing.bounds) if isinstance(routing, SortedRouting) else (None, None)
     most_tiles = min(pairs, (pairs + (routing.num_experts + 1) * (blocking.rows - 1)) // blocking.rows)
     out = x.new_empty((pairs, decoder.num_rows))
-    _grouped_kernel[(most_tiles * ceil_div(decoder.num_rows, blocking.outputs),)](
+    launch_within_shared_memory(
+        _grouped_kernel[(most_tiles * ceil_div(decoder.num_rows, blocking.outputs),)],
         x.contiguous(),
         tuple(tensor.contiguous() for tensor in tensors),
         out,
@@ -56,14 +77,12 @@ def decoded_grouped_linear(
     return out
 
 
-def _blocking(x: Tensor, routing: Routing) -> Blocking:
+def _blocking(x: Tensor, routing: Routing, blockings: tuple[Blocking, ...]) -> Blocking:
     if not isinstance(routing, SortedRouting):
         return one_row_blocking(x.shape[1])
     if x.dtype == torch.float32:
         return FLOAT32_BLOCKING
-    rows = 2 * pairs_per_expert(routing)
-    blockings = _BLOCKINGS_LARGE if card_of(x.device).is_large else _BLOCKINGS
-    return next((blocking for blocking in blockings if blocking.rows >= rows), blockings[-1])
+    return blocking_for(2 * pairs_per_expert(routing), blockings)
 
 
 @triton.jit(do_not_specialize=["slots"])

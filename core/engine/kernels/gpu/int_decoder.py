@@ -37,9 +37,7 @@ def _decode(
     GROUPS: tl.constexpr,
     IN_PAIRS: tl.constexpr,
 ) -> tl.tensor:
-    HEIGHT: tl.constexpr = rows.shape[0]
     rows += slot * ROWS
-
     # The columns of a span are sure to share a group.
     SPAN: tl.constexpr = min(GROUP_SIZE & -GROUP_SIZE, WIDTH) if GROUP_SIZE else 8
     starts = first_column + SPAN * tl.arange(0, WIDTH // SPAN)[None, :]
@@ -48,20 +46,24 @@ def _decode(
         groups = starts // GROUP_SIZE
     else:
         groups = tl.load(tensors[3] + slot * (COLUMNS // 8) + starts // 8, inside, 0)
-    scales = tl.load(tensors[1] + rows * GROUPS + groups, inside, 0.0)
-    zeros = tl.load(tensors[2] + rows * GROUPS + groups, inside, 0)
+    scales = tl.load(tensors[1] + rows * GROUPS + groups, inside, 0.0)[:, :, None]
+    zeros = tl.load(tensors[2] + rows * GROUPS + groups, inside, 0)[:, :, None]
 
-    # The last bit of 1024 in float16, or of 128 in bfloat16, is worth one: a code is added by setting bits.
     HALF: tl.constexpr = scales.dtype if IN_PAIRS else tl.float16
-    BASE: tl.constexpr = 0x6400 if HALF == tl.float16 else 0x4300
     words = tensors[0] + rows * (COLUMNS * BITS // 16)
-    codes = _read_plane(words, first_column, WIDTH, 2 if BITS == 3 else BITS, COLUMNS, HALF, BASE)
-    zeros = (zeros.to(tl.int16) | BASE).to(HALF, bitcast=True)
-    centred = codes.reshape(HEIGHT, WIDTH // SPAN, SPAN) - zeros[:, :, None]
+    codes = _read_plane(words, first_column, WIDTH, 2 if BITS == 3 else BITS, COLUMNS, HALF)
+    zeros = (zeros.to(tl.int16) | _base(HALF)).to(HALF, bitcast=True)
+    centred = codes.reshape(rows.shape[0], WIDTH // SPAN, SPAN) - zeros
     if BITS == 3:
-        high = _read_plane(words + COLUMNS // 8, first_column, WIDTH, 1, COLUMNS, HALF, BASE)
-        centred += 4 * (high - (1024 if HALF == tl.float16 else 128)).reshape(centred.shape)
-    return (centred * (scales if IN_PAIRS else scales.to(tl.float32))[:, :, None]).reshape(HEIGHT, WIDTH)
+        high = _read_plane(words + COLUMNS // 8, first_column, WIDTH, 1, COLUMNS, HALF)
+        centred += 4 * (high - 2**HALF.fp_mantissa_width).reshape(centred.shape)
+    return (centred * (scales if IN_PAIRS else scales.to(tl.float32))).reshape(codes.shape)
+
+
+@triton.constexpr_function
+def _base(half: tl.dtype) -> int:
+    """The bits of 1024, or of 128. The last is worth one, so a code is added by setting bits."""
+    return 0x6400 if half == tl.float16 else 0x4300
 
 
 @triton.jit
@@ -72,9 +74,8 @@ def _read_plane(
     BITS: tl.constexpr,
     COLUMNS: tl.constexpr,
     HALF: tl.constexpr,
-    BASE: tl.constexpr,
 ) -> tl.tensor:
-    HEIGHT: tl.constexpr = words.shape[0]
+    """A tile of fields, each plus the base."""
     RUN_COLUMNS: tl.constexpr = 128 // BITS
     RUNS: tl.constexpr = max(WIDTH // RUN_COLUMNS, 1)
     FIELDS: tl.constexpr = WIDTH // RUNS // 8
@@ -82,32 +83,32 @@ def _read_plane(
     runs = tl.load(words + places, (places < COLUMNS * BITS // 16) | (COLUMNS % WIDTH == 0), 0)
     if WIDTH < RUN_COLUMNS:
         runs >>= (first_column % RUN_COLUMNS // 8 * BITS).to(tl.int16)
-    fields = _fields(runs, 0, BITS, FIELDS, BITS, HALF, BASE)
-    return fields.reshape(HEIGHT, RUNS, 8, FIELDS).permute(0, 1, 3, 2).reshape(HEIGHT, WIDTH)
+    fields = _split_words(runs, 0, BITS, FIELDS, BITS, HALF).reshape(words.shape[0], RUNS, 8, FIELDS)
+    return fields.permute(0, 1, 3, 2).reshape(words.shape[0], WIDTH)
 
 
 @triton.jit
-def _fields(
-    words,
+def _split_words(
+    words: tl.tensor,
     SHIFT: tl.constexpr,
     STRIDE: tl.constexpr,
     COUNT: tl.constexpr,
     BITS: tl.constexpr,
     HALF: tl.constexpr,
-    BASE: tl.constexpr,
-):
+) -> tl.tensor:
+    """`COUNT` fields of each word, `STRIDE` bits apart, along new axes. Joins keep them in registers."""
     if COUNT > 1:
-        evens = _fields(words, SHIFT, 2 * STRIDE, COUNT // 2, BITS, HALF, BASE)
-        fields = tl.join(evens, _fields(words, SHIFT + STRIDE, 2 * STRIDE, COUNT // 2, BITS, HALF, BASE))
+        evens = _split_words(words, SHIFT, 2 * STRIDE, COUNT // 2, BITS, HALF)
+        fields = tl.join(evens, _split_words(words, SHIFT + STRIDE, 2 * STRIDE, COUNT // 2, BITS, HALF))
     elif IS_INTERPRETED:
-        fields = (words >> SHIFT & 2**BITS - 1 | BASE).to(HALF, bitcast=True)
+        fields = (words >> SHIFT & 2**BITS - 1 | _base(HALF)).to(HALF, bitcast=True)
     else:
-        fields = tl.inline_asm_elementwise(
-            _insertion(SHIFT, BITS, BASE), "=r,r", [words], HALF.value, True, 2
-        )
+        assembly: tl.constexpr = _in_both_halves(SHIFT, 2**BITS - 1, _base(HALF))
+        fields = tl.inline_asm_elementwise(assembly, "=r,r", [words], HALF.value, is_pure=True, pack=2)
     return fields
 
 
 @triton.constexpr_function
-def _insertion(shift: int, bits: int, base: int) -> str:
-    return f"shr.b32 $0, $1, {shift}; lop3.b32 $0, $0, {((1 << bits) - 1) * 0x10001}, {base * 0x10001}, 0xea;"
+def _in_both_halves(shift: int, mask: int, base: int) -> str:
+    """`word >> shift & mask | base` for two words at once, where Triton would take them one by one."""
+    return f"shr.b32 $0, $1, {shift}; lop3.b32 $0, $0, {mask * 0x10001}, {base * 0x10001}, 0xea;"

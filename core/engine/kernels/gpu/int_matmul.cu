@@ -8,6 +8,7 @@ constexpr int THREADS = 32 * ROW_WARPS * UNITS, BLOCK_ROWS = 16 * ROW_TILES * RO
 constexpr int UNIT = 128, STAGE_COLUMNS = UNIT * UNITS, STEPS = (COLUMNS - 1) / STAGE_COLUMNS + 1;
 constexpr int SPANS = STAGE_COLUMNS / SPAN;  // the columns of a span share a group
 constexpr int TOKEN_TILES = (TOKENS + 7) / 8, LOW_BITS = BITS == 3 ? 2 : BITS;
+constexpr int ROW_RUNS = COLUMNS * BITS / UNIT;
 constexpr bool IS_SORTED = IS_ROUTED && TOKENS > 1;
 
 // Unrolled loops, so that the arrays that they index stay in registers.
@@ -117,7 +118,7 @@ inline bool is_inside(int step, int column) {
 // Keeps a pointer in registers. The compiler would rather work it out again at every use.
 template <class T>
 inline const T* held(const T* pointer) {
-  asm("" : "+l"(pointer));
+  asm volatile("" : "+l"(pointer));
   return pointer;
 }
 
@@ -141,7 +142,6 @@ struct Share {
 // Reads a plane of fields of WIDTH bits, which follows EARLIER bits of each code.
 template <int WIDTH, int EARLIER>
 struct PlaneReader : Share<BLOCK_ROWS, UNITS * WIDTH> {
-  static constexpr int ROW_RUNS = COLUMNS * BITS / UNIT;
   const Run* runs;
 
   PlaneReader(const Run* codes, i64 row)
@@ -167,7 +167,9 @@ struct GroupReader : Share<BLOCK_ROWS, SPANS> {
   void for_groups(int step, Stage& stage, Visit visit) const {
     if (!is_inside(step, column * SPAN)) return;
     const u32 first = (blockIdx.y * BLOCK_ROWS + top) * GROUPS + u32(step * SPANS + column) / GROUP_SPANS;
-    for_rows(block_height(), [&](int down) { visit(stage.groups[top + down][column], first + down * GROUPS); });
+    for_rows(block_height(), [&](int down) {
+      visit(stage.groups[top + down][column], first + down * GROUPS);
+    });
   }
   void fetch(int step, Stage& stage) const {
     for_groups(step, stage, [&](Group& group, u32 index) {
@@ -184,6 +186,18 @@ struct GroupReader : Share<BLOCK_ROWS, SPANS> {
     });
   }
 };
+
+// Draws 32 KB of this block's rows into L2 while the kernel before finishes. More would hold up the copies.
+inline void prefetch_rows(const Run* codes, const u32* scales, const u32* zeros) {
+#if OVERLAP
+  if (threadIdx.x >= block_height()) return;
+  const i64 row = blockIdx.y * BLOCK_ROWS + threadIdx.x;
+  const int bytes = 16 * min(ROW_RUNS, (255 / BLOCK_ROWS + 1) * 8);
+  prefetch(scales + row * GROUPS * SCALE_BYTES / 4);
+  prefetch(zeros + row * GROUPS / 4);
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(codes + row * ROW_RUNS), "r"(bytes));
+#endif
+}
 
 // The tokens, or the pairs of a token and an expert, that a block multiplies together.
 struct Batch {
@@ -253,7 +267,8 @@ struct Warp {
       }
     }
     each<ROW_TILES, 4 * TOKEN_TILES>([&](int tile, int i) {
-      sums[tile][i / 4][i % 4] += unscaled[tile][i / 4][i % 4] * __uint_as_float(groups[tile][i % 4 / 2].scale);
+      const float scale = __uint_as_float(groups[tile][i % 4 / 2].scale);
+      sums[tile][i / 4][i % 4] += unscaled[tile][i / 4][i % 4] * scale;
     });
   }
 
@@ -281,7 +296,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) int_matmul(
     const int* slots, const int* experts, const int* order, const int* bounds) {
   extern __shared__ Shared memory[];
   Shared& shared = *memory;
-  await_inputs();
+  if (IS_ROUTED) await_inputs();
+  else prefetch_rows(codes, scales, zeros);
 
   int slot = 0, first = 0, end = num_tokens;
   if (IS_SORTED) slot = blockIdx.x - 1, first = bounds[blockIdx.x], end = bounds[blockIdx.x + 1];
@@ -292,7 +308,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) int_matmul(
   const i64 row = i64(slot) * ROWS + blockIdx.y * BLOCK_ROWS;
   const PlaneReader<LOW_BITS, 0> low(codes, row);
   const GroupReader groups(scales, zeros, slot);
-  for (; first < end; first += TOKENS) {
+  for (; !IS_SORTED || first < end; first += TOKENS) {
     const Batch batch = {order, first, min(end - first, TOKENS)};
     const InputReader inputs(x, batch);
     const auto fetch = [&](int step, Stage& stage) {
@@ -306,6 +322,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) int_matmul(
       }
       asm volatile("cp.async.commit_group;");
     };
+    if (!IS_ROUTED) await_inputs();
     each<1, STAGES - 1>([&](int, int step) { fetch(step, shared.stages[step]); });
 
     Warp warp;

@@ -5,6 +5,7 @@ import triton.language as tl
 from torch import Tensor
 
 from engine.kernels.gpu import int_matmul
+from engine.kernels.gpu.block_product import PACKED_BLOCKINGS
 from engine.kernels.gpu.decoded import decoded_linear
 from engine.kernels.gpu.grouped import decoded_grouped_linear
 from engine.kernels.gpu.int_decoder import int_decoder
@@ -12,6 +13,7 @@ from engine.kernels.gpu.launch import await_inputs, card_of, ceil_div
 from engine.kernels.integers import IntLayout, Tensors
 from engine.kernels.operands import Routing
 
+_EXPERT_BLOCKINGS_LARGE = *PACKED_BLOCKINGS[:-1], PACKED_BLOCKINGS[-1]._replace(outputs=128)
 _GATHER_BLOCK = tl.constexpr(512)
 
 
@@ -31,7 +33,9 @@ def int_grouped_linear(
     weights = _in_order(layout, tensors)
     if (out := int_matmul.multiply(x, layout, weights, slots, routing)) is not None:
         return out
-    return decoded_grouped_linear(x, int_decoder(layout, weights[1].dtype, x.dtype), weights, slots, routing)
+    decoder = int_decoder(layout, weights[1].dtype, x.dtype)
+    blockings = _EXPERT_BLOCKINGS_LARGE if card_of(x.device).is_large else PACKED_BLOCKINGS
+    return decoded_grouped_linear(x, decoder, weights, slots, routing, blockings)
 
 
 def _in_order(layout: IntLayout, tensors: Tensors) -> tuple[Tensor, ...]:

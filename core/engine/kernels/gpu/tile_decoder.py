@@ -9,7 +9,7 @@ import triton.language as tl
 
 @dataclass(frozen=True, slots=True)
 class TileDecoder:
-    """Reads a stack of matrices, each of `num_rows` rows, for `decoded_grouped_linear`.
+    """Reads a stack of matrices of `num_rows` rows, for `decoded_linear` and `decoded_grouped_linear`.
 
     `decode(tensors, slot, rows, first_column, WIDTH, *constants)` is a `triton.jit` function:
 
@@ -22,7 +22,8 @@ class TileDecoder:
     It returns the `[height, WIDTH]` tile in any float type, which is then rounded to that of the activations.
     Where the tile overhangs the last column, it must read nothing and give finite values.
     A value that many columns share, such as a scale, should be loaded once and broadcast: Triton would stage
-    every copy in shared memory.
+    every copy in shared memory. The tile goes straight to the tensor cores, rather than through shared
+    memory, if its values depend on loads and constants alone: `tl.arange` may give addresses, not shifts.
     """
 
     decode: Callable[..., tl.tensor]
