@@ -4,66 +4,16 @@ Each figure is the best of several runs. Weights and caches are cycled through, 
 as they do in a model.
 """
 
-import argparse
-import time
-from collections.abc import Callable
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
+from cpu_timing import UNCACHED_BYTES, Model, make_layout, rates, report, run_sections, seconds_per_call
 
 from engine.kernels import HeadNorms, PagedCache, Rotation, TokenLayout, cpu, reference
-from engine.kernels.layout import cut_tiles
 
 BLOCK_SIZE = 16
-UNCACHED_BYTES = 200 << 20
-
-
-class Model(NamedTuple):
-    hidden: int
-    mlp: int
-    heads: int
-    kv_heads: int
-    head_size: int
-    vocabulary: int
-    experts: int = 0  # each as wide as `mlp`
-    top_k: int = 0
-
-    @property
-    def qkv(self) -> int:
-        return (self.heads + 2 * self.kv_heads) * self.head_size
-
-    @property
-    def linears(self) -> list[tuple[int, int]]:
-        attention = [(self.qkv, self.hidden), (self.hidden, self.heads * self.head_size)]
-        return [*attention, (2 * self.mlp, self.hidden), (self.hidden, self.mlp)]
-
-
-MODELS = {
-    "smollm2-135m": Model(576, 1536, 9, 3, 64, 49152),
-    "llama-3-8b": Model(4096, 14336, 32, 8, 128, 128256),
-    "qwen3-30b-a3b": Model(2048, 768, 32, 4, 128, 151936, experts=128, top_k=8),
-}
-
-
-def seconds_per_call(calls: list[Callable[[], object]], budget: float = 0.5) -> float:
-    calls[0]()
-    times: list[float] = []
-    while len(times) < 2 or sum(times) < budget:
-        start = time.perf_counter()
-        for call in calls:
-            call()
-        times.append(time.perf_counter() - start)
-    return min(times) / len(calls)
-
-
-def rates(size: int, operations: float, seconds: float) -> str:
-    return f"{size / seconds / 1e9:.1f} GB/s, {operations / seconds / 1e9:.0f} GFLOP/s"
-
-
-def report(name: str, ours: float, torchs: float, note: str = "") -> None:
-    print(f"{name:<34}{ours * 1e6:>12,.1f}{torchs * 1e6:>12,.1f}{torchs / ours:>8.2f}x  {note}", flush=True)
 
 
 def make_step(
@@ -72,12 +22,8 @@ def make_step(
     blocks_each = -(-(cached + new) // BLOCK_SIZE)
     shape = 2, batch * blocks_each, model.kv_heads, BLOCK_SIZE, model.head_size
     keys, values = torch.empty(shape, dtype=dtype).uniform_(-1, 1)
-    sequences = torch.arange(batch, dtype=torch.int32)
-    tiles = cut_tiles(np.full(batch, cached, np.int32), np.full(batch, new, np.int32))
-    positions = torch.arange(cached, cached + new, dtype=torch.int32).repeat(batch)
-    cache = PagedCache(keys, values, torch.randperm(len(keys), dtype=torch.int32), sequences * blocks_each)
-    rows, lengths = sequences.repeat_interleave(new), torch.full_like(sequences, cached + new)
-    return cache, TokenLayout(positions, rows, *map(torch.from_numpy, tiles), lengths)
+    blocks, sequences = torch.randperm(len(keys), dtype=torch.int32), torch.arange(batch, dtype=torch.int32)
+    return PagedCache(keys, values, blocks, sequences * blocks_each), make_layout(batch, cached, new)
 
 
 def time_linear(model: Model, dtype: torch.dtype) -> None:
@@ -92,10 +38,11 @@ def time_linear(model: Model, dtype: torch.dtype) -> None:
             continue
         x = {depth: torch.randn(rows, depth) for _, depth in model.linears}
         count = len(layer) * -(-copies // max(1, rows // 32))
-        ours, torchs = (
-            len(layer) * seconds_per_call([partial(linear, x[w.shape[1]], w, True) for w in weights[:count]])
+        rivals = (
+            [partial(linear, x[w.shape[1]], w, True) for w in weights[:count]]
             for linear, weights in ((cpu.linear, stored), (reference.linear, wide))
         )
+        ours, torchs = (len(layer) * seconds for seconds in seconds_per_call(*rivals))
         note = rates(elements * dtype.itemsize, 2 * rows * elements, ours)
         report(f"linears, {rows} rows", ours, torchs, note)
 
@@ -113,21 +60,19 @@ def time_attention(model: Model, dtype: torch.dtype) -> None:
         copies = min(30, -(-UNCACHED_BYTES // size)) if new == 1 else 1
         steps = [make_step(model, dtype, batch, cached, new) for _ in range(copies)]
         q = torch.randn(batch * new, model.heads, model.head_size)
-        ours, torchs = (
-            seconds_per_call(
-                [partial(attention, q, *step, model.head_size**-0.5, None, None) for step in steps]
-            )
+        rivals = (
+            [partial(attention, q, *step, model.head_size**-0.5, None, None) for step in steps]
             for attention in (cpu.attention, reference.attention)
         )
+        ours, torchs = seconds_per_call(*rivals)
         operations = 4 * q.numel() * (cached + (new + 1) / 2)
         note = rates(size, operations, ours)
         report(f"attention, {batch} x ({cached} + {new} new)", ours, torchs, note)
 
 
 def compare(label: str, operation: str, *arguments: Any) -> None:
-    calls = [partial(getattr(kernels, operation), *arguments) for kernels in (cpu, reference)]
-    ours, torchs = (seconds_per_call([call] * 10, budget=0.1) for call in calls)
-    report(f"{operation}, {label}", ours, torchs)
+    rivals = ([partial(getattr(kernels, operation), *arguments)] * 10 for kernels in (cpu, reference))
+    report(f"{operation}, {label}", *seconds_per_call(*rivals, budget=0.1))
 
 
 def time_rowwise(model: Model, dtype: torch.dtype) -> None:
@@ -152,7 +97,7 @@ def time_experts(model: Model, dtype: torch.dtype) -> None:
     for tokens, is_skewed in (1, False), (16, False), (256, False), (1024, False), (256, True):
         time_grouped_linears(model, layer, tokens, is_skewed)
     for tokens in 1, 512:
-        logits, (_, layout) = torch.randn(tokens, model.experts), make_step(model, dtype, 1, 0, tokens)
+        logits, layout = torch.randn(tokens, model.experts), make_layout(1, 0, tokens)
         routed = logits, model.top_k, True, layout
         compare(f"{tokens} rows", "route", *routed)
         outputs = torch.randn(tokens * model.top_k, model.hidden)
@@ -161,17 +106,13 @@ def time_experts(model: Model, dtype: torch.dtype) -> None:
 
 def time_grouped_linears(model: Model, layer: list[torch.Tensor], tokens: int, is_skewed: bool) -> None:
     """The note compares with `linear` on as many weights, at the rows of the average expert in use."""
-    _, layout = make_step(model, layer[0].dtype, 1, 0, tokens)
-    pairs = tokens * model.top_k
+    layout, pairs = make_layout(1, 0, tokens), tokens * model.top_k
     logits = torch.randn(max(1, model.experts // pairs), 1 if is_skewed else tokens, model.experts)
     routings = [cpu.route(each.expand(tokens, -1).contiguous(), model.top_k, True, layout) for each in logits]
     inputs = torch.randn(tokens, model.hidden), torch.randn(pairs, model.mlp)
     products = list(zip(inputs, layer, strict=True))
     calls = [(x, weights, None, routing, True) for routing in routings for x, weights in products]
-    ours, torchs = (
-        len(layer) * seconds_per_call([partial(grouped_linear, *call) for call in calls])
-        for grouped_linear in (cpu.grouped_linear, reference.grouped_linear)
-    )
+    rivals = [[partial(kernels.grouped_linear, *call) for call in calls] for kernels in (cpu, reference)]
 
     used = round(np.mean([len(routing.experts.unique()) for routing in routings]))
     dense = [
@@ -179,9 +120,10 @@ def time_grouped_linears(model: Model, layer: list[torch.Tensor], tokens: int, i
         for first in range(0, used * len(routings), used)
         for x, weights in products
     ]
+    ours, torchs, plain = (len(layer) * seconds for seconds in seconds_per_call(*rivals, dense))
     elements = sum(weights[0].numel() for weights in layer)
     note = rates(used * elements * layer[0].itemsize, 2 * pairs * elements, ours)
-    note += f", {len(layer) * seconds_per_call(dense) / ours:.0%} of linear's speed"
+    note += f", {plain / ours:.0%} of linear's speed"
     report(f"{'the same ' if is_skewed else ''}experts, {tokens} rows", ours, torchs, note)
 
 
@@ -204,20 +146,5 @@ SECTIONS = {
 }
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("sections", nargs="*", metavar="SECTION", help=f"any of {', '.join(SECTIONS)}")
-    parser.add_argument("--model", choices=MODELS, default="smollm2-135m")
-    parser.add_argument("--dtype", choices=["bfloat16", "float16", "float32"], default="bfloat16")
-    options = parser.parse_args()
-    if unknown := set(options.sections) - set(SECTIONS):
-        parser.error(f"no such section: {', '.join(sorted(unknown))}")
-    print(f"{options.model}, {options.dtype}, {torch.get_num_threads()} threads")
-    print(f"{'microseconds':<34}{'engine':>12}{'torch':>12}")
-    with torch.inference_mode():
-        for section in options.sections or SECTIONS:
-            SECTIONS[section](MODELS[options.model], getattr(torch, options.dtype))
-
-
 if __name__ == "__main__":
-    main()
+    run_sections(SECTIONS, "smollm2-135m", "bfloat16", __doc__)

@@ -7,6 +7,8 @@ import numba
 from llvmlite import ir
 from numba.core import cgutils
 
+from engine.kernels.cpu.fragments import FragmentCompiler
+
 NumbaType: TypeAlias = Any
 Builder: TypeAlias = Any
 Value: TypeAlias = Any  # of LLVM IR
@@ -17,7 +19,12 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 I1, I8, I16, I32, I64 = (ir.IntType(bits) for bits in (1, 8, 16, 32, 64))
 F16, F32, F64 = ir.HalfType(), ir.FloatType(), ir.DoubleType()
 
-OPTIONS = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True, "error_model": "numpy"}
+OPTIONS = {
+    "no_cpython_wrapper": True,
+    "no_cfunc_wrapper": True,
+    "error_model": "numpy",
+    "pipeline_class": FragmentCompiler,
+}
 
 
 def routine(function: Function) -> Function:

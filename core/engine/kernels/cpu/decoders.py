@@ -43,11 +43,11 @@ register_model(DecoderType)(models.TupleModel)
 def decoder_method(*, inline: bool = False, optional: bool = False) -> Callable[[Callable[..., Any]], None]:
     """Declares a method that compiled code calls on decoders. If it is optional, this is its default."""
 
+    options = OPTIONS | {"forceinline": inline}
+
     def declare(stub: Callable[..., Any]) -> None:
-        @overload_method(
-            DecoderType, stub.__name__, strict=False, jit_options=OPTIONS | {"forceinline": inline}
-        )
-        @wraps(stub)
+        @overload_method(DecoderType, stub.__name__, strict=False, jit_options=options)
+        @wraps(stub)  # Numba takes the parameters from it
         def find(decoder: NumbaType, *arguments: NumbaType) -> Any:
             return getattr(decoder.instance_class, stub.__name__, stub if optional else None)
 

@@ -4,12 +4,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from engine.kernels.cpu.byte_tiles import BLOCK
 from engine.kernels.cpu.codegen import inlined
 from engine.kernels.cpu.decoders import Constant, Decoder
 from engine.kernels.cpu.panels import ROWS_AHEAD, Panel
 from engine.kernels.cpu.pointers import Bytes, Floats, Ints, Stored, Words, prefetch
+from engine.kernels.cpu.products import prefetch_range
 from engine.kernels.cpu.rounded_panels import multiply_rounded
+from engine.kernels.cpu.rounding import UNIT
 from engine.kernels.cpu.vector_math import fill
 from engine.kernels.cpu.vectors import (
     Vector,
@@ -23,11 +24,9 @@ from engine.kernels.cpu.vectors import (
 )
 from engine.kernels.integers import RUN_WORDS, WORD_BITS
 
-_BLOCK_FIELDS = BLOCK // RUN_WORDS
-_WORDS_AHEAD = 1024
-# For each column of a block, the byte of a run that holds its code.
-_LOW_BYTES, _HIGH_BYTES = tuple(range(0, 2 * RUN_WORDS, 2)), tuple(range(1, 2 * RUN_WORDS, 2))
-_BYTES_OF_NIBBLES, _BYTES_OF_NARROWER = 2 * _LOW_BYTES + 2 * _HIGH_BYTES, 4 * _LOW_BYTES
+_BLOCK_FIELDS = 4  # of eight columns each
+_RUNS = [tuple(range(run * RUN_WORDS, (run + 1) * RUN_WORDS)) for run in range(4)]
+_TWICE, _EVEN_RUNS, _ODD_RUNS = 2 * _RUNS[0], _RUNS[0] + _RUNS[2], _RUNS[1] + _RUNS[3]
 
 
 class ExactIntegers(NamedTuple):
@@ -66,34 +65,38 @@ class RoundedIntegers(NamedTuple):
     rows: int
     columns: int  # as stored
     num_groups: int
-    group_steps: int
-    steps: int
-    step_blocks: Constant
+    group_spans: int
+    span: Constant
 
     def multiply(self, panel: Panel) -> None:
-        multiply_rounded(self, panel, panel.slot * self.rows + panel.first_row)
+        multiply_rounded(self, panel)
 
-    def prefetch(self, row: int, block: int) -> None:
-        prefetch(_row_words(self, row) + block * 2 * self.bits + _WORDS_AHEAD)
+    def prefetch(self, row: int, unit: int) -> None:
+        prefetch(_row_words(self, row) + unit * (UNIT * self.bits // WORD_BITS))
 
-    def read_codes(self, row: int, block: int) -> Vector:
+    def read_codes(self, row: int, unit: int) -> tuple[Vector, Vector]:
         words = _row_words(self, row)
         if self.bits != 3:
-            return _spread_block(words, block, self.bits)
-        return _spread_block(words, block, 2) | _spread_block(words + self.columns // 8, block, 1) << 2
+            return _read_unit(words, unit, self.bits)
+        low, high = _read_unit(words, unit, 2), _read_unit(words + self.columns // 8, unit, 1)
+        return low[0] | high[0] << 2, low[1] | high[1] << 2
 
     def read_scales(self, scales: Floats, offsets: Floats, row: int, rows: int) -> None:
         given, zeros = self.scales + row * self.num_groups, self.zeros + row * self.num_groups
-        if self.group_steps == 1:
-            for index in range(rows * self.steps):
+        spans, count = self.columns // self.span, rows * self.num_groups
+        prefetch_range(given + count, count)
+        prefetch_range(zeros + count, count)
+        if self.num_groups == spans and self.group_spans == 1:
+            for index in range(rows * spans):
                 scales[index], offsets[index] = given[index], -given[index] * np.float32(zeros[index])
             return
         for index in range(rows):
-            for step in range(0, self.steps, self.group_steps):
-                at, count = index * self.steps + step, min(self.group_steps, self.steps - step)
-                group = index * self.num_groups + step // self.group_steps
-                fill(scales + at, count, given[group])
-                fill(offsets + at, count, -given[group] * np.float32(zeros[group]))
+            group = index * self.num_groups
+            for span in range(0, spans, self.group_spans):
+                at, size = index * spans + span, min(self.group_spans, spans - span)
+                fill(scales + at, size, given[group])
+                fill(offsets + at, size, -given[group] * np.float32(zeros[group]))
+                group += 1
 
 
 @inlined
@@ -140,10 +143,19 @@ def _decode_fields(
 
 
 @inlined
-def _spread_block(plane: Words, block: int, width: int) -> Vector:
-    """A block's fields as bytes, in the order of their columns."""
-    words, shift = _shifted_run(plane, block * _BLOCK_FIELDS, width)
-    run = reinterpret(words >> shift, np.uint8)
-    spread = pick_lanes(run, _BYTES_OF_NIBBLES) if width == 4 else pick_lanes(run, _BYTES_OF_NARROWER)
-    shifts = reinterpret((lane_numbers(8) >> 1) * width & 7, np.uint32)
-    return reinterpret(reinterpret(spread, np.uint32) >> shifts, np.uint8) & (1 << width) - 1
+def _read_unit(plane: Words, unit: int, width: int) -> tuple[Vector, Vector]:
+    if width == 8:
+        runs = load(plane + unit * 4 * RUN_WORDS, 32)
+        even, odd = pick_lanes(runs, _EVEN_RUNS), pick_lanes(runs, _ODD_RUNS)
+        return reinterpret(even & 0xFF | odd << 8, np.uint8), reinterpret(even >> 8 | odd & 0xFF00, np.uint8)
+    if width == 4:
+        words = load(plane + unit * 2 * RUN_WORDS, 16)
+    else:
+        # Give each half of the unit a run's words of its own, with two fields at the bottom of each byte.
+        run, shift = _shifted_run(plane, unit * 2 * _BLOCK_FIELDS, width)
+        shifts = (lane_numbers(8) >> 2) * (_BLOCK_FIELDS * width) + shift
+        words = reinterpret(reinterpret(pick_lanes(run, _TWICE), np.int32) >> shifts, np.uint16)
+        words &= (1 << _BLOCK_FIELDS * width) - 1
+        words |= words << 8 - 2 * width
+    mask = (1 << width) - 1
+    return reinterpret(words, np.uint8) & mask, reinterpret(words >> width, np.uint8) & mask

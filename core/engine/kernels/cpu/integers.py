@@ -6,13 +6,12 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from engine.kernels.cpu.byte_tiles import BLOCK
 from engine.kernels.cpu.decoders import Decoder
 from engine.kernels.cpu.grouped_matmul import decoded_grouped_linear
 from engine.kernels.cpu.integer_decoders import ExactIntegers, RoundedIntegers
 from engine.kernels.cpu.matmul import decoded_linear
 from engine.kernels.cpu.reordering import reorder, reorder_pairs
-from engine.kernels.cpu.rounding import round_activations
+from engine.kernels.cpu.rounding import SPANS, UNIT, round_activations
 from engine.kernels.cpu.tensors import FLOAT, INT, address
 from engine.kernels.integers import RUN_WORDS, WORD_BITS, IntLayout, Tensors
 from engine.kernels.operands import Routing
@@ -61,11 +60,9 @@ def _prepare(
     )
     if group_size is None:
         return x, ExactIntegers(*matrix, 0, address(tensors["groups"], INT, (*stack, columns // RUN_WORDS)))
-    step = math.gcd(4 * BLOCK, columns, group_size)
-    # Products of 8-bit codes would overflow the 16-bit sums.
-    if exact or bits == 8 or step < BLOCK:
+    span = math.gcd(max(SPANS), group_size, columns)
+    if exact or span not in SPANS or columns % UNIT:
         return x, ExactIntegers(*matrix, group_size, 0)
     if x.shape[1] < columns:
         x = functional.pad(x, (0, columns - x.shape[1]))
-    decoder = RoundedIntegers(*matrix, group_size // step, columns // step, step // BLOCK)
-    return round_activations(x, decoder.step_blocks), decoder
+    return round_activations(x, span), RoundedIntegers(*matrix, group_size // span, span)

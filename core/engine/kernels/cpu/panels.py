@@ -64,7 +64,7 @@ def chunk_columns(columns: int) -> int:
 @inlined
 def block_tokens(tokens: int, columns: int) -> int:
     """The most tokens that a panel may have."""
-    return even_share(tokens, _BLOCK_FLOATS // max(chunk_columns(columns), ROW_PADDING), TILE_ROWS)
+    return even_share(tokens, _BLOCK_FLOATS // chunk_columns(columns), TILE_ROWS)
 
 
 @inlined

@@ -1,105 +1,173 @@
-"""A panel of small unsigned codes times activations that `round_activations` has rounded.
+"""A panel of unsigned codes times what `round_activations` gives, in the terms of `rounding.py`.
 
-It serves any format whose weights are `code * scale + offset`, with codes of up to 5 bits. Its decoder has
-the fields `steps`, of a row, and `step_blocks`, a `Constant`, and the methods below, for which rows are
-counted through the whole stack.
+It serves any format whose weights are `code * scale + offset`, with codes of up to 8 bits. Its decoder has
+the fields `rows` and `columns`, the `Constant`s `bits` and `span`, and the methods below, which count rows
+through the whole stack.
 """
 
 from typing import NamedTuple
 
-import numpy as np
-
-from engine.kernels.cpu.byte_tiles import (
-    SUMS,
-    add_byte_products,
-    add_float_products,
-    add_scaled,
-    store_totals,
-    zeros,
-)
 from engine.kernels.cpu.codegen import inlined
 from engine.kernels.cpu.decoders import Decoder, decoder_method
+from engine.kernels.cpu.integer_products import multiply_bytes, multiply_words
 from engine.kernels.cpu.panels import Panel, even_share
 from engine.kernels.cpu.pointers import Floats
-from engine.kernels.cpu.products import Matrix, corner
-from engine.kernels.cpu.rounding import split_row
-from engine.kernels.cpu.vectors import Vector, load, splat, store
+from engine.kernels.cpu.rounding import RUN, UNIT, WORDS, RoundedRow, rounded_row
+from engine.kernels.cpu.target import CACHE_LINE
+from engine.kernels.cpu.vectors import Vector, add_lanes, fma, load, pick_lanes, splat, store, to_floats
 
-_TILE_TOKENS = 4
-_STRIP_SCALES = 2048
-_CHUNK_VECTORS = 640  # of a tile's activations at a time, which fit the first-level cache
+_RUN_OF_LANE = 0, 0, 0, 0, 1, 1, 1, 1
+_CELLS = 4  # of a tile
+_NARROW_BITS = 5  # the most whose products fit 16-bit sums
+_LINE_BITS = 8 * CACHE_LINE
+_STRIP_SPANS = 256  # for each of up to 16 tokens: one waits on their scales, and many reuse them
+_CHUNK_BYTES = 16 << 10  # of a tile's activations at a time, which fit the first-level cache
+_UNITS_AHEAD = 64
 
 
 @decoder_method(inline=True)
-def read_codes(self: Decoder, row: int, block: int) -> Vector:
-    """A block's 32 codes, as bytes."""
+def read_codes(self: Decoder, row: int, unit: int) -> tuple[Vector, Vector]:
+    """A unit's codes as bytes, in the order of the activations."""
+    raise NotImplementedError
 
 
 @decoder_method()
 def read_scales(self: Decoder, scales: Floats, offsets: Floats, row: int, rows: int) -> None:
-    """Write one of each for every step of some rows."""
+    """Write one of each for every span of some rows."""
 
 
 @decoder_method(inline=True)
-def prefetch(self: Decoder, row: int, block: int) -> None:
-    """Called once a step, to fetch the codes that lie some way beyond this block."""
+def prefetch(self: Decoder, row: int, unit: int) -> None:
+    """Prefetch a unit's codes. It may lie past the end of its row, or of the stack."""
+
+
+class _Shape(NamedTuple):
+    """Of a tile."""
+
+    rows: int
+    tokens: int
 
 
 class _Strip(NamedTuple):
-    """Rows whose scales have been read."""
+    """Rows of a panel whose scales have been read."""
 
     first_row: int
     rows: int
     scales: Floats
     offsets: Floats
+    out: Floats
+
+
+class _Cell(NamedTuple):
+    """One row times one token."""
+
+    row: int
+    scales: Floats
+    offsets: Floats
+    x: RoundedRow
+    out: Floats
 
 
 @inlined
-def _multiply_tile(decoder: Decoder, strip: _Strip, out: Matrix, x: Matrix, tokens: int) -> None:
-    """`tokens` is a constant."""
-    steps, blocks = decoder.steps, decoder.step_blocks
-    x_scales, x_sums = split_row(x.start, steps, blocks)
-    chunk = even_share(steps, _CHUNK_VECTORS // (tokens * (blocks + 1)), SUMS)
+def _find_cell(decoder: Decoder, panel: Panel, strip: _Strip, row: int, token: int) -> _Cell:
+    """A tile that overhangs the strip repeats its last row."""
+    row = min(row, strip.rows - 1)
+    at = row * (decoder.columns // decoder.span)
+    x = rounded_row(panel.x.start + token * panel.x.stride, panel.columns, decoder.columns, decoder.span)
+    out = strip.out + token * panel.out.stride + row
+    return _Cell(strip.first_row + row, strip.scales + at, strip.offsets + at, x, out)
+
+
+@inlined
+def _multiply_unit(decoder: Decoder, cell: _Cell, unit: int, nibble: int) -> Vector:
+    (first, second), values = decoder.read_codes(cell.row, unit), cell.x.values + unit * UNIT
+    if decoder.bits > _NARROW_BITS:
+        first, second = first >> 4 * nibble & 15, second >> 4 * nibble & 15
+    return multiply_bytes(first, load(values, RUN)) + multiply_bytes(second, load(values + RUN, RUN))
+
+
+@inlined
+def _multiply_step(decoder: Decoder, cell: _Cell, step: int, nibble: int) -> Vector:
+    units = max(decoder.span // UNIT, 1)
+    words = _multiply_unit(decoder, cell, step * units, nibble)
+    if units == 2:
+        words += _multiply_unit(decoder, cell, step * units + 1, nibble)
+    return to_floats(multiply_words(words, load(cell.x.multipliers + step * 2 * WORDS, 16)))
+
+
+@inlined
+def _add_step(decoder: Decoder, cell: _Cell, step: int, sums: Vector) -> Vector:
+    products = _multiply_step(decoder, cell, step, 0)
+    if decoder.bits > _NARROW_BITS:
+        products = fma(_multiply_step(decoder, cell, step, 1), 16.0, products)
+    if decoder.span > RUN:
+        return fma(products, cell.scales[step], sums)
+    return fma(products, pick_lanes(load(cell.scales + 2 * step, 2), _RUN_OF_LANE), sums)
+
+
+@inlined
+def _finish(cell: _Cell, sums: Vector, first_span: int, end_span: int) -> float:
+    """The cell's result so far, with the offsets of these spans."""
+    for span in range(first_span, end_span, WORDS):
+        sums = fma(load(cell.offsets + span, WORDS), load(cell.x.sums + span, WORDS), sums)
+    total: float = add_lanes(sums) * cell.x.scale[0]
+    if first_span:
+        total += cell.out[0]
+    return total
+
+
+@inlined
+def _multiply_tiles(decoder: Decoder, panel: Panel, strip: _Strip, token: int, shape: _Shape) -> int:
+    """A strip times a tile's tokens, whose number it returns.
+
+    LLVM finds what the cells share: the codes of a row, or the activations of a token.
+    """
+    size, (height, tokens) = max(decoder.span, UNIT), shape
+    steps, step_spans, tile_units = decoder.columns // size, size // decoder.span, height * size // UNIT
+    chunk = even_share(steps, _CHUNK_BYTES // (tokens * size), WORDS)
     for first in range(0, steps, chunk):
         end = min(first + chunk, steps)
-        for index in range(strip.rows):
-            row, scales, offsets = (
-                strip.first_row + index,
-                strip.scales + index * steps,
-                strip.offsets + index * steps,
-            )
-            sums = zeros(tokens, np.float32)
-            for step in range(first, end, SUMS):
-                sums = add_float_products(sums, load(offsets + step, SUMS), x_sums + step, x.stride)
+        for row in range(0, strip.rows, height):
+            a = _find_cell(decoder, panel, strip, row, token)
+            b = _find_cell(decoder, panel, strip, row + 1 % height, token + 1 // height)
+            c = _find_cell(decoder, panel, strip, row + 2 % height, token + 2 // height)
+            d = _find_cell(decoder, panel, strip, row + 3 % height, token + 3 // height)
+            of_a = of_b = of_c = of_d = splat(0.0, WORDS)
             for step in range(first, end):
-                decoder.prefetch(row, step * blocks)
-                products = zeros(tokens, np.int16)
-                for part in range(blocks):
-                    block = step * blocks + part
-                    codes = decoder.read_codes(row, block)
-                    products = add_byte_products(products, codes, x.start + block * SUMS, x.stride)
-                sums = add_scaled(sums, products, scales[step], x_scales + step * SUMS, x.stride)
-            store_totals(sums, out.start + index, out.stride, first > 0)
+                # The next tile's rows, in the order of memory.
+                for unit in range(0, tile_units, _LINE_BITS // (UNIT * decoder.bits)):
+                    decoder.prefetch(a.row + height, _UNITS_AHEAD + step * tile_units + unit)
+                of_a, of_b = _add_step(decoder, a, step, of_a), _add_step(decoder, b, step, of_b)
+                of_c, of_d = _add_step(decoder, c, step, of_c), _add_step(decoder, d, step, of_d)
+            # All are read before any is written, since cells may repeat.
+            low, high = first * step_spans, end * step_spans
+            a.out[0], b.out[0], c.out[0], d.out[0] = (
+                _finish(a, of_a, low, high),
+                _finish(b, of_b, low, high),
+                _finish(c, of_c, low, high),
+                _finish(d, of_d, low, high),
+            )
+    return tokens
 
 
 @inlined
-def multiply_rounded(decoder: Decoder, panel: Panel, first_row: int) -> None:
-    height = max(1, _STRIP_SCALES // decoder.steps)
-    scales, offsets = panel.scratch, panel.scratch + height * decoder.steps
-    for row in range(0, panel.rows, height):
-        strip = _Strip(first_row + row, min(height, panel.rows - row), scales, offsets)
+def multiply_rounded(decoder: Decoder, panel: Panel) -> None:
+    spans, first_row = decoder.columns // decoder.span, panel.slot * decoder.rows + panel.first_row
+    height = -(-_STRIP_SPANS * min(panel.tokens, 16) // (_CELLS * spans)) * _CELLS
+    scales, offsets = panel.scratch, panel.scratch + height * spans
+    for start in range(0, panel.rows, height):
+        strip = _Strip(
+            first_row + start, min(height, panel.rows - start), scales, offsets, panel.out.start + start
+        )
         decoder.read_scales(scales, offsets, strip.first_row, strip.rows)
         # A row's last vector of offsets overhangs it, to meet zeros.
-        store(offsets + strip.rows * decoder.steps, splat(0.0, SUMS))
+        store(offsets + strip.rows * spans, splat(0.0, WORDS))
         token = 0
         while token < panel.tokens:
-            out, x = corner(panel.out, token, row), corner(panel.x, token, 0)
-            if panel.tokens - token >= _TILE_TOKENS:
-                _multiply_tile(decoder, strip, out, x, _TILE_TOKENS)
-                token += _TILE_TOKENS
+            # Three calls, so that LLVM compiles each shape of tile.
+            if panel.tokens - token >= 4:
+                token += _multiply_tiles(decoder, panel, strip, token, _Shape(rows=1, tokens=4))
             elif panel.tokens - token >= 2:
-                _multiply_tile(decoder, strip, out, x, 2)
-                token += 2
+                token += _multiply_tiles(decoder, panel, strip, token, _Shape(rows=2, tokens=2))
             else:
-                _multiply_tile(decoder, strip, out, x, 1)
-                token += 1
+                token += _multiply_tiles(decoder, panel, strip, token, _Shape(rows=4, tokens=1))

@@ -34,7 +34,7 @@ def _pack(context: Any, builder: Builder, kind: NumbaType, grid: Grid) -> Value:
     return context.make_tuple(builder, kind, [context.make_tuple(builder, kind.dtype, row) for row in grid])
 
 
-def strided(builder: Builder, first: Value, stride: Value, count: int) -> list[Value]:
+def _strided(builder: Builder, first: Value, stride: Value, count: int) -> list[Value]:
     return [builder.gep(first, [builder.mul(stride, I64(index))]) for index in range(count)]
 
 
@@ -49,8 +49,8 @@ def _multiply_into(tile: NumbaType, left: NumbaType, right: NumbaType, left_lane
         grid = _unpack(builder, arguments[0])
         # The shorter side stays in registers, and the other passes through one.
         sides = [
-            (left, strided(builder, arguments[1], arguments[2], len(grid)), left_lanes),
-            (right, strided(builder, arguments[3], arguments[4], len(grid[0])), LANES),
+            (left, _strided(builder, arguments[1], arguments[2], len(grid)), left_lanes),
+            (right, _strided(builder, arguments[3], arguments[4], len(grid[0])), LANES),
         ]
         loaded: dict[tuple[int, int], Value] = {}
 
@@ -93,8 +93,8 @@ def _emit_rows(builder: Builder, out: NumbaType, rows: list[list[Value]], argume
     lanes = rows[0][0].type.count
     cells = [
         (address, vector)
-        for start, row in zip(strided(builder, first, stride, len(rows)), rows, strict=True)
-        for address, vector in zip(strided(builder, start, I64(lanes), len(row)), row, strict=True)
+        for start, row in zip(_strided(builder, first, stride, len(rows)), rows, strict=True)
+        for address, vector in zip(_strided(builder, start, I64(lanes), len(row)), row, strict=True)
     ]
     with builder.if_else(add) as (adding, replacing):
         with adding:

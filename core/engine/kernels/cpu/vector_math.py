@@ -20,8 +20,9 @@ def load_part(source: Pointer, count: int, filler: float) -> Vector:
     if count >= LANES:
         return load(source)
     vector = splat(filler)
-    for index in range(count):
-        vector = with_lane(vector, index, source[index])
+    for index in range(LANES - 1):  # a constant bound unrolls, and takes no registers from the caller
+        if index < count:
+            vector = with_lane(vector, index, source[index])
     return vector
 
 
@@ -30,8 +31,9 @@ def store_part(target: Pointer, count: int, vector: Vector) -> None:
     if count >= LANES:
         store(target, vector)
     else:
-        for index in range(count):
-            target[index] = lane(vector, index)
+        for index in range(LANES - 1):
+            if index < count:
+                target[index] = lane(vector, index)
 
 
 @routine
