@@ -153,10 +153,10 @@ def run_integers(tokens, *scheme):
 
 
 def test_the_largest_tiles_of_integers_fit(card):
-    run_integers(128, 3, 32, True)
-    layout, tensors, _ = random_integers(128, 2048, 8, 32)
+    run_integers(128, 3, 32)
+    layout, tensors, _ = random_integers(8, 40_000, 8, 32, True)
     stack = {name: tensor.to("meta")[None] for name, tensor in tensors.items()}
-    kernels, x = load_kernels("triton"), empty(512, 2048, dtype=torch.bfloat16)
+    kernels, x = load_kernels("triton"), empty(512, 40_000, dtype=torch.bfloat16)
     routing = kernels.route(empty(512, 4, dtype=x.dtype), 2, True, empty_layout(512))
     kernels.int_grouped_linear(x, layout, stack, None, routing, False)
     assert_fits(card)

@@ -69,6 +69,10 @@ def test_both_sides_of_every_threshold(triton_16_bit, tokens):
     check_linear(triton_16_bit, tokens, (36, 256, 4, 128, False, None))
 
 
+def test_reordering_a_row_of_several_pieces(triton_on_card):
+    check_linear(triton_on_card, 3, (4, 35_001, 4, 128, True, None))
+
+
 def check_experts(kernels, tokens, experts, matrix, row_per_pair=False):
     dtype, top_k, logits = kernels.dtype, 2, randn(tokens, experts)
     layout, tensors, weights = stack_of(random_integers, 4, *options_of(matrix, dtype))

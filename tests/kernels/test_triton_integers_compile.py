@@ -54,7 +54,8 @@ def test_it_compiles(architecture, case):
 
 @pytest.mark.parametrize("card", CARDS.values(), ids=CARDS)
 def test_every_plan_fits_and_covers_the_rows(card):
-    for rows, bits, tokens, pairs_per_row in product(range(4, 160_000, 1100), (2, 8), (1, 8, 16), (None, 2)):
+    batches = 1, 8, 32 if card.is_large else 16
+    for rows, bits, tokens, pairs_per_row in product(range(4, 160_000, 1100), (2, 8), batches, (None, 2)):
         constants, blocks, threads = plan(card, rows, bits, 32, torch.float16, tokens, pairs_per_row)
         assert constants["SHARED_BYTES"] <= (227 if card.is_large else 99) << 10
         assert threads <= 1024
@@ -62,6 +63,6 @@ def test_every_plan_fits_and_covers_the_rows(card):
 
 
 def test_the_next_power_of_two_has_the_same_plan():
-    for tokens, power_of_2 in (3, 4), (5, 8), (9, 16):
+    for tokens, power_of_2 in (3, 4), (5, 8), (9, 16), (17, 32):
         first, second = (plan(CARDS[90], 4096, 4, 128, torch.float16, n, None) for n in (tokens, power_of_2))
         assert first == second

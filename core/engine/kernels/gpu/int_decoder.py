@@ -40,12 +40,12 @@ def _decode(
     rows += slot * ROWS
     # The columns of a span are sure to share a group.
     SPAN: tl.constexpr = min(GROUP_SIZE & -GROUP_SIZE, WIDTH) if GROUP_SIZE else 8
-    starts = first_column + SPAN * tl.arange(0, WIDTH // SPAN)[None, :]
-    inside = (starts < COLUMNS) | (COLUMNS % WIDTH == 0)
+    spans = first_column // SPAN + tl.arange(0, WIDTH // SPAN)[None, :]
+    inside = (spans < (COLUMNS + SPAN - 1) // SPAN) | (COLUMNS % WIDTH == 0)
     if GROUP_SIZE:
-        groups = starts // GROUP_SIZE
+        groups = spans // (GROUP_SIZE // SPAN)
     else:
-        groups = tl.load(tensors[3] + slot * (COLUMNS // 8) + starts // 8, inside, 0)
+        groups = tl.load(tensors[3] + slot * (COLUMNS // 8) + spans, inside, 0)
     scales = tl.load(tensors[1] + rows * GROUPS + groups, inside, 0.0)[:, :, None]
     zeros = tl.load(tensors[2] + rows * GROUPS + groups, inside, 0)[:, :, None]
 

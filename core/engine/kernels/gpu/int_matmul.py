@@ -9,14 +9,16 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from engine.kernels.gpu.launch import Card, card_of, ceil_div
+from engine.kernels.gpu.launch import Card, card_of, ceil_div, ceil_power_of_2
 from engine.kernels.gpu.nvrtc import CudaKernel, can_compile
 from engine.kernels.gpu.routing import pairs_per_expert
 from engine.kernels.integers import IntLayout
 from engine.kernels.operands import Routing, SortedRouting
 
 KERNEL = CudaKernel(Path(__file__).with_suffix(".cu"), "int_matmul")
-_UNIT, _MOST_TOKENS = 128, 16
+_UNIT = 128
+# Units and stages, best first. Two stages leave the memory idle at times, and one unit reads it in crumbs.
+_RINGS = *product((8, 4, 2), (4, 3)), (2, 2), (1, 3), (1, 2)
 
 
 class Block(NamedTuple):
@@ -37,6 +39,14 @@ class Block(NamedTuple):
         return self.stages * (
             self.units * (256 * self.tokens + 16 * self.rows * layout.bits) + 8 * self.rows * spans
         )
+
+
+_EXPERT_BLOCKS = {
+    1: Block(tokens=1, row_tiles=1, row_warps=1, units=8, stages=3),
+    8: Block(tokens=8, row_tiles=2, row_warps=2, units=2, stages=3),
+    16: Block(tokens=16, row_tiles=2, row_warps=2, units=2, stages=3),
+    32: Block(tokens=32, row_tiles=2, row_warps=2, units=2, stages=2),
+}
 
 
 class Launch(NamedTuple):
@@ -65,10 +75,11 @@ def multiply(
         batches, tokens = routing.num_experts + 1, max(ceil(2 * pairs_per_expert(routing)), 2)
     else:
         batches, tokens, experts = pairs, 1, routing.experts
-    if tokens > _MOST_TOKENS or any(tensor.data_ptr() % 16 for tensor in (x, *weights)):
+    card = card_of(x.device)
+    if tokens > (32 if card.is_large else 16) or any(tensor.data_ptr() % 16 for tensor in (x, *weights)):
         return None
     pairs_per_row = None if routing is None else pairs // inputs
-    launch = plan(card_of(x.device), layout, x.dtype, weights[1].dtype, tokens, pairs_per_row)
+    launch = plan(card, layout, x.dtype, weights[1].dtype, tokens, pairs_per_row)
     if launch is None:
         return None
     constants, blocks, threads = launch
@@ -92,12 +103,12 @@ def plan(
     is_regular = layout.rows * layout.num_groups % 4 == 0 and _span(layout) >= 32
     if layout.group_size is None or not is_regular or dtype == torch.float32:
         return None
-    tokens = 1 if tokens == 1 else 8 * ceil_div(tokens, 8)
+    tokens = 1 if tokens == 1 else max(ceil_power_of_2(tokens), 8)
     if pairs_per_row is None:
         shared_bytes = 220 << 10 if card.is_large else 99 << 10
         block = _sole_block(layout, tokens, card.multiprocessors, shared_bytes)
     else:
-        block = Block(1, 1, 1, 8, stages=3) if tokens == 1 else Block(tokens, 2, 2, 2, stages=3)
+        block = _EXPERT_BLOCKS[tokens]
         shared_bytes = block.shared_bytes(layout)
     constants = {
         "ROWS": layout.rows,
@@ -128,7 +139,7 @@ def _sole_block(layout: IntLayout, tokens: int, multiprocessors: int, shared_byt
     most_warps = 28 if tokens <= 8 else 16  # as the registers allow
     choices = (
         Block(tokens, row_tiles, row_warps, units, stages)
-        for units, stages in product((8, 4, 2, 1), (4, 3, 2))
+        for units, stages in _RINGS
         if units * row_warps <= most_warps
     )
     return next(block for block in choices if block.shared_bytes(layout) <= shared_bytes)

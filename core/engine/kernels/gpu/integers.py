@@ -14,7 +14,7 @@ from engine.kernels.integers import IntLayout, Tensors
 from engine.kernels.operands import Routing
 
 _EXPERT_BLOCKINGS_LARGE = *PACKED_BLOCKINGS[:-1], PACKED_BLOCKINGS[-1]._replace(outputs=128)
-_GATHER_BLOCK = tl.constexpr(512)
+_GATHER_BLOCK, _MOST_HELD_INPUTS = tl.constexpr(4096), tl.constexpr(16384)
 
 
 def int_linear(x: Tensor, layout: IntLayout, tensors: Tensors, exact: bool) -> Tensor:
@@ -57,6 +57,7 @@ def _gather(x: Tensor, order: Tensor, experts: Tensor | None = None, slots: Tens
         PAIRS_PER_ROW=rows // tokens,
         INPUTS=inputs,
         COLUMNS=columns,
+        num_warps=8,
         **card_of(x.device).options,
     )
     return out
@@ -85,5 +86,11 @@ def _gather_kernel(
             return
         order += slot.to(tl.int64) * COLUMNS
     inputs = tl.load(order + columns, columns < COLUMNS, -1)
-    values = tl.load(x + row // PAIRS_PER_ROW * INPUTS + inputs, inputs >= 0, 0.0)
+    # Scattered reads are far quicker from shared memory, so the row goes there, a piece at a time.
+    PIECE: tl.constexpr = min(triton.next_power_of_2(INPUTS), _MOST_HELD_INPUTS)
+    values = tl.zeros([_GATHER_BLOCK], x.dtype.element_ty)
+    for start in tl.static_range(0, INPUTS, PIECE):
+        places = start + tl.arange(0, PIECE)
+        piece = tl.load(x + row // PAIRS_PER_ROW * INPUTS + places, places < INPUTS)
+        values = tl.where(inputs >= start, tl.gather(piece, inputs & PIECE - 1, 0), values)
     tl.store(out + row * COLUMNS + columns, values, columns < COLUMNS)
