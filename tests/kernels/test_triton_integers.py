@@ -18,6 +18,8 @@ REGULAR = [
     (70, 300, 4, 32, True, BF16),
     (44, 1088, 2, 64, False, F16),
     (52, 1152, 3, 256, False, None),
+    (10, 1152, 4, 32, False, None),
+    (6, 384, 4, 32, False, F32),
     (12, 1056, 8, 1056, False, None),
 ]
 IRREGULAR = [

@@ -7,6 +7,8 @@
 constexpr int THREADS = 32 * ROW_WARPS * UNITS, BLOCK_ROWS = 16 * ROW_TILES * ROW_WARPS;
 constexpr int UNIT = 128, STAGE_COLUMNS = UNIT * UNITS, STEPS = (COLUMNS - 1) / STAGE_COLUMNS + 1;
 constexpr int SPANS = STAGE_COLUMNS / SPAN;  // the columns of a span share a group
+// The groups of a unit are fetched together, if they start at an aligned place.
+constexpr int BUNDLE = GROUP_SPANS == 1 && GROUPS % (UNIT / SPAN) == 0 ? UNIT / SPAN : 1;
 constexpr int TOKEN_TILES = (TOKENS + 7) / 8, LOW_BITS = BITS == 3 ? 2 : BITS;
 constexpr int ROW_RUNS = COLUMNS * BITS / UNIT;
 constexpr bool IS_SORTED = IS_ROUTED && TOKENS > 1;
@@ -43,7 +45,7 @@ struct Stage {
 #if BITS == 3
   Table<BLOCK_ROWS, UNITS> high;
 #endif
-  Group groups[BLOCK_ROWS][SPANS | 1];
+  Group groups[BLOCK_ROWS][SPANS | 1];  // the first of each bundle, then the second, ...
 };
 
 union Shared {
@@ -155,34 +157,43 @@ struct PlaneReader : Share<BLOCK_ROWS, UNITS * WIDTH> {
   }
 };
 
-// Nothing under four bytes can be copied asynchronously, so this copies the words round a scale and a zero.
-struct GroupReader : Share<BLOCK_ROWS, SPANS> {
+// Nothing under four bytes can be copied asynchronously, so this copies the words round scales and zeros.
+struct GroupReader : Share<BLOCK_ROWS, SPANS / BUNDLE> {
+  static constexpr int BUNDLES = SPANS / BUNDLE, SCALE_WORDS = (BUNDLE * SCALE_BYTES + 3) / 4;
   const u32 *scales, *zeros;
 
   GroupReader(const u32* all_scales, const u32* all_zeros, i64 slot)
       : scales(held(all_scales + slot * (ROWS * GROUPS / 4 * SCALE_BYTES))),
         zeros(held(all_zeros + slot * (ROWS * GROUPS / 4))) {}
 
+  // Gives `visit` a bundle's place in the stage, and its index in the matrix.
   template <class Visit>
-  void for_groups(int step, Stage& stage, Visit visit) const {
-    if (!is_inside(step, column * SPAN)) return;
-    const u32 first = (blockIdx.y * BLOCK_ROWS + top) * GROUPS + u32(step * SPANS + column) / GROUP_SPANS;
+  void for_bundles(int step, Stage& stage, Visit visit) const {
+    if (!is_inside(step, column * BUNDLE * SPAN)) return;
+    const u32 span = step * SPANS + column * BUNDLE;
+    const u32 first = (blockIdx.y * BLOCK_ROWS + top) * GROUPS + span / GROUP_SPANS;
     for_rows(block_height(), [&](int down) {
-      visit(stage.groups[top + down][column], first + down * GROUPS);
+      visit(stage.groups[top + down] + column, first + down * GROUPS);
     });
   }
   void fetch(int step, Stage& stage) const {
-    for_groups(step, stage, [&](Group& group, u32 index) {
-      copy_async(address_of(&group.scale), scales + index / (4 / SCALE_BYTES));
-      copy_async(address_of(&group.zero), zeros + index / 4);
+    for_bundles(step, stage, [&](Group* groups, u32 index) {
+      each<1, SCALE_WORDS>([&](int, int word) {
+        copy_async(address_of(&groups[word * BUNDLES].scale), scales + index / (4 / SCALE_BYTES) + word);
+      });
+      copy_async(address_of(&groups->zero), zeros + index / 4);
     });
   }
-  // Replaces those words with a float32 scale, and with the pair that `decode` adds.
+  // Replaces those words with float32 scales, and with the pairs that `decode` adds.
   void unpack(int step, Stage& stage) const {
-    for_groups(step, stage, [&](Group& group, u32 index) {
-      const Group words = group;
-      const float offset = -BIAS - u8(words.zero >> index % 4 * 8);
-      group = {widen(words.scale >> index * SCALE_BYTES % 4 * 8), to_pair(offset, offset)};
+    for_bundles(step, stage, [&](Group* groups, u32 index) {
+      Group words[SCALE_WORDS];
+      each<1, SCALE_WORDS>([&](int, int word) { words[word] = groups[word * BUNDLES]; });
+      each<1, BUNDLE>([&](int, int i) {
+        const u32 scale = words[i * SCALE_BYTES / 4].scale >> (index + i) * SCALE_BYTES % 4 * 8;
+        const float offset = -BIAS - u8(words[0].zero >> (index + i) % 4 * 8);
+        groups[i * BUNDLES] = {widen(scale), to_pair(offset, offset)};
+      });
     });
   }
 };
@@ -246,9 +257,10 @@ struct Warp {
   }
 
   void multiply_span(const Stage& stage, const u32 (&runs)[ROW_TILES][BITS][2], int start) {
+    const int place = BUNDLE > 1 ? start / SPAN * UNITS + unit : (unit * UNIT + start) / SPAN;
     Group groups[ROW_TILES][2];
     each<ROW_TILES, 2>([&](int tile, int half) {
-      groups[tile][half] = stage.groups[top + 16 * tile + 8 * half + lane / 4][(unit * UNIT + start) / SPAN];
+      groups[tile][half] = stage.groups[top + 16 * tile + 8 * half + lane / 4][place];
     });
     float unscaled[ROW_TILES][TOKEN_TILES][4] = {};
 #pragma unroll
