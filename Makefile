@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
 
-.PHONY: demo test lint
+.PHONY: demo test lint sanitize
 
 demo: $(VENV)/.installed
 	$(BIN)/engine generate HuggingFaceTB/SmolLM2-135M-Instruct --chat --temperature 0 --max-tokens 120 \
@@ -18,6 +18,13 @@ lint: $(VENV)/.installed-dev
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# Needs a GPU and the CUDA toolkit. The bindings probe for driver functions, and each miss would be an error.
+SANITIZE := PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --report-api-errors no --error-exitcode 1
+PACKED_TESTS := $(addprefix tests/kernels/test_,triton_integers.py triton_decoded.py aqlm_gpu.py)
+sanitize: $(VENV)/.installed-dev
+	$(SANITIZE) --tool memcheck $(BIN)/pytest -m gpu -k cuda-bfloat16 $(PACKED_TESTS)
+	$(SANITIZE) --tool racecheck --kernel-name regex='int_matmul|multiply' $(BIN)/pytest -m gpu -k cuda-bfloat16 $(PACKED_TESTS)
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

@@ -1,4 +1,5 @@
 import json
+import re
 
 import pytest
 
@@ -7,6 +8,7 @@ from engine.testing import random_model
 from tests.formats.helpers import assert_logits_match, assert_weights_equal, subject_of
 from tests.formats.samples import awq_sample, is_projection, model_of
 from tests.support.configs import plan_of, rewrite_config
+from tests.support.tensors import change_tensors
 
 
 @pytest.mark.parametrize(
@@ -61,13 +63,40 @@ def test_the_older_config_file_as_windows_saves_it(tmp_path):
 
 @pytest.mark.parametrize(
     "entries",
-    [{"version": "gemv_fast"}, {"version": "marlin"}, {"zero_point": False}, {"bits": 8}, {"group_size": 0}],
+    [
+        {"version": "gemv_fast"},
+        {"version": "marlin"},
+        {"zero_point": False},
+        {"bits": 8},
+        {"group_size": 0},
+        {"rotation": "hadamard"},
+        {"dynamic": {".*": {"bits": 4}}},
+    ],
 )
 def test_other_variants_are_refused_by_name(entries, tmp_path, no_weights_read):
     sample = awq_sample(tmp_path)
     ((name, value),) = entries.items()
-    with pytest.raises(UnsupportedError, match=f"variant of awq .* {name}: .*got {value!r}"):
+    with pytest.raises(UnsupportedError, match=f"variant of awq .* {name}: .*got {re.escape(repr(value))}"):
         plan_of(sample.model, hf_overrides={"quantization_config": entries})
+
+
+def test_symmetric_weights_as_gptqmodel_describes_them(tmp_path):
+    entries = {
+        "zero_point": False,
+        "sym": True,
+        "format": "gemm",
+        "dynamic": {"-:lm_head": {}},
+        "adapter": None,
+    }
+    assert len(assert_weights_equal("awq", awq_sample(tmp_path, **entries))) == 14
+
+
+def test_a_tied_matrix_that_is_stored_as_the_head(tmp_path):
+    sample = awq_sample(tmp_path, random_model(tie_word_embeddings=True))
+    weight_bytes = plan_of(sample.model).weight_bytes
+    renamed = {"model.embed_tokens.weight": "lm_head.weight"}
+    change_tensors(sample.model, lambda tensors: {renamed.get(name, name): t for name, t in tensors.items()})
+    assert assert_logits_match(sample).weight_bytes == weight_bytes
 
 
 def test_dummy_weights_follow_the_skip_list(tmp_path):

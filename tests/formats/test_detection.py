@@ -58,8 +58,7 @@ def test_a_dense_export_whose_config_still_names_the_format(name, sample):
     assert_logits_match(sample, hf_overrides={"quantization_config": None})
 
 
-def test_deleting_any_one_tensor_or_truncating_the_file_names_it(name, tmp_path):
-    sample = SAMPLES[name](tmp_path, **{"desc_act": True} if name == "gptq" else {})
+def test_deleting_any_one_tensor_or_truncating_the_file_names_it(sample):
     tensors = read_tensors(sample.model)
     for victim in (each for each in tensors if "layers.1." not in each):
         change_tensors(sample.model, lambda _: {key: tensors[key] for key in tensors.keys() - {victim}})  # noqa: B023
@@ -99,6 +98,11 @@ def test_bench_makes_random_weights_in_the_format(name, entries, bits, tmp_path,
     assert main(["bench", "smollm2-135m", "-q", name, "--hf-overrides", overrides, *workload.split()]) == 0
     num_weights = 576 * (2 * 576 + 2 * 192 + 3 * 1536)
     assert bits < json.loads(capsys.readouterr().out)["plan"]["formats"][name] * 8 / num_weights < bits + 0.8
+
+
+def test_dummy_weights_need_a_name_that_only_one_format_has(tiny):
+    with pytest.raises(UnsupportedError, match="set quantization to awq or gptq"):
+        plan_of(tiny.path, load_format="dummy", quantization="moe_wna16")
 
 
 def test_listing_the_plugins_imports_no_torch():

@@ -1,4 +1,5 @@
 import json
+from dataclasses import replace
 
 import pytest
 import torch
@@ -67,7 +68,7 @@ def test_both_versions_agree_on_zeros_of_0(bits, tmp_path):
 
 def test_dynamic_rules_a_packed_head_and_a_packed_router(device, tmp_path):
     rules = {
-        r"-:.*layers\.1\.self_attn\.o_proj": {},
+        r"-:.*layers\.1\.self_attn\.o_proj": {"bits": 16},
         r"+:model\.layers\.0\..*q_proj": {"bits": 8, "group_size": -1},
         r".*\.(q|v)_proj": {"bits": 3, "desc_act": True},
         r".*experts\.2\.": {"bits": 2, "mse": 2.4},
@@ -126,7 +127,11 @@ def test_a_folder_as_auto_gptq_leaves_it(suffix, tmp_path):
 
 @pytest.mark.parametrize(
     ("name", "change", "message"),
-    [("bias", lambda _: torch.ones(96), "is not zero"), ("g_idx", lambda index: index + 1, "outside the 5")],
+    [
+        ("bias", lambda _: torch.ones(96), "is not zero"),
+        ("g_idx", lambda index: index + 1, "each of 5 groups"),
+        ("g_idx", torch.zeros_like, "each of 5 groups"),
+    ],
 )
 def test_values_that_cannot_be_right(name, change, message, tmp_path):
     sample, name = gptq_sample(tmp_path), f"{DOWN}.{name}"
@@ -144,6 +149,31 @@ def test_symmetric_zeros_betray_a_wrong_version(version, stated, right, tmp_path
     with pytest.raises(CheckpointError, match=f"hf_overrides=.*'checkpoint_format': '{right}'"):
         assert_logits_match(sample)
     assert_logits_match(sample, **amend(checkpoint_format=right))
+
+
+def test_the_file_beside_the_config_fills_in_and_overrides_win_in_any_spelling(tmp_path):
+    sample = gptq_sample(tmp_path, version=2)
+    rewrite_config(sample.model, lambda config: config["quantization_config"].pop("checkpoint_format"))
+    (sample.model / "quantize_config.json").write_text(json.dumps({"format": "gptq_v2", "bits": 8}))
+    assert_weights_equal("gptq", sample)
+    rewrite_config(
+        sample.model,
+        lambda config: config["quantization_config"].update(format="gptq", checkpoint_format="gptq"),
+    )
+    assert_weights_equal("gptq", replace(sample, options=amend(format="gptq_v2")))
+
+
+def test_indices_may_be_wide_or_all_absent_but_not_one_missing(tmp_path):
+    sample = gptq_sample(tmp_path)
+    tensors = read_tensors(sample.model)
+    indices = {name: tensors.pop(name).long() for name in list(tensors) if name.endswith("g_idx")}
+    for kept in (indices, {}):
+        change_tensors(sample.model, lambda _, kept=kept: tensors | kept)
+        assert_weights_equal("gptq", sample)
+    del indices[f"{DOWN}.g_idx"]
+    change_tensors(sample.model, lambda _: tensors | indices)
+    with pytest.raises(CheckpointError, match=f"no tensor {DOWN}.g_idx"):
+        plan_of(sample.model)
 
 
 def test_the_index_counts_whatever_the_config_says(device, tmp_path):

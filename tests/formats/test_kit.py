@@ -178,6 +178,14 @@ FAULTS = {
         "graph_safe_means_that_products_never_wait",
         weight_with(apply=lambda self, x: Halved.apply(self, x if x.any() else -x)),
     ),
+    "a mask": (
+        "graph_safe_means_that_products_never_wait",
+        weight_with(apply=lambda self, x: Halved.apply(self, x[x[:, 0].isfinite()])),
+    ),
+    "a waiting lookup": (
+        "graph_safe_means_that_products_never_wait",
+        weight_with(lookup=lambda self, ids: self.dequantize()[ids.tolist()]),
+    ),
     "wrong logits": (
         "logits_match_transformers",
         weight_with(apply=lambda self, x: 1.01 * Halved.apply(self, x)),

@@ -85,7 +85,9 @@ def _override(stored: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[s
             raise OptionError(f"hf_overrides has {name!r}, which the config lacks.{hint}")
     before, after = stored.get(_QUANTIZATION), overrides.get(_QUANTIZATION)
     if isinstance(before, dict) and isinstance(after, dict) and "quant_method" not in after:
-        overrides = {**overrides, _QUANTIZATION: before | after}
+        # The overrides go last, where they also win over other spellings.
+        kept = {name: value for name, value in before.items() if name not in after}
+        overrides = {**overrides, _QUANTIZATION: kept | after}
     superseded = {name for name, others in _SUPERSEDED.items() if others & overrides.keys()}
     return merge_rope({name: value for name, value in stored.items() if name not in superseded}, overrides)
 

@@ -44,7 +44,11 @@ class DummyCheckpoint(HuggingFaceCheckpoint):
     def read_part(self, name: str, index: Index, device: torch.device) -> torch.Tensor:
         info = self._infos[name]
         generator = torch.Generator(device).manual_seed(zlib.crc32(name.encode()))
-        tensor = torch.empty(info.shape, dtype=info.dtype, device=device)
+        # torch draws no 8-bit floats.
+        is_narrow_float = info.dtype.is_floating_point and info.dtype.itemsize == 1
+        tensor = torch.empty(
+            info.shape, dtype=torch.float16 if is_narrow_float else info.dtype, device=device
+        )
         if info.dtype.is_floating_point:
             # About the size of trained values, so that activations neither vanish nor overflow.
             middle = 1.0 if name.endswith("norm.weight") else 0.0
@@ -54,7 +58,7 @@ class DummyCheckpoint(HuggingFaceCheckpoint):
             tensor.view(torch.uint8).random_(generator=generator)
         if name in self._makers:
             tensor.copy_(self._makers[name](tensor))
-        part = tensor[index]
+        part = tensor[index].to(info.dtype)
         return part if part.numel() == tensor.numel() else part.clone(memory_format=torch.contiguous_format)
 
 

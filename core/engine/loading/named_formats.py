@@ -21,6 +21,8 @@ def find_named_formats(host: PluginHost, checkpoint: Checkpoint, options: CoreOp
                 f"{checkpoint.name} is in the {method!r} format, not in {asked!r}. {_DETECT}"
             )
         named = named & stated or stated
+    if len(named) > 1 and checkpoint.is_dummy:
+        raise UnsupportedError(f"For random weights, set quantization to {' or '.join(sorted(named))}.")
     for name in named:
         host.provider("format", name).check_available()
     return named

@@ -74,7 +74,11 @@ class Skeleton:
         if self.has(name):
             self.skipped.append(name)
 
-    def embedding(self, name: str, rows: int, columns: int) -> Apply:
+    def embedding(self, name: str, rows: int, columns: int, *, tied_to: str | None = None) -> Apply:
+        if tied_to and self.has(tied_to) and not self.has(name):
+            head = self._checkpoint.expect(f"{tied_to}.weight", (rows, columns))
+            self._checkpoint.carve(head, (), f"{name}.weight")
+            self._stored_names.remove(tied_to)
         return self._add(DeclaredSite((Module(name, "embedding", rows, columns),)))
 
     def linear(self, rows: Mapping[str, int], columns: int, *, bias: bool = False) -> Apply:

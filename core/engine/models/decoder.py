@@ -49,13 +49,15 @@ class Decoder:
         )
         self._ropes: dict[str | None, Rope] = {}
 
-        embedding_name = f"{self.body_name}.embed_tokens"
-        self._embedding = builder.embedding(embedding_name, self.vocab_size, self.hidden_size)
+        embedding_name, is_tied = f"{self.body_name}.embed_tokens", config.tie_word_embeddings
+        shape = self.vocab_size, self.hidden_size
+        self._embedding = builder.embedding(
+            embedding_name, *shape, tied_to=self.head_name if is_tied else None
+        )
         names = [f"{self.body_name}.layers.{layer}" for layer in range(config.num_hidden_layers)]
         self._blocks = [builder.block(name, self.make_block(name, layer)) for layer, name in enumerate(names)]
         self._norm = self.make_norm(f"{self.body_name}.norm", self.hidden_size)
-        tied_to = embedding_name if config.tie_word_embeddings else None
-        self._head = builder.head(self.head_name, self.vocab_size, self.hidden_size, tied_to=tied_to)
+        self._head = builder.head(self.head_name, *shape, tied_to=embedding_name if is_tied else None)
         self.max_positions = min(rope.max_positions for rope in self._ropes.values())
 
     def forward(self, token_ids: Tensor, batch: Batch) -> Tensor:

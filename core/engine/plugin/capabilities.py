@@ -44,7 +44,7 @@ class Format(Component):
     aliases: tuple[str, ...] = ()
 
     def goes_by(self, spelling: object) -> bool:
-        return str(spelling).lower() in (self.name, *self.aliases)
+        return str(spelling).lower() in map(str.lower, (self.name, *self.aliases))
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -49,6 +49,11 @@ class Checkpoint(ABC):
         """Listed on first use, so that a config is refused before any request for headers."""
         return ChainMap(self._carved, self.list_tensors())
 
+    @cached_property
+    def last_names(self) -> frozenset[str]:
+        """What follows the last dot in the tensors' names, such as `weight`."""
+        return frozenset(name.rpartition(".")[2] for name in self.tensors)
+
     def expect(
         self,
         name: str,
@@ -112,7 +117,7 @@ class Checkpoint(ABC):
             return "Download or export the model again."
         return (
             f"In its place it has {abridge(others)}, which no plugin reads. Check that the plugin for its "
-            "format is installed, and that the config has its quantization_config."
+            "format is installed, and that the config has a quantization_config with a quant_method."
         )
 
     @abstractmethod

@@ -151,10 +151,10 @@ class IntSpec(WeightSpec):
         group_of = self.checkpoint.read(index.name, _HOST).long() if index else in_order
         if not index or torch.equal(group_of, in_order):
             return in_order[own], self._lay_out(shard, self._is_shuffled)
-        if group_of.min() < 0 or group_of.max() >= self._num_groups:
+        if not torch.equal(group_of.unique(), in_order.unique()):
             raise CheckpointError(
-                f"Tensor {index.name} of {self.checkpoint.name} names groups outside the {self._num_groups} "
-                "that there are. Download or export the model again."
+                f"Tensor {index.name} of {self.checkpoint.name} should name each of {self._num_groups} "
+                "groups, and no other. Download or export the model again."
             )
         return group_of[own], self._lay_out(shard, True, not torch.equal(group_of.sort().values, in_order))
 

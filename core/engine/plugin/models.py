@@ -37,7 +37,8 @@ class ModelBuilder(Protocol):
     def skip(self, name: str) -> None:
         """Leave unread the tensors of a module that text has no use for, such as a vision tower."""
 
-    def embedding(self, name: str, rows: int, columns: int) -> Apply: ...
+    def embedding(self, name: str, rows: int, columns: int, *, tied_to: str | None = None) -> Apply:
+        """A checkpoint may hold it under the name of the head that it is tied to."""
 
     def linear(self, rows: Mapping[str, int], columns: int, *, bias: bool = False) -> Apply:
         """Modules that share an input, each with its number of rows. Their outputs lie side by side."""

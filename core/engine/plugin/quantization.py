@@ -1,5 +1,6 @@
 """What a checkpoint says about its format, read once and checked."""
 
+from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar, Self, cast
 from weakref import WeakKeyDictionary
 
@@ -21,7 +22,14 @@ def _check_group_size(size: int) -> int:
     return size
 
 
+def _check_unset(value: object) -> None:
+    if value:
+        raise ValueError("should not be set")
+
+
 GroupSize = Annotated[int, AfterValidator(_check_group_size)]
+Unset = Annotated[object, AfterValidator(_check_unset)]
+"""For an entry that would mean another layout, or arithmetic besides the product."""
 
 
 def stated_quantization(checkpoint: Checkpoint) -> dict[str, Any]:
@@ -42,25 +50,23 @@ class QuantizationConfig(BaseModel):
     tensor_names: ClassVar[tuple[str, ...]]
     """A module that has any of these tensors is in the format."""
     filename: ClassVar[str | None] = None
-    """Holds the entries if config.json names no format."""
+    """Holds the entries that config.json lacks, perhaps all of them."""
+    spellings: ClassVar[Mapping[str, str]] = {}
+    """Other names of entries, each with its field. Of two names the later counts, which an override is."""
 
     @classmethod
     def for_module(cls, module: Module, checkpoint: Checkpoint, settings: Settings) -> Self | None:
         """The config, if the module is in the format. Its tensors decide, as skip lists cannot be trusted."""
-        if f"{module.name}.weight" in checkpoint.tensors:
+        tensors = checkpoint.tensors
+        is_own = any(f"{module.name}.{name}" in tensors for name in cls.tensor_names)
+        # A module that is neither dense nor ours may be in a variant that the config names.
+        if not is_own and f"{module.name}.weight" in tensors:
             return None
         known = _known.setdefault(checkpoint, {})
         if cls not in known:
             known[cls] = cls._read(checkpoint, settings)
-        if (config := cast(Self | None, known[cls])) is None:
-            return None
-        if checkpoint.is_dummy:
-            return config if config.converts(module) else None
-        return (
-            config
-            if any(f"{module.name}.{name}" in checkpoint.tensors for name in cls.tensor_names)
-            else None
-        )
+        config = cast(Self | None, known[cls])
+        return config if config and (config.converts(module) if checkpoint.is_dummy else is_own) else None
 
     def converts(self, module: Module) -> bool:
         """Whether a dummy checkpoint has the module in the format."""
@@ -68,16 +74,21 @@ class QuantizationConfig(BaseModel):
 
     @classmethod
     def _read(cls, checkpoint: Checkpoint, settings: Settings) -> Self | None:
-        entries, own = stated_quantization(checkpoint), cls.weight_format
-        if not (method := entries.get("quant_method")):
-            if cls.filename and (apart := checkpoint.read_json(cls.filename)) is not None:
-                entries, method = apart | entries, apart.get("quant_method") or own.name
-            elif checkpoint.is_dummy:
-                method = settings.core.quantization
+        stated, own = stated_quantization(checkpoint), cls.weight_format
+        if (method := stated.get("quant_method")) and not own.goes_by(method):
+            return None
+        apart = checkpoint.read_json(cls.filename) if cls.filename else None
+        if not method and apart is not None:
+            method = apart.get("quant_method") or own.name
+        elif not method and (stated or checkpoint.is_dummy):
+            method = settings.core.quantization
         if not own.goes_by(method):
             return None
+        entries = [*(apart or {}).items(), *stated.items()]
         try:
-            return cls.model_validate({name: value for name, value in entries.items() if value is not None})
+            return cls.model_validate(
+                {cls.spellings.get(key, key): each for key, each in entries if each is not None}
+            )
         except ValidationError as error:
             raise UnsupportedError(
                 f"{checkpoint.name} is in a variant of {own.name} that is not supported. {explain(error)} "

@@ -113,7 +113,7 @@ class Weight(ABC):
         return None
 
     def with_tensors(self, tensors: Mapping[str, Tensor]) -> Self:
-        """The same weight, held in other memory."""
+        """The same weight, held in other memory. Each tensor must be contiguous, and aligned to 16 bytes."""
         return replace(self, tensors=tensors)
 
 

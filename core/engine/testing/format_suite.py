@@ -109,8 +109,8 @@ class FormatSuite(ABC):
                 try:
                     spec = on_host.plan(Meddler(partial(damage, name))).skeleton.specs[module]
                 except CheckpointError as error:
-                    # Without its only tensor, nothing tells a module's format.
-                    assert (name if len(names) > 1 else module.name) in str(error)
+                    # The tensor that is gone may be the only one that told the module's format.
+                    assert (module.name if damage is remove else name) in str(error)
                 else:
                     assert damage is remove, f"The shape of {name} is not checked."
                     matrix = spec.load(module.whole, on_host.target).dequantize()
@@ -167,9 +167,14 @@ class FormatSuite(ABC):
             assert not holds_tensor(others), "A tensor is kept outside Weight.tensors."
             weight.apply(subject.inputs(1, module.columns))
             moved = weight.with_tensors({name: tensor.clone() for name, tensor in weight.tensors.items()})
-            for tensor in weight.tensors.values():
-                tensor.zero_()
-            subject.check_product(moved, subject.matrix(module), f"{module.name}, moved,")
+            try:
+                for tensor in weight.tensors.values():
+                    tensor.zero_()
+                subject.check_product(moved, subject.matrix(module), f"{module.name}, moved,")
+            finally:
+                # Weights may share a tensor, such as a table of values.
+                for name, tensor in weight.tensors.items():
+                    tensor.copy_(moved.tensors[name])
 
     def test_it_ignores_torchs_defaults(self, subject: Subject) -> None:
         module = next(iter(subject.specs))
@@ -272,9 +277,11 @@ class FormatSuite(ABC):
             pytest.skip("no graph captures this")
         for module, weight in subject.examples():
             x = subject.inputs(2, module.columns)
+            rows = torch.zeros(2, dtype=torch.int32, device=x.device)
             with Waits() as waits:
                 weight.apply(x)
-            assert not waits.calls, f"apply() of {module.name} waits for the device."
+                weight.lookup(rows)
+            assert not waits.calls, f"Using {module.name} waits for the device."
 
     def test_logits_match_transformers(self, subject: Subject) -> None:
         reference = load_reference(subject.sample.reference)

@@ -11,8 +11,9 @@ from torch.utils._pytree import tree_leaves
 
 from engine.plugin import API_VERSION, Checkpoint, Feature, Index, PluginInfo, TensorInfo, hookimpl
 
-_WAITING = {"__bool__", "__float__", "__index__", "__int__", "cpu", "item", "numpy", "tolist"}
-_SHAPED_BY_VALUES = {"argwhere", "masked_select", "nonzero", "unique", "unique_consecutive"}
+_READING = {"__bool__", "__float__", "__index__", "__int__", "cpu", "item", "numpy", "tolist"}
+_COMPARING = {"allclose", "equal"}
+_SHAPED_BY_VALUES = {"argwhere", "bincount", "masked_select", "nonzero", "unique", "unique_consecutive"}
 
 
 class Meddler:
@@ -74,7 +75,10 @@ class Waits(TorchFunctionMode):
         self.calls: list[str] = []
 
     def __torch_function__(self, function: Any, classes: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if (name := getattr(function, "__name__", "")) in _WAITING | _SHAPED_BY_VALUES:
+        name = getattr(function, "__name__", "")
+        has_mask = name == "__getitem__" and any(index.dtype == torch.bool for index in _tensors(args[1]))
+        finds_places = name == "where" and len(args) == 1 and not kwargs
+        if has_mask or finds_places or name in _READING | _COMPARING | _SHAPED_BY_VALUES:
             self.calls.append(name)
         return function(*args, **(kwargs or {}))
 

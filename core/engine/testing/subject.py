@@ -119,4 +119,5 @@ class Subject:
             **_SMALL_ENGINE,
             **Place("cpu", "torch", "float32")._asdict(),
         }
-        return draw_up(create_host(self.sample.plugins), Settings(options))
+        host = create_host(self.sample.plugins)
+        return draw_up(host, Settings(options, host.options))

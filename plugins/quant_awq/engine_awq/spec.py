@@ -42,4 +42,4 @@ def _unpack_gemm(words: Tensor, bits: int) -> Tensor:
     fields = torch.arange(8, dtype=torch.int32, device=words.device)[:, None]
     shifts = bits * (fields // 2 + fields % 2 * 4)
     # The result is wanted transposed, and words are eight times quicker to transpose than fields.
-    return ((words.T.contiguous()[:, None] >> shifts).to(torch.uint8) & 2**bits - 1).flatten(0, 1).T
+    return ((words.T.contiguous()[:, None] >> shifts).to(torch.uint8) & (1 << bits) - 1).flatten(0, 1).T

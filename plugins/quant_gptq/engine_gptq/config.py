@@ -2,13 +2,13 @@
 
 import re
 from functools import cached_property
-from typing import Annotated, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import AliasChoices, BaseModel, BeforeValidator, ConfigDict, Field, field_validator
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
 
 from engine.plugin import Format, Module, QuantizationConfig, traits
-from engine.plugin.options import AnyCase
-from engine.plugin.quantization import GroupSize
+from engine.plugin.options import AnyCase, explain
+from engine.plugin.quantization import GroupSize, Unset
 
 GPTQ = Format(
     name="gptq",
@@ -24,48 +24,49 @@ class Precision(BaseModel):
 
     model_config = ConfigDict(frozen=True, defer_build=True)
 
-    bits: Literal[2, 3, 4, 8] = Field(4, validation_alias=AliasChoices("bits", "w_bit", "wbits"))
-    group_size: GroupSize = Field(128, validation_alias=AliasChoices("group_size", "q_group_size"))
+    bits: Literal[2, 3, 4, 8] = 4
+    group_size: GroupSize = 128
     desc_act: bool = False
     sym: bool = True
+    activation: Unset = None
+    adapter: Unset = None
+    rotation: Unset = None
 
 
 class GptqConfig(Precision, QuantizationConfig):
     weight_format = GPTQ
     tensor_names = ("qweight", "qzeros", "scales", "g_idx")
     filename = "quantize_config.json"
+    spellings: ClassVar = {
+        "w_bit": "bits",
+        "wbits": "bits",
+        "q_group_size": "group_size",
+        "format": "checkpoint_format",
+    }
 
     quant_method: Annotated[Literal["gptq"], AnyCase] = "gptq"
     """A checkpoint that gives a kernel's name here, such as marlin, is in that kernel's layout."""
-    checkpoint_format: Annotated[Literal["gptq", "gptq_v2"], AnyCase] = Field(
-        "gptq", validation_alias=AliasChoices("checkpoint_format", "format")
-    )
+    checkpoint_format: Annotated[Literal["gptq", "gptq_v2"], AnyCase] = "gptq"
     pack_dtype: Literal["int32", "torch.int32"] = "int32"
     lm_head: bool = False
-    dynamic: dict[str, Annotated[Precision, BeforeValidator(lambda changes: changes or {})]] = {}
-
-    # Each of these means another layout, or arithmetic besides the product.
-    activation: object = None
-    adapter: object = None
-    awq_gemm_checkpoint: object = None
-    is_marlin_format: object = None
-    rotation: object = None
-
-    @field_validator("activation", "adapter", "awq_gemm_checkpoint", "is_marlin_format", "rotation")
-    @classmethod
-    def _refuse(cls, value: object) -> None:
-        if value:
-            raise ValueError("should not be set")
+    dynamic: dict[str, Any] = Field(default_factory=dict)
+    awq_gemm_checkpoint: Unset = None
+    is_marlin_format: Unset = None
 
     @field_validator("dynamic")
     @classmethod
-    def _check_patterns(cls, rules: dict[str, Precision]) -> dict[str, Precision]:
-        for rule in rules:
+    def _parse_rules(cls, rules: dict[str, Any]) -> dict[str, dict[str, Any]]:
+        parsed = {}
+        for rule, changes in rules.items():
             try:
                 _compile(rule)
+                precision = Precision.model_validate({} if rule.startswith(_LEFT_DENSE) else changes)
             except re.error as error:
                 raise ValueError(f"{rule!r} should be a regular expression of Python's: {error}") from None
-        return rules
+            except ValidationError as error:
+                raise ValueError(f"in {rule!r}, {explain(error).rstrip('.')}") from None
+            parsed[rule] = precision.model_dump(exclude_unset=True)
+        return parsed
 
     def converts(self, module: Module) -> bool:
         is_wanted = module.kind == "linear" or (module.kind == "head" and self.lm_head)
@@ -74,7 +75,7 @@ class GptqConfig(Precision, QuantizationConfig):
     def precision_of(self, module: Module) -> Precision:
         if (rule := self._rule_for(module)) is None:
             return self
-        return self.model_copy(update=self.dynamic[rule].model_dump(exclude_unset=True))
+        return self.model_copy(update=self.dynamic[rule])
 
     def _rule_for(self, module: Module) -> str | None:
         return next((rule for rule, pattern in self._patterns if pattern.match(module.name)), None)

@@ -38,8 +38,11 @@ class GptqSpec(IntSpec):
             return order // precision.group_size
 
         index, is_shuffled = None, precision.desc_act and groups > 1
-        if is_shuffled or f"{name}.g_idx" in checkpoint.tensors:
-            index = checkpoint.expect(f"{name}.g_idx", (columns,), torch.int32, dummy=shuffle_groups)
+        # Old files have no index at all. If others have theirs, this one may well be shuffled.
+        if "g_idx" in checkpoint.last_names or is_shuffled:
+            stored = checkpoint.tensors.get(f"{name}.g_idx")
+            dtype = torch.int64 if stored and stored.dtype == torch.int64 else torch.int32
+            index = checkpoint.expect(f"{name}.g_idx", (columns,), dtype, dummy=shuffle_groups)
         source = IntSource(
             codes=codes,
             zeros=zeros,

@@ -22,25 +22,24 @@ from engine.kernels.gpu.splits import new_parts, sum_parts
 from engine.kernels.gpu.tile_decoder import TileDecoder
 
 SCRATCH_BYTES = 128 << 20
-_MOST_FUSED_TOKENS = 256
 _DECODED_ROWS, _DECODED_COLUMNS = tl.constexpr(16), tl.constexpr(256)
 
 
 def decoded_linear(x: Tensor, decoder: TileDecoder, tensors: tuple[Tensor, ...]) -> Tensor:
     """`linear` with the matrix that `decoder` reads from slot 0 of `tensors`."""
     x, tensors = x.contiguous(), tuple(tensor.contiguous() for tensor in tensors)
-    blocking = _blocking(x)
+    blocking = _blocking(x, decoder)
     return _decode_first(x, decoder, tensors) if blocking is None else _fuse(x, decoder, tensors, blocking)
 
 
-def _blocking(x: Tensor) -> Blocking | None:
+def _blocking(x: Tensor, decoder: TileDecoder) -> Blocking | None:
     tokens, inputs = x.shape
     if tokens == 1:
         return one_row_blocking(inputs)
     if x.dtype == torch.float32:
         # cuBLAS would round, if the process has allowed it to.
         return FLOAT32_BLOCKING
-    return blocking_for(tokens, PACKED_BLOCKINGS) if tokens <= _MOST_FUSED_TOKENS else None
+    return blocking_for(tokens, PACKED_BLOCKINGS) if tokens <= decoder.most_fused_tokens else None
 
 
 def _splits(x: Tensor, blocks: int, blocking: Blocking) -> int:

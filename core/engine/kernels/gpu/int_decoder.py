@@ -20,7 +20,7 @@ def int_decoder(layout: IntLayout, scales: torch.dtype, activations: torch.dtype
     else:
         in_pairs = scales == torch.float16 and activations != torch.float32
     sizes = layout.bits, layout.rows, layout.stored_columns, layout.group_size or 0, layout.num_groups
-    return TileDecoder(_decode, layout.rows, (*sizes, in_pairs))
+    return TileDecoder(_decode, layout.rows, (*sizes, in_pairs), most_fused_tokens=256)
 
 
 @triton.jit

@@ -19,7 +19,7 @@ from torch import Tensor
 from engine.kernels.gpu.launch import card_of
 
 try:
-    from cuda.bindings import driver, nvrtc  # type: ignore[import-untyped, unused-ignore]
+    from cuda.bindings import driver, nvrtc
 except ImportError:
     driver = nvrtc = None
 

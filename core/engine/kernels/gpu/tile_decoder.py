@@ -28,7 +28,9 @@ class TileDecoder:
 
     decode: Callable[..., tl.tensor]
     num_rows: int
-    constants: tuple[int, ...] = ()
+    constants: tuple[int | tuple[int, ...], ...] = ()
+    most_fused_tokens: int = 128
+    """A power of two. More tokens go to cuBLAS, so the costlier the decoding, the lower this should be."""
 
 
 @triton.jit

@@ -1,7 +1,6 @@
 """AQLM for the toolkit's matmuls: any scheme, any type, any number of tokens."""
 
 from functools import cache
-from typing import Any
 
 import triton
 import triton.language as tl
@@ -15,8 +14,8 @@ def decoder_of(layout: Layout) -> TileDecoder:
     """It reads the codes, the codebooks and the scales, in that order."""
     scheme, ends = layout.scheme, layout.part_ends
     sizes = layout.num_groups, scheme.group_size, scheme.num_codebooks, 1 << scheme.code_bits
-    constants: tuple[Any, ...] = *sizes, len(ends), ends
-    return TileDecoder(_decode, layout.rows, constants)
+    most_fused_tokens = 128 if scheme.num_codebooks <= 2 else 32
+    return TileDecoder(_decode, layout.rows, (*sizes, len(ends), ends), most_fused_tokens)
 
 
 @triton.jit
