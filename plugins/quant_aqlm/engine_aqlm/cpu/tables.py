@@ -85,8 +85,10 @@ def _multiply_token(
         x, groups = corner(panel.x, token, first * size), min(at_once, decoder.num_groups - first)
         multiply(tables, Matrix(x.start, size), 1, books, groups, tables.stride, size, False, None)
         for row in range(start, end):
-            prefetch(codes_at(decoder, panel.slot, row + ROWS_AHEAD, first))
             codes = codes_at(decoder, panel.slot, row, first)
+            # From memory for a later pass over the rows, and from an outer cache for this one.
+            prefetch(codes + 2 * _TABLES)
+            prefetch(codes_at(decoder, panel.slot, row + ROWS_AHEAD, first))
             if groups == at_once:  # a constant count unrolls
                 out[row] += _look_up(tables.start, codes, at_once * num_books)
             else:
