@@ -21,7 +21,7 @@ def nibble_linear(x, codes, scales):
 
 @pytest.mark.parametrize(
     ("tokens", "rows", "columns"),
-    [(1, 5, 160), (2, 37, 1184), (17, 70, 160), (65, 37, 1120), (256, 37, 96), (257, 270, 160)],
+    [(1, 5, 160), (2, 37, 1184), (17, 70, 160), (65, 37, 1120), (128, 37, 96), (129, 270, 160)],
 )
 def test_decoded_linear(triton_16_bit, tokens, rows, columns):
     dtype, generator = triton_16_bit.dtype, torch.Generator().manual_seed(0)

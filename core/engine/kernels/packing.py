@@ -8,21 +8,24 @@ from engine.kernels.integers import PLANES, RUN_WORDS, WORD_BITS, IntLayout, Ten
 
 def pack_codes(codes: Tensor, bits: int) -> Tensor:
     """From uint8 `[rows, stored_columns]`."""
-    planes = []
-    for width in PLANES[bits]:
-        # A field of a run is eight bytes, which are quicker to shift as one integer.
-        fields = (codes & (1 << width) - 1).contiguous().view(torch.int64).unflatten(1, (-1, 2, 8 // width))
-        low, high = (_merge(half, width).view(torch.uint8).short() for half in fields.unbind(2))
-        planes.append(low | high << 8)
-        codes = codes >> width
-    return torch.cat(planes, dim=1)
+    low, *high = PLANES[bits]
+    if not high:
+        return _pack_plane(codes, low)
+    return torch.cat([_pack_plane(codes & (1 << low) - 1, low), _pack_plane(codes >> low, *high)], dim=1)
+
+
+def _pack_plane(codes: Tensor, width: int) -> Tensor:
+    # A field of a run is eight bytes, which are quicker to shift as one integer.
+    fields = codes.contiguous().view(torch.int64).view(len(codes), -1, 2, 8 // width)
+    low, high = (_merge(half, width).view(torch.uint8).short() for half in fields.unbind(2))
+    return low | high << 8
 
 
 def _merge(fields: Tensor, width: int) -> Tensor:
-    merged = fields[..., 0].contiguous()
-    for place in range(1, fields.shape[-1]):
-        merged = merged | fields[..., place] << place * width
-    return merged
+    merged, *others = fields.unbind(2)
+    for place, field in enumerate(others, start=1):
+        merged = merged | field << place * width
+    return merged.contiguous()
 
 
 def unpack_codes(words: Tensor, bits: int) -> Tensor:

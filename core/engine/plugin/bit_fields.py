@@ -22,14 +22,15 @@ def count_words(num_fields: int, bits: int) -> int:
 
 def unpack_fields(words: Tensor, bits: int) -> Tensor:
     """Each row of int32 as a stream of fields, lowest bits first, in uint8. The last may be padding."""
-    stream = words.clone(memory_format=torch.contiguous_format).view(torch.uint8)
-    # Eight fields become one int64, and halving that three times leaves each in a byte of its own.
-    eights = functional.pad(stream, (0, -stream.shape[1] % bits)).unflatten(1, (-1, bits))
-    spread = functional.pad(eights, (0, 8 - bits)).view(torch.int64)
-    for count in (4, 2, 1) if bits < 8 else ():
-        lower = sum((1 << count * bits) - 1 << start for start in range(0, 64, 16 * count))
-        spread = spread & lower | (spread & ~lower) << count * (8 - bits)
-    return spread.view(torch.uint8).flatten(1)
+    units, unit_bits = words.clone(memory_format=torch.contiguous_format).view(torch.uint8), 8
+    if bits == 3:
+        # Fields straddle bytes, but not threes of them.
+        low, middle, high = (
+            functional.pad(units, (0, -units.shape[1] % 3)).int().unflatten(1, (-1, 3)).unbind(2)
+        )
+        units, unit_bits = low | middle << 8 | high << 16, 24
+    fields = [units.byte(), *((units >> shift).byte() for shift in range(bits, unit_bits, bits))]
+    return torch.stack(fields, dim=2).flatten(1) & (1 << bits) - 1
 
 
 @dataclass(frozen=True)

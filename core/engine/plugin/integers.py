@@ -101,11 +101,10 @@ class IntSpec(WeightSpec):
         indices = _arrange(group_of - groups.start, layout) if layout.is_reordered else {}
         indices = {name: index.to(target.device, torch.int32) for name, index in indices.items()}
         scales, zeros = self.read_groups(shard.rows, groups, target.device)
-        padding = 0, layout.num_groups - len(groups)
         tensors = {
             "codes": self._repack_codes(shard, layout, indices.get("order"), target.device),
-            "scales": functional.pad(scales, padding),
-            "zeros": functional.pad(zeros, padding),
+            "scales": _widen(scales, layout.num_groups),
+            "zeros": _widen(zeros, layout.num_groups),
         }
         stored = {name: target.kernels.store_weight(tensor.contiguous()) for name, tensor in tensors.items()}
         return IntWeight(stored | indices, target, layout)
@@ -165,7 +164,7 @@ class IntSpec(WeightSpec):
         packed, end = torch.empty(shape, dtype=torch.int16, device=device), 0
         for codes in self.source.codes.read(self.checkpoint, shard, device):
             if order is None:
-                codes = functional.pad(codes, (0, layout.stored_columns - layout.columns))
+                codes = _widen(codes, layout.stored_columns)
             else:
                 codes = codes.gather(1, order.clamp(min=0).long().expand(len(codes), -1))
             end += len(codes)
@@ -182,6 +181,10 @@ class IntSpec(WeightSpec):
 
 def count_groups(columns: int, group_size: int) -> int:
     return math.ceil(columns / group_size) if group_size > 0 else 1
+
+
+def _widen(matrix: Tensor, columns: int) -> Tensor:
+    return matrix if matrix.shape[1] == columns else functional.pad(matrix, (0, columns - matrix.shape[1]))
 
 
 def _arrange(group_of: Tensor, layout: IntLayout) -> dict[str, Tensor]:

@@ -3,6 +3,9 @@
 Few tokens meet each tile as it is decoded. For many, it is faster to decode once and call cuBLAS.
 """
 
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+
 import torch
 import triton
 import triton.language as tl
@@ -90,8 +93,21 @@ def _decode_first(x: Tensor, decoder: TileDecoder, tensors: tuple[Tensor, ...]) 
             INPUTS=inputs,
             **card_of(x.device).options,
         )
-        torch.mm(x, piece.T, out=out[:, first : first + step])
+        with _float32_sums(x.dtype):
+            torch.mm(x, piece.T, out=out[:, first : first + step])
     return out
+
+
+@contextmanager
+def _float32_sums(dtype: torch.dtype) -> Iterator[None]:
+    """By default, torch lets cuBLAS add up the parts of a split product in 16 bits."""
+    settings = torch.backends.cuda.matmul
+    name = f"allow_{'fp16' if dtype == torch.float16 else 'bf16'}_reduced_precision_reduction"
+    with ExitStack() as stack:
+        if getattr(settings, name):
+            stack.callback(setattr, settings, name, True)
+            setattr(settings, name, False)
+        yield
 
 
 @triton.jit(do_not_specialize=["num_rows"])
