@@ -9,7 +9,8 @@ from typing import Any
 
 import numpy as np
 import torch
-from cpu_timing import UNCACHED_BYTES, Model, make_layout, rates, report, run_sections, seconds_per_call
+from cpu_timing import UNCACHED_BYTES, make_layout, rates, report, run_sections, seconds_per_call
+from sizes import Model
 
 from engine.kernels import HeadNorms, PagedCache, Rotation, TokenLayout, cpu, reference
 
@@ -128,7 +129,7 @@ def time_grouped_linears(model: Model, layer: list[torch.Tensor], tokens: int, i
 
 
 def time_sampling(model: Model, dtype: torch.dtype) -> None:
-    logits, one = 3 * torch.randn(1, model.vocabulary), torch.ones(1)
+    logits, one = 3 * torch.randn(1, model.vocab_size), torch.ones(1)
     keys = torch.tensor([[1, 2]], dtype=torch.int32)
     compare("top-k", "cutoffs", logits, one, 0 * one, 50 * one.int(), None)
     compare("top-p", "cutoffs", logits, one, 0 * one, None, 0.9 * one)

@@ -12,7 +12,8 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import torch
-from cpu_timing import UNCACHED_BYTES, Calls, Model, best_seconds, make_layout, report, run_sections
+from cpu_timing import UNCACHED_BYTES, Calls, best_seconds, make_layout, report, run_sections
+from sizes import Model
 from torch import Tensor
 
 import engine_aqlm.cpu

@@ -1,14 +1,14 @@
-"""What the benchmarks of the CPU kernels share: sizes, timing and the command line."""
+"""What the benchmarks of the CPU kernels share: timing and the command line."""
 
 import argparse
 import math
 import time
 from collections.abc import Callable, Mapping, Sequence
-from typing import NamedTuple, TypeAlias
+from typing import TypeAlias
 
 import numpy as np
 import torch
-from transformers import AutoConfig
+from sizes import Model
 
 from engine.bench.shapes import SHAPES
 from engine.kernels import TokenLayout
@@ -16,41 +16,6 @@ from engine.kernels.layout import cut_tiles
 
 UNCACHED_BYTES = 200 << 20
 Calls: TypeAlias = Sequence[Callable[[], object]]
-
-
-class Model(NamedTuple):
-    hidden: int
-    mlp: int
-    heads: int
-    kv_heads: int
-    head_size: int
-    vocabulary: int
-    experts: int  # each as wide as `mlp`
-    top_k: int
-
-    @classmethod
-    def named(cls, name: str) -> "Model":
-        config = AutoConfig.for_model(**SHAPES[name])
-        hidden, heads = config.hidden_size, config.num_attention_heads
-        return cls(
-            hidden,
-            getattr(config, "moe_intermediate_size", config.intermediate_size),
-            heads,
-            config.num_key_value_heads,
-            getattr(config, "head_dim", None) or hidden // heads,
-            config.vocab_size,
-            getattr(config, "num_local_experts", 0),
-            getattr(config, "num_experts_per_tok", 0),
-        )
-
-    @property
-    def qkv(self) -> int:
-        return (self.heads + 2 * self.kv_heads) * self.head_size
-
-    @property
-    def linears(self) -> list[tuple[int, int]]:
-        attention = [(self.qkv, self.hidden), (self.hidden, self.heads * self.head_size)]
-        return [*attention, (2 * self.mlp, self.hidden), (self.hidden, self.mlp)]
 
 
 def best_seconds(*rivals: Calls, budget: float = 0.5) -> list[float]:

@@ -14,7 +14,8 @@ from importlib.util import find_spec
 from itertools import accumulate
 
 import torch
-from gpu_timing import Model, microseconds, randn
+from gpu_timing import microseconds, randn
+from sizes import Model
 from torch import Tensor
 
 from engine.bench.shapes import SHAPES

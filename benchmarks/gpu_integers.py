@@ -6,17 +6,16 @@ Every figure is the median over replays of a CUDA graph whose calls rotate throu
 cache holds.
 """
 
-import argparse
 from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
 import torch
-from gpu_timing import BYTES_PER_US, FLOPS_PER_US, Model, microseconds, randn
+from gpu_timing import BYTES_PER_US, FLOPS_PER_US, microseconds, randn, run_sections
+from sizes import Model
 from torch import Tensor
 from torch.nn import functional
 
-from engine.bench.shapes import SHAPES
 from engine.kernels import IntLayout, Tensors, TokenLayout, load_kernels
 
 COPIES = 6
@@ -120,17 +119,5 @@ def experts(model: Model) -> None:
             print(f"{name:8}{tokens:5} tokens {ours:7.1f} us   floor {floor:7.1f}")
 
 
-def main() -> None:
-    sections = {section.__name__: section for section in (linear, schemes, experts)}
-    parser = argparse.ArgumentParser(description="Time the GPU kernels of grouped integers.")
-    parser.add_argument("sections", nargs="*", help=f"any of {', '.join(sections)}; by default all")
-    parser.add_argument("--model", choices=SHAPES, default="llama-3-8b")
-    args = parser.parse_args()
-    print(torch.cuda.get_device_name())
-    for name in args.sections or sections:
-        print(f"\n{name}")
-        sections[name](Model.named(args.model))
-
-
 if __name__ == "__main__":
-    main()
+    run_sections("Time the GPU kernels of grouped integers.", linear, schemes, experts)

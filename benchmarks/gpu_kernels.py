@@ -6,18 +6,17 @@ Every figure is the median over replays of a CUDA graph whose calls rotate throu
 the L2 cache holds.
 """
 
-import argparse
 from collections.abc import Callable
 from functools import cache, partial
 from itertools import product
 
 import numpy as np
 import torch
-from gpu_timing import BYTES_PER_US, FLOPS_PER_US, Model, microseconds, randn
+from gpu_timing import BYTES_PER_US, FLOPS_PER_US, microseconds, randn, run_sections
+from sizes import Model
 from torch import Tensor
 from torch.nn import functional
 
-from engine.bench.shapes import SHAPES
 from engine.kernels import HeadNorms, PagedCache, Rotation, TokenLayout, load_kernels
 from engine.kernels.layout import cut_tiles
 
@@ -167,19 +166,5 @@ def layers(model: Model) -> None:
         print(f"{sequences:5} x {new:4} tokens on {context:4} keys {layer:7.1f} us a layer")
 
 
-def main() -> None:
-    sections = {
-        section.__name__: section for section in (linear, experts, attention, rowwise, sampling, layers)
-    }
-    parser = argparse.ArgumentParser(description="Time the Triton kernels.")
-    parser.add_argument("sections", nargs="*", help=f"any of {', '.join(sections)}; by default all")
-    parser.add_argument("--model", choices=SHAPES, default="llama-3-8b")
-    args = parser.parse_args()
-    print(torch.cuda.get_device_name())
-    for name in args.sections or sections:
-        print(f"\n{name}")
-        sections[name](Model.named(args.model))
-
-
 if __name__ == "__main__":
-    main()
+    run_sections("Time the Triton kernels.", linear, experts, attention, rowwise, sampling, layers)

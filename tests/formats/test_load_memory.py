@@ -15,7 +15,7 @@ from engine.loading.planner import draw_up
 from engine.plugin import Settings, bit_fields
 
 LAYERS = 4
-SIZES = {"hidden_size": 512, "num_attention_heads": 8, "num_key_value_heads": 2, "vocab_size": 64}
+SIZES = {"hidden_size": 512, "num_attention_heads": 8, "num_key_value_heads": 2, "vocab_size": 1200}
 MODELS = {
     "llama": {"intermediate_size": 1792},
     "mixtral": {"intermediate_size": 768, "num_local_experts": 4},
@@ -67,5 +67,5 @@ def test_peak_memory(family, quantization, device, tmp_path, monkeypatch):
     blueprint = plan()
     with LiveBytes() as memory:
         load_model(blueprint)
-    packed = blueprint.plan.weight_bytes
-    assert packed <= memory.peak < packed * (1 + 1 / LAYERS)
+    layer_bytes = blueprint.plan.formats[quantization["quant_method"]] / LAYERS
+    assert 0 <= memory.peak - blueprint.plan.weight_bytes < layer_bytes

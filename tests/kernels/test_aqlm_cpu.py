@@ -8,13 +8,18 @@ from torch.testing import assert_close
 
 import engine
 import engine_aqlm
-from engine.kernels.cpu import route
-from engine.kernels.cpu.recording import Recording
 from engine_aqlm import cpu
-from tests.kernels.batches import make_layout, randn
+from tests.kernels.batches import randn
 from tests.kernels.packed import random_aqlm, stack_of
 from tests.kernels.test_cpu_experts import DTYPES, make_logits, route_in_both
-from tests.kernels.test_cpu_integers import all_fenced, assert_is_product, by_pair, fenced, threads
+from tests.kernels.test_cpu_integers import (
+    all_fenced,
+    assert_is_product,
+    assert_replay_follows,
+    by_pair,
+    fenced,
+    threads,
+)
 from tests.kernels.test_cpu_runtime import run_python
 
 EXACTNESS = pytest.mark.parametrize("exact", [True, False], ids=["exact", "inexact"])
@@ -115,20 +120,7 @@ def test_a_tensor_that_does_not_fit_the_layout_raises(name):
 def test_a_replay_follows_new_inputs_routing_and_slots(tokens):
     plain = random_aqlm([200, 96], 120, 2, 8)[:2]
     experts = stack_of(random_aqlm, 5, [300, 300], 296, 2, 8)[:2]
-    x, logits, slots = torch.zeros(tokens, 120), torch.zeros(tokens, 5), torch.arange(5).int()
-    step = make_layout([(0, tokens)])
-
-    def run():
-        hidden, routing = cpu.linear(x, *plain, False), route(logits, 2, True, step)
-        return cpu.grouped_linear(hidden, *experts, slots, routing, False)
-
-    recording = Recording(run)
-    for seed in range(3):
-        x.copy_(randn(tokens, 120, seed=seed))
-        logits.copy_(randn(tokens, 5, seed=seed))
-        slots.copy_(slots.roll(1))
-        recording.replay()
-        assert torch.equal(recording.output, run())
+    assert_replay_follows(tokens, cpu.linear, plain, cpu.grouped_linear, experts, False)
 
 
 def test_the_first_call_compiles_for_every_batch_and_size():

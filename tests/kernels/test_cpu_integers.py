@@ -237,12 +237,17 @@ def test_a_tensor_that_does_not_fit_the_layout_raises(name):
 def test_a_replay_follows_new_inputs_routing_and_slots(exact, tokens, reordered):
     plain = random_integers(250, 120, reordered=reordered)[:2]
     experts = stack_of(random_integers, 5, 33, 250, reordered=reordered)[:2]
+    assert_replay_follows(tokens, cpu.int_linear, plain, cpu.int_grouped_linear, experts, exact)
+
+
+def assert_replay_follows(tokens, linear, plain, grouped_linear, experts, exact):
+    """For a matrix of 120 columns, and five experts that read its outputs."""
     x, logits, slots = torch.zeros(tokens, 120), torch.zeros(tokens, 5), torch.arange(5).int()
     step = make_layout([(0, tokens)])
 
     def run():
-        hidden, routing = cpu.int_linear(x, *plain, exact), cpu.route(logits, 2, True, step)
-        return cpu.int_grouped_linear(hidden, *experts, slots, routing, exact)
+        hidden, routing = linear(x, *plain, exact), cpu.route(logits, 2, True, step)
+        return grouped_linear(hidden, *experts, slots, routing, exact)
 
     recording = Recording(run)
     for seed in range(3):

@@ -43,22 +43,28 @@ def _load_sites(blueprint: Blueprint) -> dict[str, Site]:
     for tensor, slot in skeleton.constants:
         slot.value = tensor.to(device)
 
-    sites: dict[str, Site] = {}
+    weights, sites = _load_all_weights(blueprint), {}
+    for declared in skeleton.sites:
+        name, segments = declared.modules[0].name, tuple(itertools.chain(*_segments(declared.modules)))
+        sites[name] = Site(declared.kind, segments, weights[declared.tied_to or name], blueprint.target)
+        _bind_site(blueprint, declared, sites[name])
+    return sites
+
+
+def _load_all_weights(blueprint: Blueprint) -> dict[str, tuple[Weight, ...]]:
+    skeleton, weights = blueprint.skeleton, {}
     total = sum(spec.nbytes(module.whole, blueprint.target) for module, spec in skeleton.specs.items())
+    # A weight is held twice while it is converted, and a head can be as large as ten packed layers.
+    head_first = sorted(skeleton.sites, key=lambda declared: declared.kind != "head")
     with tqdm(
         desc="Loading weights", total=total, unit="B", unit_scale=True, leave=False, disable=None
     ) as bar:
-        for declared in skeleton.sites:
-            segments = _segments(declared.modules)
+        for declared in head_first:
             if declared.tied_to is None:
-                weights = _load_weights(blueprint, declared.kind, segments)
-                bar.update(sum(tensor.nbytes for weight in weights for tensor in weight.tensors.values()))
-            else:
-                weights = sites[declared.tied_to].weights
-            site = Site(declared.kind, tuple(itertools.chain(*segments)), weights, blueprint.target)
-            _bind_site(blueprint, declared, site)
-            sites[declared.modules[0].name] = site
-    return sites
+                loaded = _load_weights(blueprint, declared.kind, _segments(declared.modules))
+                bar.update(sum(tensor.nbytes for weight in loaded for tensor in weight.tensors.values()))
+                weights[declared.modules[0].name] = loaded
+    return weights
 
 
 def _segments(modules: Sequence[Module]) -> list[list[Segment]]:
