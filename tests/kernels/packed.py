@@ -5,6 +5,9 @@ import torch
 from engine.kernels.integers import IntLayout, pad_columns
 from engine.kernels.packing import pack_codes
 from engine_aqlm.layout import Layout, Scheme
+from engine_gguf.scaled import layout as scaled
+from engine_gguf.scaled.repack import repack
+from tests.support.ggml import random_blocks
 
 
 def random_integers(rows, columns, bits=4, group_size=128, reordered=False, dtype=torch.float16, seed=0):
@@ -58,6 +61,12 @@ def random_aqlm(part_rows, columns, num_codebooks=1, code_bits=16, group_size=8,
         {"codes": stored, "codebooks": codebooks, "scales": scales},
         torch.cat(parts) * scales[:, None],
     )
+
+
+def random_scaled(type_name, rows, columns, seed=0):
+    """In one of GGUF's types that have a code for each weight."""
+    stored, matrix = random_blocks(type_name, rows, columns, seed)
+    return scaled.Layout(scaled.SCHEMES[type_name], rows, columns), repack(type_name, stored), matrix
 
 
 def stack_of(make, num_slots, *arguments, **options):
