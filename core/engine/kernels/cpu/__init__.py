@@ -1,7 +1,7 @@
 """The CPU kernel set: Numba over portable LLVM vectors, run on torch's threads.
 
-A format's plugin writes a `Decoder`, whose contract is in `decoders.py`, and passes it to `decoded_linear`
-and `decoded_grouped_linear`. The pointers, vectors and products that it is written with are exported too.
+A format's plugin writes a `Decoder`, whose contract is in `decoders.py`, and passes it to `decoded_linear`,
+`decoded_grouped_linear` and `decoded_lookup`. What it is written with is exported too.
 """
 
 from engine.kernels.cpu.attend import attention
@@ -9,10 +9,22 @@ from engine.kernels.cpu.codegen import inlined, routine
 from engine.kernels.cpu.decoders import Constant
 from engine.kernels.cpu.dense import grouped_linear, linear
 from engine.kernels.cpu.grouped_matmul import decoded_grouped_linear
+from engine.kernels.cpu.integer_products import look_up_bytes
 from engine.kernels.cpu.integers import int_grouped_linear, int_linear
+from engine.kernels.cpu.lookup import decoded_lookup
 from engine.kernels.cpu.matmul import decoded_linear
-from engine.kernels.cpu.panels import PANEL_ROWS, ROWS_AHEAD, Panel, multiply_decoded
-from engine.kernels.cpu.pointers import Bytes, Floats, Ints, Longs, Stored, Words, pointer_to, prefetch
+from engine.kernels.cpu.panels import CHUNK, PANEL_ROWS, ROWS_AHEAD, Panel, multiply_decoded
+from engine.kernels.cpu.pointers import (
+    Bytes,
+    Floats,
+    Ints,
+    Longs,
+    Stored,
+    Words,
+    local_floats,
+    pointer_to,
+    prefetch,
+)
 from engine.kernels.cpu.products import ROW_PADDING, Matrix, corner, multiply, prefetch_range
 from engine.kernels.cpu.rope import rope_and_cache
 from engine.kernels.cpu.rounded_panels import multiply_rounded
@@ -22,9 +34,21 @@ from engine.kernels.cpu.rowwise import add_rms_norm, gated_activation, rms_norm
 from engine.kernels.cpu.sampling import cutoffs, draw
 from engine.kernels.cpu.storage import store_weight
 from engine.kernels.cpu.tensors import address
-from engine.kernels.cpu.vectors import Vector, load, pick_lanes, reinterpret, store, to_floats, to_integers
+from engine.kernels.cpu.vectors import (
+    Vector,
+    fma,
+    join,
+    lane_numbers,
+    load,
+    pick_lanes,
+    reinterpret,
+    store,
+    to_floats,
+    to_integers,
+)
 
 __all__ = [
+    "CHUNK",
     "PANEL_ROWS",
     "ROWS_AHEAD",
     "ROW_PADDING",
@@ -45,14 +69,20 @@ __all__ = [
     "cutoffs",
     "decoded_grouped_linear",
     "decoded_linear",
+    "decoded_lookup",
     "draw",
+    "fma",
     "gated_activation",
     "grouped_linear",
     "inlined",
     "int_grouped_linear",
     "int_linear",
+    "join",
+    "lane_numbers",
     "linear",
     "load",
+    "local_floats",
+    "look_up_bytes",
     "mix_experts",
     "multiply",
     "multiply_decoded",

@@ -13,16 +13,16 @@ Constant: TypeAlias = Annotated[int, "constant"]
 """A decoder's field that is compiled in: each value costs a compilation, and may be a number of lanes."""
 
 Decoder: TypeAlias = Annotated[Any, "decoder"]
-"""A `NamedTuple` that reads a stack of matrices, for `decoded_linear` and `decoded_grouped_linear`.
+"""A `NamedTuple` that reads a stack of matrices, for `decoded_linear` and its like.
 
 Its fields are annotated as `int`, `float`, `Constant` or a pointer alias, and Python fills pointers with the
 `address` of a tensor. Its methods are undecorated Numba code, which may call any `routine` or `inlined`
 function. They are cached on disk until a source file changes, in the class's folder or in this one.
 
-`decode(self, out: Floats, slot: int, row: int, first: int, count: int)` writes `count` weights of one row,
-from column `first` on. That is a multiple of 256, and `out` has room up to the next one. Rows come in order,
-so it pays to prefetch the same columns `ROWS_AHEAD` further on. The slot is 0 where there is one matrix.
-With this method alone, nothing is rounded and a token's result does not depend on the rest of its batch.
+`decode(self, out: Floats, slot: int, row: int, first: int, count: int)` writes up to `CHUNK` weights of
+one row, from column `first` on. That is a multiple of 256, and `out` has room up to the next one. Rows come
+in order, so it pays to prefetch the same columns `ROWS_AHEAD` further on. The slot is 0 where there is one
+matrix. With this method alone, nothing is rounded and a token's result does not depend on its batch.
 
 `multiply(self, panel: Panel)` is optional, and replaces the toolkit's product. It may hand some panels back
 to `multiply_decoded`, say those with many tokens. Otherwise the toolkit only ever copies rows of `x`, so they

@@ -60,7 +60,9 @@ class Workspace:
         if parallel_for(0, workers, 1, entry, self.frame):
             raise RuntimeError("torch could not run a kernel on its threads")
         if self.frame[REJECTED]:
-            raise IndexError("the token layout, a block table or an expert's slot points outside its tensors")
+            raise IndexError(
+                "a token, the token layout, a block table or an expert's slot points outside its tensors"
+            )
 
 
 class _PerThread(threading.local):

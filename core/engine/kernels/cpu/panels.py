@@ -21,7 +21,7 @@ from engine.kernels.cpu.vector_math import copy
 PANEL_ROWS = 512
 PRODUCTS_PER_WORKER = 1 << 15
 ROWS_AHEAD = 2 * TILE_COLUMNS
-_CHUNK = 1024  # the most columns at a time: a tile's decoded weights then fit the first-level cache
+CHUNK = 1024  # the most columns at a time: a tile's decoded weights then fit the first-level cache
 _CHUNK_MULTIPLE = 256  # which every format's blocks divide
 _BLOCK_FLOATS = 1 << 16  # of activations at a time, which fit the second
 PANEL_SCRATCH = 2 * _BLOCK_FLOATS  # a block and a tile's weights, with room for rounding up and padding
@@ -58,7 +58,7 @@ def even_share(total: int, most: int, multiple: int) -> int:
 
 @inlined
 def chunk_columns(columns: int) -> int:
-    return min(even_share(columns, _CHUNK, _CHUNK_MULTIPLE), columns)
+    return min(even_share(columns, CHUNK, _CHUNK_MULTIPLE), columns)
 
 
 @inlined
@@ -77,7 +77,7 @@ def multiply_decoded(decoder: Decoder, panel: Panel) -> None:
 def multiply_prefetching(decoder: Decoder, panel: Panel, source: Matrix) -> None:
     """`multiply_decoded` for a panel that lies in `source`, too bulky for `decode` to prefetch in one go."""
     out, x, tokens, columns, slot, first_row, rows, scratch = panel
-    chunk, tile = chunk_columns(columns), Matrix(scratch, _CHUNK + ROW_PADDING)
+    chunk, tile = chunk_columns(columns), Matrix(scratch, CHUNK + ROW_PADDING)
     for first in range(0, columns, chunk):
         count, left = min(chunk, columns - first), corner(x, 0, first)
         if columns > chunk:

@@ -9,6 +9,7 @@ from typing import Annotated, Any, NamedTuple, TypeAlias
 
 from llvmlite import ir
 from numba import types
+from numba.core.cgutils import alloca_once
 from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
 
 from engine.kernels.cpu import halves
@@ -124,6 +125,16 @@ def pointer_to(typing: Any, element_name: NumbaType, pointer: NumbaType) -> Lowe
         return builder.bitcast(arguments[1], context.get_value_type(result))
 
     return result(element_name, pointer), emit
+
+
+@intrinsic(prefer_literal=True)
+def local_floats(typing: Any, count: NumbaType) -> Lowering:
+    """Room for a constant number of floats, until the calling function returns."""
+
+    def emit(context: Any, builder: Builder, signature: Any, arguments: Any) -> Value:
+        return alloca_once(builder, F32, size=count.literal_value)
+
+    return PointerType("float32")(count), emit
 
 
 @intrinsic

@@ -157,6 +157,17 @@ def pick_lanes(typing: Any, vector: NumbaType, indices: NumbaType) -> Lowering:
 
 
 @intrinsic
+def join(typing: Any, first: NumbaType, second: NumbaType) -> Lowering:
+    """Two vectors end to end."""
+    result = VectorType(first.element, 2 * first.lanes)
+
+    def emit(context: Any, builder: Builder, signature: Any, arguments: Any) -> Value:
+        return shuffle(builder, arguments[0], arguments[1], list(range(result.lanes)))
+
+    return result(first, first), emit
+
+
+@intrinsic
 def add_lanes(typing: Any, floats: NumbaType) -> Lowering:
     """Their sum, by halves."""
     return types.float32(floats), lambda context, builder, _, arguments: fold(builder, arguments[0])
