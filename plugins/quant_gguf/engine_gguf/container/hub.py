@@ -1,0 +1,122 @@
+"""A repository on the Hugging Face hub. Headers are read from afar, so a refusal costs no download."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import huggingface_hub as hub
+from huggingface_hub import errors as hub_errors
+from huggingface_hub.file_download import repo_folder_name
+from huggingface_hub.utils import build_hf_headers, hf_raise_for_status  # type: ignore[attr-defined]
+
+from engine.plugin import CheckpointError
+from engine_gguf.container.files import Collection, File, Folder, LocalFile
+
+_PARTIAL_CONTENT = 206
+_TIMEOUT_SECONDS = 30
+
+
+class Repository(Collection):
+    def __init__(self, name: str, revision: str | None, cache_dir: Path | None) -> None:
+        self.name, self.revision, self.cache_dir = name, revision, cache_dir
+        self._sizes: dict[str, int] = {}
+        try:
+            with self.explained():
+                info = hub.model_info(name, revision=revision, files_metadata=True, timeout=_TIMEOUT_SECONDS)
+        except CheckpointError:
+            # Offline, whatever is cached will do.
+            self._cached = self._snapshot(self._cached_commit())
+            if not self._cached.list_names():
+                raise
+        else:
+            self._cached = self._snapshot(str(info.sha))
+            self._sizes = {each.rfilename: each.size or 0 for each in info.siblings or ()}
+
+    def list_names(self) -> list[str]:
+        return list(self._sizes) or self._cached.list_names()
+
+    def find(self, filename: str) -> File | None:
+        if (cached := self._cached.find(filename)) or filename not in self._sizes:
+            return cached
+        return _RemoteFile(self, filename, self._sizes[filename])
+
+    @contextmanager
+    def explained(self) -> Iterator[None]:
+        try:
+            yield
+        except hub_errors.GatedRepoError as error:
+            raise CheckpointError(
+                f"{self.name} is gated. Request access, and run `hf auth login`."
+            ) from error
+        except (
+            hub_errors.RepositoryNotFoundError,
+            hub_errors.RevisionNotFoundError,
+            hub_errors.HFValidationError,
+        ) as error:
+            at = f" at revision {self.revision!r}" if self.revision else ""
+            raise CheckpointError(
+                f"{self.name!r} is not on this machine, nor a repository on the Hugging Face hub{at}. Check "
+                "the name; for a private model, run `hf auth login`."
+            ) from error
+        except Exception as error:
+            # The HTTP library's errors share no base, and it differs between the hub client's versions.
+            cause = str(error).strip().partition("\n")[0].rstrip(".")
+            raise CheckpointError(
+                f"Reading {self.name} from the hub failed: {cause}. Check the name, the connection, the disk "
+                "and HF_HUB_OFFLINE."
+            ) from error
+
+    @property
+    def _cache(self) -> Path:
+        folder = repo_folder_name(repo_id=self.name, repo_type="model")
+        return Path(self.cache_dir or hub.constants.HF_HUB_CACHE, folder)
+
+    def _snapshot(self, commit: str) -> Folder:
+        return Folder(self._cache / "snapshots" / commit)
+
+    def _cached_commit(self) -> str:
+        revision = self.revision or "main"
+        with suppress(OSError):
+            return (self._cache / "refs" / revision).read_text().strip()
+        return revision
+
+
+class _RemoteFile(File):
+    def __init__(self, repository: Repository, filename: str, size: int) -> None:
+        self.name, self.size = f"{repository.name}/{filename}", size
+        self._repository, self._filename = repository, filename
+        self._local: LocalFile | None = None
+
+    def read_into(self, buffer: memoryview, offset: int) -> None:
+        if self._local is None and self._read_from_afar(buffer, offset):
+            return
+        self.fetch()
+        assert self._local
+        self._local.read_into(buffer, offset)
+
+    def fetch(self) -> None:
+        if self._local:
+            return
+        repository = self._repository
+        with repository.explained():
+            path = hub.hf_hub_download(
+                repository.name, self._filename, revision=repository.revision, cache_dir=repository.cache_dir
+            )
+        # The header that was read belongs to the commit that was listed.
+        if not isinstance(local := repository.find(self._filename), LocalFile):
+            raise CheckpointError(f"{repository.name} changed while {path} was downloaded. Start again.")
+        self._local = local
+
+    def _read_from_afar(self, buffer: memoryview, offset: int) -> bool:
+        """False if the server sends only whole files."""
+        repository = self._repository
+        url = hub.hf_hub_url(repository.name, self._filename, revision=repository.revision)
+        headers = build_hf_headers() | {"Range": f"bytes={offset}-{offset + len(buffer) - 1}"}
+        request = hub.get_session().stream(
+            "GET", url, headers=headers, follow_redirects=True, timeout=_TIMEOUT_SECONDS
+        )
+        with repository.explained(), request as response:
+            hf_raise_for_status(response)
+            if response.status_code == _PARTIAL_CONTENT:
+                buffer[:] = response.read()
+        return response.status_code == _PARTIAL_CONTENT

@@ -1,0 +1,23 @@
+"""What the hooks need before they know that a model is theirs. None of it needs the `gguf` package."""
+
+from engine.plugin import Format, Module, QuantizationConfig, traits
+
+GGUF = Format(
+    name="gguf",
+    traits=frozenset({traits.GRAPH_SAFE, traits.REPLAY_SAFE, traits.SPLITTABLE}),
+    way_out="use a checkpoint in another format",
+)
+BLOCKS_PREFIX = "ggml_"
+"""A checkpoint lists a module's blocks as bytes, under a name that tells their type: `lm_head.ggml_Q6_K`."""
+
+
+class DummyConfig(QuantizationConfig):
+    """How to quantize random weights for a Hugging Face config."""
+
+    weight_format = GGUF
+    tensor_names = ()
+
+    file_type: str = "Q4_K_M"
+
+    def converts(self, module: Module) -> bool:
+        return module.kind != "router"

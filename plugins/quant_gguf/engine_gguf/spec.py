@@ -1,0 +1,48 @@
+"""A module's blocks in a checkpoint."""
+
+from functools import partial
+
+import torch
+
+from engine.plugin import Checkpoint, Module, Shard, Target, UnsupportedError, Weight, WeightSpec
+from engine_gguf.block_types import BLOCK_TYPES
+from engine_gguf.declarations import BLOCKS_PREFIX, GGUF
+from engine_gguf.dummy import set_scales, spread_of
+from engine_gguf.weight import BlockWeight, Part
+
+# Of a piece. On a CPU its temporaries stay in the cache, and on a GPU each takes dozens of launches.
+_REPACKED_BYTES = {"cpu": 1 << 20, "cuda": 16 << 20}
+
+
+class BlockSpec(WeightSpec):
+    format = GGUF
+
+    def __init__(self, module: Module, checkpoint: Checkpoint, type_name: str) -> None:
+        self._checkpoint, self._type = checkpoint, BLOCK_TYPES[type_name]
+        self.granularity = 1, self._type.columns
+        if module.columns % self._type.columns:
+            raise UnsupportedError(
+                f"{type_name}'s blocks of {self._type.columns} do not divide the {module.columns} inputs of "
+                f"{module.name}. Check that config and weights belong together."
+            )
+        self._stored = checkpoint.expect(
+            f"{module.name}.{BLOCKS_PREFIX}{type_name}",
+            (module.rows, len(self._bytes_of(module.whole))),
+            torch.uint8,
+            dummy=lambda noise: set_scales(self._type, noise, spread_of(module.name, checkpoint.config)),
+        )
+
+    def nbytes(self, shard: Shard, target: Target) -> int:
+        return len(shard.rows) * len(shard.columns) // self._type.columns * self._type.repacked_bytes
+
+    def load(self, shard: Shard, target: Target) -> Weight:
+        stored = self._checkpoint.read(self._stored.name, target.device, shard.rows, self._bytes_of(shard))
+        step = max(_REPACKED_BYTES[target.device.type] // stored.shape[1], 1)
+        part_of = partial(Part, self._type, columns=len(shard.columns))
+        pieces = [(part_of(len(piece)), self._type.repack(piece)) for piece in stored.split(step)]
+        del stored
+        return BlockWeight.of(pieces, target)
+
+    def _bytes_of(self, shard: Shard) -> range:
+        start, stop = (end // self._type.columns for end in (shard.columns.start, shard.columns.stop))
+        return range(start * self._type.stored_bytes, stop * self._type.stored_bytes)
