@@ -4,7 +4,7 @@ Launch shapes depend on tensor shapes alone, so every operation can be captured 
 compiled depends on the model, and on the batch only through thresholds at powers of two of tokens.
 """
 
-from engine.kernels.gpu.decoded import decoded_linear
+from engine.kernels.gpu.decoded import decoded_linear, decoded_lookup
 from engine.kernels.gpu.filters import cutoffs
 from engine.kernels.gpu.grouped import decoded_grouped_linear, grouped_linear
 from engine.kernels.gpu.gumbel import draw
@@ -24,6 +24,7 @@ __all__ = [
     "cutoffs",
     "decoded_grouped_linear",
     "decoded_linear",
+    "decoded_lookup",
     "draw",
     "gated_activation",
     "grouped_linear",

@@ -1,4 +1,4 @@
-"""Linear layers with packed weights, of any format that has a tile decoder.
+"""Linear layers and embeddings with packed weights, of any format that has a tile decoder.
 
 Few tokens meet each tile as it is decoded. For many, it is faster to decode once and call cuBLAS.
 """
@@ -26,6 +26,7 @@ from engine.kernels.gpu.tile_decoder import TileDecoder
 
 SCRATCH_BYTES = 128 << 20
 _DECODED_ROWS, _DECODED_COLUMNS = tl.constexpr(16), tl.constexpr(256)
+_LOOKED_UP_COLUMNS = tl.constexpr(1024)
 
 
 def decoded_linear(x: Tensor, decoder: TileDecoder, tensors: tuple[Tensor, ...]) -> Tensor:
@@ -33,6 +34,24 @@ def decoded_linear(x: Tensor, decoder: TileDecoder, tensors: tuple[Tensor, ...])
     x, tensors = x.contiguous(), tuple(tensor.contiguous() for tensor in tensors)
     blocking = _blocking(x, decoder)
     return _decode_first(x, decoder, tensors) if blocking is None else _fuse(x, decoder, tensors, blocking)
+
+
+def decoded_lookup(
+    token_ids: Tensor, decoder: TileDecoder, tensors: tuple[Tensor, ...], columns: int, dtype: torch.dtype
+) -> Tensor:
+    """These rows of the matrix in slot 0 of `tensors`. An id outside it gets the nearest row."""
+    out = token_ids.new_empty((len(token_ids), columns), dtype=dtype)
+    _lookup_kernel[(len(token_ids), ceil_div(columns, _LOOKED_UP_COLUMNS.value))](
+        token_ids.contiguous(),
+        tuple(tensor.contiguous() for tensor in tensors),
+        out,
+        DECODE=decoder.decode,
+        constants=tuple(map(tl.constexpr, decoder.constants)),
+        ROWS=decoder.num_rows,
+        COLUMNS=columns,
+        **card_of(out.device).options,
+    )
+    return out
 
 
 def _blocking(x: Tensor, decoder: TileDecoder) -> Blocking | None:
@@ -170,3 +189,22 @@ def _decode_kernel(
     tile = DECODE(tensors, tl.zeros([], tl.int64), read, start, _DECODED_COLUMNS, *constants)
     columns = start + tl.arange(0, _DECODED_COLUMNS)[None, :]
     tl.store(out + rows * INPUTS + columns, tile, (rows < num_rows) & (columns < INPUTS))
+
+
+@triton.jit(do_not_specialize=["token_ids"])
+def _lookup_kernel(
+    token_ids: tl.tensor,
+    tensors: tl.tuple,
+    out: tl.tensor,
+    DECODE: tl.constexpr,
+    constants: tl.tuple,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    OVERLAP: tl.constexpr,
+) -> None:
+    await_inputs(OVERLAP)
+    token, start = tl.program_id(0).to(tl.int64), tl.program_id(1) * _LOOKED_UP_COLUMNS
+    row = tl.minimum(tl.maximum(tl.load(token_ids + token).to(tl.int64), 0), ROWS - 1)
+    tile = DECODE(tensors, tl.zeros([], tl.int64), row[None, None], start, _LOOKED_UP_COLUMNS, *constants)
+    columns = start + tl.arange(0, _LOOKED_UP_COLUMNS)[None, :]
+    tl.store(out + token * COLUMNS + columns, tile, columns < COLUMNS)

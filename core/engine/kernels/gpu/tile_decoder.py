@@ -9,7 +9,7 @@ import triton.language as tl
 
 @dataclass(frozen=True, slots=True)
 class TileDecoder:
-    """Reads a stack of matrices of `num_rows` rows, for `decoded_linear` and `decoded_grouped_linear`.
+    """Reads a stack of matrices of `num_rows` rows, for the toolkit's `decoded_*` functions.
 
     `decode(tensors, slot, rows, first_column, WIDTH, *constants)` is a `triton.jit` function:
 
