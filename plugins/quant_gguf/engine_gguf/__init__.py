@@ -1,7 +1,10 @@
 """GGUF files, as llama.cpp writes them."""
 
+from collections.abc import Generator
+
 from engine.plugin import Checkpoint, Module, PluginInfo, Settings, WeightSpec, hookimpl
-from engine_gguf.declarations import BLOCKS_PREFIX, GGUF, DummyConfig
+from engine_gguf.container.locate import locate
+from engine_gguf.declarations import BLOCKS_PREFIX, GGUF, DummyConfig, GgufFiles
 
 
 @hookimpl
@@ -16,12 +19,36 @@ def engine_plugin_info() -> PluginInfo:
 
 
 @hookimpl
+def engine_open_checkpoint(settings: Settings) -> Checkpoint | None:
+    if (location := locate(settings.core)) is None:
+        return None
+    from engine_gguf.checkpoint import GgufCheckpoint, RandomCheckpoint
+    from engine_gguf.container.splits import read_headers
+
+    return (RandomCheckpoint if settings.core.load_format == "dummy" else GgufCheckpoint)(
+        read_headers(location)
+    )
+
+
+@hookimpl
 def engine_load_weight(module: Module, checkpoint: Checkpoint, settings: Settings) -> WeightSpec | None:
     if (type_name := _type_of(module, checkpoint, settings)) is None:
         return None
     from engine_gguf.spec import BlockSpec
 
     return BlockSpec(module, checkpoint, type_name)
+
+
+@hookimpl(specname="engine_load_weight", wrapper=True)
+def count_floats_as_gguf(
+    checkpoint: Checkpoint, settings: Settings
+) -> Generator[None, list[WeightSpec], list[WeightSpec]]:
+    """An F16 file's weights are all dense, but `quantization="gguf"` is true of it."""
+    claims = yield
+    if GGUF.goes_by(settings.core.quantization) and isinstance(checkpoint, GgufFiles):
+        for claim in claims:
+            claim.format = GGUF
+    return claims
 
 
 def _type_of(module: Module, checkpoint: Checkpoint, settings: Settings) -> str | None:

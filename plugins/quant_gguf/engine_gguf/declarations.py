@@ -1,6 +1,6 @@
 """What the hooks need before they know that a model is theirs. None of it needs the `gguf` package."""
 
-from engine.plugin import Format, Module, QuantizationConfig, traits
+from engine.plugin import Checkpoint, Format, Module, QuantizationConfig, traits
 
 GGUF = Format(
     name="gguf",
@@ -9,6 +9,10 @@ GGUF = Format(
 )
 BLOCKS_PREFIX = "ggml_"
 """A checkpoint lists a module's blocks as bytes, under a name that tells their type: `lm_head.ggml_Q6_K`."""
+
+
+class GgufFiles(Checkpoint):
+    """The base of the plugin's checkpoints."""
 
 
 class DummyConfig(QuantizationConfig):

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedConfig
 
-from engine.plugin import Module, UnsupportedError
+from engine.plugin import Module, TensorInfo, UnsupportedError
 from engine_gguf.block_types import BLOCK_TYPES, BlockType
-from engine_gguf.weight import Part
+from engine_gguf.part import Part
 
 # As for dense weights: about the size of trained values, but the embedding decides the choice of experts.
 _SPREAD, _ROUTED_EMBEDDING_GAIN = 0.017, 1000
@@ -39,6 +39,16 @@ def _gets_more_bits(module: Module, config: PreTrainedConfig) -> bool:
         return module.kind == "head" or (module.kind == "embedding" and config.tie_word_embeddings)
     layer, layers = int(match[1]), config.num_hidden_layers
     return not layers // 8 <= layer < 7 * layers // 8 or (layer - layers // 8) % 3 == 2
+
+
+def invent(info: TensorInfo, type_name: str, config: PreTrainedConfig, generator: torch.Generator) -> Tensor:
+    tensor, spread = (
+        torch.empty(info.shape, dtype=info.dtype, device=generator.device),
+        spread_of(info.name, config),
+    )
+    if type_name in BLOCK_TYPES:
+        return set_scales(BLOCK_TYPES[type_name], tensor.random_(generator=generator), spread)
+    return tensor.normal_(float(info.name.endswith(("norm.weight", ".scale"))), spread, generator=generator)
 
 
 def spread_of(name: str, config: PreTrainedConfig) -> float:

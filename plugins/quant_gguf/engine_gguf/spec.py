@@ -8,7 +8,8 @@ from engine.plugin import Checkpoint, Module, Shard, Target, UnsupportedError, W
 from engine_gguf.block_types import BLOCK_TYPES
 from engine_gguf.declarations import BLOCKS_PREFIX, GGUF
 from engine_gguf.dummy import set_scales, spread_of
-from engine_gguf.weight import BlockWeight, Part
+from engine_gguf.part import GAINS, Part
+from engine_gguf.weight import BlockWeight
 
 # Of a piece. On a CPU its temporaries stay in the cache, and on a GPU each takes dozens of launches.
 _REPACKED_BYTES = {"cpu": 1 << 20, "cuda": 16 << 20}
@@ -31,9 +32,12 @@ class BlockSpec(WeightSpec):
             torch.uint8,
             dummy=lambda noise: set_scales(self._type, noise, spread_of(module.name, checkpoint.config)),
         )
+        gain = f"{module.name}.scale"
+        self._gain = checkpoint.expect(gain, (1,)) if gain in checkpoint.tensors else None
 
     def nbytes(self, shard: Shard, target: Target) -> int:
-        return len(shard.rows) * len(shard.columns) // self._type.columns * self._type.repacked_bytes
+        row_bytes = len(shard.columns) // self._type.columns * self._type.repacked_bytes
+        return len(shard.rows) * (row_bytes + (torch.float32.itemsize if self._gain else 0))
 
     def load(self, shard: Shard, target: Target) -> Weight:
         stored = self._checkpoint.read(self._stored.name, target.device, shard.rows, self._bytes_of(shard))
@@ -41,6 +45,9 @@ class BlockSpec(WeightSpec):
         part_of = partial(Part, self._type, columns=len(shard.columns))
         pieces = [(part_of(len(piece)), self._type.repack(piece)) for piece in stored.split(step)]
         del stored
+        if self._gain:
+            gain = self._checkpoint.read(self._gain.name, target.device).float()
+            pieces = [(part, tensors | {GAINS: gain.repeat(part.rows)}) for part, tensors in pieces]
         return BlockWeight.of(pieces, target)
 
     def _bytes_of(self, shard: Shard) -> range:

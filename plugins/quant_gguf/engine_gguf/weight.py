@@ -1,60 +1,15 @@
 """A matrix in memory. Joined projections may differ in type, so it has *parts*, each a range of its rows."""
 
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
-from typing import Any, cast
 
 import torch
 from torch import Tensor
 
 from engine.kernels import Routing, Tensors
-from engine.kernels.reference import piecewise_linear, slotwise_linear
 from engine.plugin import ExpertStack, Target, Weight
-from engine_gguf.block_types import BlockType
-
-_KERNEL_MODULES = {"triton": "gpu", "numba": "cpu"}
-
-
-@dataclass(frozen=True)
-class Part:
-    """Each method is given the part's own tensors."""
-
-    block_type: BlockType
-    rows: int
-    columns: int
-
-    @cached_property
-    def _layout(self) -> Any:
-        return self.block_type.layout(self.rows, self.columns)
-
-    def dequantize(self, tensors: Tensors, rows: slice | Tensor = slice(None)) -> Tensor:
-        chosen = {name: tensor[rows] for name, tensor in tensors.items()}
-        return cast(Tensor, self.block_type.module("reference").dequantize(self._layout, chosen))
-
-    def lookup(self, tensors: Tensors, token_ids: Tensor, target: Target) -> Tensor:
-        if kernel := self._kernel("lookup", target):
-            return kernel(token_ids, self._layout, tensors, target.compute_dtype)
-        return self.dequantize(tensors, token_ids).to(target.compute_dtype)
-
-    def apply(self, tensors: Tensors, x: Tensor, target: Target) -> Tensor:
-        if kernel := self._kernel("linear", target):
-            return kernel(x, self._layout, tensors, target.exact)
-        return piecewise_linear(x, self.rows, lambda rows: self.dequantize(tensors, rows))
-
-    def apply_stack(
-        self, tensors: Tensors, slots: Tensor | None, x: Tensor, routing: Routing, target: Target
-    ) -> Tensor:
-        if kernel := self._kernel("grouped_linear", target):
-            return kernel(x, self._layout, tensors, slots, routing, target.exact)
-        return slotwise_linear(
-            x, self.rows, tensors, slots, routing, lambda x, own: self.apply(own, x, target)
-        )
-
-    def _kernel(self, name: str, target: Target) -> Callable[..., Tensor] | None:
-        module = _KERNEL_MODULES.get(target.kernel_set)
-        return getattr(self.block_type.module(module), name) if module else None
+from engine_gguf.part import Part
 
 
 @dataclass(frozen=True, eq=False)
@@ -68,7 +23,7 @@ class BlockWeight(Weight):
         """The pieces, one below the other. Neighbours of one type become one part."""
         parts: list[Part] = []
         tensors: dict[str, Tensor] = {}
-        for _, neighbours in itertools.groupby(pieces, lambda piece: piece[0].block_type):
+        for _, neighbours in itertools.groupby(pieces, lambda piece: (piece[0].block_type, piece[1].keys())):
             alike, held = zip(*neighbours, strict=True)
             for name in held[0]:
                 tensors[f"{len(parts)}.{name}"] = target.kernels.store_weight(*(each[name] for each in held))

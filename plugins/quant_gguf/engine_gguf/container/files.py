@@ -65,7 +65,7 @@ class Folder(Collection):
     def list_names(self) -> list[str]:
         """Publishers give each split set a folder of its own, so this looks one level down."""
         paths = (*self._path.glob("*"), *self._path.glob("[!.]*/*"))
-        return [path.relative_to(self._path).as_posix() for path in paths if os.path.isfile(path)]  # noqa: PTH113
+        return [path.relative_to(self._path).as_posix() for path in paths if os.path.isfile(path)]
 
     def find(self, filename: str) -> File | None:
         return LocalFile(self._path / filename) if (self._path / filename).is_file() else None

@@ -52,6 +52,7 @@ class Header:
     metadata: dict[str, Any]
     """Plain numbers and strings, and lists of them."""
     tensors: list[StoredTensor]
+    files: list[File]
 
 
 def read_header(file: File) -> Header:
@@ -79,7 +80,7 @@ def read_header(file: File) -> Header:
     for first, second in itertools.pairwise(sorted(tensors, key=lambda tensor: tensor.offset)):
         if first.offset + first.nbytes > second.offset:
             reader.refuse(f"tensors {first.name} and {second.name} overlap")
-    return Header(metadata, tensors)
+    return Header(metadata, tensors, [file])
 
 
 class _Reader:
@@ -94,8 +95,8 @@ class _Reader:
             raise CheckpointError(f"{name} is a Git LFS pointer, not the model. Run `git lfs pull`.")
         if self._take(len(MAGIC)) != MAGIC:
             raise CheckpointError(
-                f"{name} is not a GGUF file: it starts with {self._buffer[:16]!r}. Download it again, or if it "
-                "is in one of llama.cpp's older formats, convert it."
+                f"{name} is not a GGUF file: it starts with {self._buffer[:16]!r}. Download it again, or "
+                "if it is in one of llama.cpp's older formats, convert it."
             )
         if (version := self._integer(4)) not in (2, 3):
             is_swapped = version in (2 << 24, 3 << 24)

@@ -1,9 +1,9 @@
 """Which file `model` means, if it is ours. This runs for every model, so it needs no `gguf` package."""
 
 import logging
-import os
 import re
 from contextlib import suppress
+from os.path import isdir, isfile  # unlike Path's own methods, these accept any text
 from pathlib import Path
 from typing import NamedTuple
 
@@ -29,34 +29,42 @@ class Location(NamedTuple):
 
 def locate(options: CoreOptions) -> Location | None:
     reference, path = options.model, user_path(options.model)
+    if options.load_format not in ("auto", "dummy", GGUF.name):
+        if _has_suffix(reference):
+            raise CheckpointError(f"{path} is not in load_format {options.load_format!r}. Leave that unset.")
+        return None
     is_asked = options.load_format == GGUF.name
-    # Unlike Path's own methods, these accept any text.
-    if os.path.isfile(path):  # noqa: PTH113
+    if isfile(path):
         is_ours = is_asked or _has_suffix(reference) or _has_magic(path)
         return Location(Folder(path.parent), path.name) if is_ours else None
-    if os.path.isdir(path):  # noqa: PTH112
+    if isdir(path):
         return _choose(Folder(path), None, is_asked)
     folder, _, tag = reference.rpartition(":")
-    if folder and os.path.isdir(user_path(folder)):  # noqa: PTH112
+    if folder and isdir(user_path(folder)):
         return _choose(Folder(user_path(folder)), tag, is_asked=True)
+    if (match := _HUB_NAME.fullmatch(reference)) and not (_has_suffix(reference) and isdir(path.parent)):
+        return _locate_on_hub(match["repository"], match["path"] or match["tag"], options)
+    if is_asked or _has_suffix(reference):
+        raise CheckpointError(f"There is no file {path}. Check the path, or give owner/repository:Q4_K_M.")
+    return None
 
-    match = _HUB_NAME.fullmatch(reference)
-    if match is None or (_has_suffix(match["repository"]) and os.path.isdir(path.parent)):  # noqa: PTH112
-        if _has_suffix(reference) or is_asked:
-            raise CheckpointError(
-                f"There is no file {path}. Check the path, or give owner/repository:Q4_K_M."
-            )
-        return None
-    tag = match["path"] or match["tag"]
+
+def _locate_on_hub(name: str, tag: str | None, options: CoreOptions) -> Location | None:
+    is_asked = bool(tag) or options.load_format == GGUF.name
     # Any other model is spared a request.
-    if not (tag or is_asked or GGUF.goes_by(options.quantization) or GGUF.name in reference.lower()):
+    if not (is_asked or GGUF.goes_by(options.quantization) or GGUF.name in name.lower()):
         return None
     from engine_gguf.container.hub import Repository
 
     cache_dir = user_path(options.download_dir) if options.download_dir else None
-    if options.load_format == "dummy" and not tag and GGUF.name not in reference.lower():
+    try:
+        repository = Repository(name, options.revision, cache_dir)
+    except CheckpointError:
+        # A mirror that lists nothing may still serve a Hugging Face checkpoint of this name.
+        if is_asked:
+            raise
         return None
-    return _choose(Repository(match["repository"], options.revision, cache_dir), tag, is_asked or bool(tag))
+    return _choose(repository, tag, is_asked)
 
 
 def _choose(collection: Collection, tag: str | None, is_asked: bool) -> Location | None:

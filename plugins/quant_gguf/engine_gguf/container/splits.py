@@ -20,7 +20,7 @@ def read_headers(location: Location) -> Header:
             f"{filename} in {collection.name} should come to {stated!r:.20} tensors, but {len(tensors)} were "
             "found. Download all of its files again."
         )
-    return Header(metadata, tensors)
+    return Header(metadata, tensors, [file for header in headers for file in header.files])
 
 
 def _read_split(collection: Collection, filename: str, number: int, count: int) -> Header:
@@ -34,7 +34,7 @@ def _read_split(collection: Collection, filename: str, number: int, count: int) 
     stated = header.metadata.get("split.no", 0), header.metadata.get("split.count") or 1
     if stated != (number, count):
         raise CheckpointError(
-            f"{file.name} has split.no={stated[0]!r:.20} and split.count={stated[1]!r:.20}, which do not fit its "
-            "name. The files of a split model must keep their names, such as NAME-00001-of-00003.gguf."
+            f"{file.name} has split.no={stated[0]!r:.20} and split.count={stated[1]!r:.20}, which do not "
+            "fit its name. The files of a split model must keep their names, as in NAME-00001-of-00003.gguf."
         )
     return header

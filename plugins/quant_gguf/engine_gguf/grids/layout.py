@@ -1,7 +1,7 @@
 """How these types lie in memory, on every device.
 
-A weight is `scale * (1 + 2 * factor) * unit * (entry * sign + shift)`. The index of an *entry* picks four or
-eight neighbouring weights from the type's grid, and a shift is an eighth up or down.
+A weight is `scale * (1 + 2 * factor) / divisor * (entry * sign + shift)`. The index of an *entry* picks four
+or eight neighbouring weights from the type's grid, and a shift is an eighth up or down.
 
 - `fields`: uint8 `[rows, blocks, block_bytes]`; ggml's blocks of 256 columns, less their scales. Bits count
   from the lowest of the first byte.
@@ -15,7 +15,7 @@ BLOCK = 256
 
 
 class Field(NamedTuple):
-    """Where a block has the items of one kind, which share its columns evenly. Without a width it has none."""
+    """Where a block has the items of one kind, which share its columns evenly. No width means none."""
 
     first_bit: int = 0
     width: int = 0
@@ -27,18 +27,21 @@ class Field(NamedTuple):
     """The further bits after every fourth."""
 
 
+_ABSENT = Field()
+
+
 @dataclass(frozen=True, kw_only=True)
 class Scheme:
     grid: str
     """The type that defines it."""
     block_bytes: int
-    unit: float = 1.0
+    divisor: int = 1
     low_indices: Field
-    high_indices: Field = Field()  # noqa: RUF009
-    signs: Field = Field()  # noqa: RUF009
+    high_indices: Field = _ABSENT
+    signs: Field = _ABSENT
     """A bit for each of eight columns. If there are only seven, the last makes their parity even."""
-    factors: Field = Field()  # noqa: RUF009
-    shifts: Field = Field()  # noqa: RUF009
+    factors: Field = _ABSENT
+    shifts: Field = _ABSENT
 
     @property
     def fields(self) -> tuple[Field, Field, Field, Field, Field]:
@@ -76,7 +79,7 @@ SCHEMES = {
     "IQ2_XXS": Scheme(
         grid="IQ2_XXS",
         block_bytes=64,
-        unit=1 / 8,
+        divisor=8,
         low_indices=Field(0, 8, 8, stride=8, gap=32),
         signs=Field(32, 7, 8, stride=7, gap=36),
         factors=Field(60, 4, 32, stride=64),
@@ -84,7 +87,7 @@ SCHEMES = {
     "IQ2_XS": Scheme(
         grid="IQ2_XS",
         block_bytes=72,
-        unit=1 / 8,
+        divisor=8,
         low_indices=Field(0, 8, 8, stride=16),
         high_indices=Field(8, 1, 8, stride=16),
         signs=Field(9, 7, 8, stride=16),
@@ -93,7 +96,7 @@ SCHEMES = {
     "IQ2_S": Scheme(
         grid="IQ2_S",
         block_bytes=80,
-        unit=1 / 8,
+        divisor=8,
         low_indices=_dense(0, 8, 8),
         high_indices=_dense(64, 2, 8),
         signs=_dense(32, 8, 8),
@@ -102,7 +105,7 @@ SCHEMES = {
     "IQ3_XXS": Scheme(
         grid="IQ3_XXS",
         block_bytes=96,
-        unit=1 / 4,
+        divisor=4,
         low_indices=_dense(0, 8, 4),
         signs=Field(8 * 64, 7, 8, stride=7, gap=4),
         factors=Field(8 * 64 + 28, 4, 32, stride=32),

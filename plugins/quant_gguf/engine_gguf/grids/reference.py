@@ -4,26 +4,21 @@ import torch
 from torch import Tensor
 
 from engine.kernels import Tensors
-from engine_gguf.bit_planes import spread
 from engine_gguf.grids.layout import BLOCK, Field, Layout
-from engine_gguf.grids.tables import grid_on
+from engine_gguf.grids.tables import grid_on, signs_on
 
 
 def dequantize(layout: Layout, tensors: Tensors) -> Tensor:
     """The float32 matrix of these tensors, which may hold any number of rows."""
     scheme, blocks = layout.scheme, tensors["fields"]
     indices = _read(blocks, scheme.low_indices) | _read(blocks, scheme.high_indices) << 8
-    values = grid_on(blocks.device, scheme.grid)[indices].flatten(-2)
+    values = grid_on(blocks.device, scheme.grid)[indices].flatten(-2).float()
     if scheme.signs.width:
-        signs = spread(_read(blocks, scheme.signs).byte(), 1, 1).unflatten(-1, (-1, 8))
-        if scheme.signs.width == 7:
-            signs[..., 7] = signs.sum(-1) % 2
-        values = values.where(signs.flatten(-2) == 0, -values)
-    values = values.float()
+        values *= signs_on(blocks.device, scheme.signs.width)[_read(blocks, scheme.signs)].flatten(-2)
     if scheme.shifts.width:
         shifts = (1 - 2 * _read(blocks, scheme.shifts).float()) / 8
         values.unflatten(-1, (-1, scheme.shifts.columns)).add_(shifts[..., None])
-    scales = tensors["scales"].float()[..., None] * (1 + 2 * _read(blocks, scheme.factors)) * scheme.unit
+    scales = tensors["scales"].float()[..., None] * (1 + 2 * _read(blocks, scheme.factors)) / scheme.divisor
     return values.unflatten(-1, (-1, scheme.factors.columns)).mul_(scales[..., None]).flatten(1)
 
 

@@ -1,4 +1,4 @@
-"""The grids. They are constants of the kernels, of at most 52 KB, so no weight holds a copy."""
+"""Constants of the kernels, of at most 52 KB. They are made once for each device, and never freed."""
 
 from functools import cache
 
@@ -18,3 +18,12 @@ def grid_on(device: torch.device, name: str) -> Tensor:
         ggml_type.init_grid()
         entries = ggml_type.grid.reshape(ggml_type.grid_shape)
     return torch.tensor(entries, dtype=torch.int8, device=device)
+
+
+@cache
+def signs_on(device: torch.device, width: int) -> Tensor:
+    """The eight float32 signs that each field of this width stands for."""
+    bits = np.arange(2**width)[:, None] >> np.arange(8) & 1
+    if width == 7:
+        bits[:, 7] = bits.sum(1) % 2
+    return torch.tensor(1 - 2 * bits, dtype=torch.float32, device=device)

@@ -1,0 +1,100 @@
+"""The metadata under an architecture's name, checked. What may be missing has llama.cpp's default."""
+
+import logging
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+
+from engine.plugin import UnsupportedError
+from engine.plugin.options import explain
+
+logger = logging.getLogger(__name__)
+_HARMLESS = {"pooling_type", "rope.scaling.finetuned", "vocab_size"}
+
+
+def _same_for_all_layers(value: object) -> object:
+    if isinstance(value, list) and len(set(value)) != 1:
+        raise ValueError("should be the same for all layers")
+    return value[0] if isinstance(value, list) else value
+
+
+def _count(most: int, least: int = 1) -> Any:
+    """The model's code allocates by some of these before it meets a tensor that contradicts them."""
+    return Field(ge=least, le=most, strict=True)
+
+
+_Uniform = BeforeValidator(_same_for_all_layers)
+Size = Annotated[int, _count(1 << 20), _Uniform]
+Length = Annotated[int, _count(1 << 26, least=0)]
+Experts = Annotated[int, _count(1024, least=0), _Uniform]
+Amount = Annotated[float, Field(ge=0, allow_inf_nan=False)]
+"""Zero means unset."""
+
+
+class Hyperparameters(BaseModel):
+    """A field's key has a dot for each double underscore."""
+
+    model_config = ConfigDict(frozen=True, alias_generator=lambda name: name.replace("__", "."))
+
+    block_count: Annotated[int, _count(1024)]
+    context_length: Annotated[int, _count(1 << 26)]
+    embedding_length: Size
+    feed_forward_length: Size | None = None
+    expert_feed_forward_length: Size | None = None
+    expert_count: Experts = 0
+    expert_used_count: Experts = 0
+    attention__head_count: Size
+    attention__head_count_kv: Size | None = None
+    attention__key_length: Size | None = None
+    attention__value_length: Size | None = None
+    attention__layer_norm_rms_epsilon: Amount
+    attention__sliding_window: Length | None = None
+    attention__sliding_window_pattern: Length | list[bool] | None = None
+    attn_logit_softcapping: Amount | None = None
+    final_logit_softcapping: Amount | None = None
+
+    rope__dimension_count: Size | None = None
+    rope__freq_base: Amount = 0
+    rope__freq_base_swa: Amount = 0
+    rope__scale_linear: Amount = 0
+    rope__scaling__type: Literal["none", "linear", "yarn", "longrope"] = "linear"
+    rope__scaling__factor: Amount = 0
+    rope__scaling__attn_factor: Amount = 0
+    rope__scaling__original_context_length: Length = 0
+    rope__scaling__yarn_beta_fast: Amount | None = None
+    rope__scaling__yarn_beta_slow: Amount | None = None
+    rope__scaling__yarn_truncate: bool | None = None
+
+    # Other values would change what the model computes.
+    attention__causal: Literal[True] = True
+    expert_gating_func: Literal[1] = 1
+    expert_group_count: Literal[0, 1] = 0
+    nextn_predict_layers: Literal[0] = 0
+    rope__dimension_sections: None = None
+    rope__scaling__alpha: Literal[0] = 0
+
+    @classmethod
+    def read(cls, metadata: Mapping[str, Any], architecture: str, name: str) -> Self:
+        prefix = f"{architecture}."
+        own = {key.removeprefix(prefix): value for key, value in metadata.items() if key.startswith(prefix)}
+        if lacking := [f.alias for f in cls.model_fields.values() if f.is_required() and f.alias not in own]:
+            raise UnsupportedError(f"{name} lacks {prefix}{lacking[0]}. Convert the model again.")
+        try:
+            known = cls.model_validate(own)
+        except ValidationError as error:
+            raise UnsupportedError(
+                f"{name} has {architecture} metadata that is damaged or not supported. {explain(error)} "
+                "Use another conversion of the model."
+            ) from None
+        if unread := own.keys() - _HARMLESS - {field.alias for field in cls.model_fields.values()}:
+            logger.warning("%s has %s metadata that goes unused: %.400s", name, architecture, sorted(unread))
+        return known
+
+    @property
+    def head_size(self) -> int:
+        return self.attention__key_length or self.embedding_length // self.attention__head_count
+
+    @property
+    def kv_heads(self) -> int:
+        return self.attention__head_count_kv or self.attention__head_count
