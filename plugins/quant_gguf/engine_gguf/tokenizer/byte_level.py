@@ -1,7 +1,10 @@
 """The backend for byte-level BPE, which GGUF calls `gpt2`."""
 
 import logging
+from contextlib import suppress
+from functools import partial
 from itertools import repeat
+from operator import itemgetter
 
 from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers
 
@@ -17,13 +20,10 @@ _NEVER_IN_TEXT = frozenset(map(chr, [0xC0, 0xC1, *range(0xF5, 0x100)]))
 
 
 def build_byte_level(vocabulary: Vocabulary, model: ByteLevel) -> Tokenizer:
-    pairs = _pairs(vocabulary, model.merges)
-    backend = Tokenizer(
-        models.BPE(vocabulary.ids, pairs, ignore_merges=model.pre_tokenizer.takes_whole_words)
-    )
+    backend = Tokenizer(_build_model(vocabulary, model))
     to_alphabet = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
-    steps = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in model.pre_tokenizer.patterns]
-    steps.append(to_alphabet)
+    cuts = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in model.pre_tokenizer.patterns]
+    steps = [*cuts, to_alphabet]
     if missing := sorted(byte for byte in _ALPHABET - _NEVER_IN_TEXT if byte not in vocabulary.ids):
         # A byte without a token is lost either way, but its neighbours must not merge across it.
         steps.append(pre_tokenizers.Split(Regex(f"[{literal(''.join(missing))}]"), "removed"))
@@ -38,22 +38,34 @@ def build_byte_level(vocabulary: Vocabulary, model: ByteLevel) -> Tokenizer:
     return backend
 
 
-def _pairs(vocabulary: Vocabulary, merges: list[str]) -> list[tuple[str, str]]:
-    """The merges that join two tokens into a third. Any other makes the library fail, or panic."""
+def _build_model(vocabulary: Vocabulary, model: ByteLevel) -> models.BPE:
     # Of a repeated merge, llama.cpp keeps the first rank and the library the last.
-    merges = list(dict.fromkeys(merges))
-    ids = vocabulary.ids
-    pairs = [
-        (left, right)
-        for left, _, right in map(str.partition, merges, repeat(" "))
-        if left + right in ids and left in ids and right in ids
-    ]
-    if len(pairs) < len(merges):
-        kept = set(map(" ".join, pairs))
+    merges = list(dict.fromkeys(model.merges))
+    pairs = [(left, right) for left, _, right in map(str.partition, merges, repeat(" "))]
+    build = partial(models.BPE, vocabulary.ids, ignore_merges=model.pre_tokenizer.takes_whole_words)
+    # The library checks merges faster than Python can, but panics at one that is longer than every token.
+    if _most_bytes(merges) - len(" ") <= _most_bytes(vocabulary.tokens) and all(map(itemgetter(1), pairs)):
+        with suppress(Exception):
+            return build(pairs)
+    return build(_sound_pairs(vocabulary, pairs))
+
+
+def _most_bytes(texts: list[str]) -> int:
+    return max(map(len, map(str.encode, texts)), default=0)
+
+
+def _sound_pairs(vocabulary: Vocabulary, pairs: list[tuple[str, str]]) -> list[tuple[str, str]]:
+    """Those that join two tokens into a third. llama.cpp loads files with others, too."""
+    sound: list[tuple[str, str]] = []
+    unsound: list[tuple[str, str]] = []
+    for left, right in pairs:
+        is_sound = all(text in vocabulary.ids for text in (left, right, left + right))
+        (sound if is_sound else unsound).append((left, right))
+    if unsound:
         logger.warning(
             "%s has %d merges of tokens that it lacks, such as %s. They are ignored.",
             vocabulary.name,
-            len(merges) - len(pairs),
-            quote(next(merge for merge in merges if merge not in kept)),
+            len(unsound),
+            quote(" ".join(unsound[0])),
         )
-    return pairs
+    return sound

@@ -44,17 +44,9 @@ _HAN_AND_KANA = "[\u4e00-\u9fa5\u3040-\u30ff]+"
 _DEEPSEEK_SCRIPTS = "[\u0800-\u9fa5\uac00-\ud7ff&&\\S]+"
 _DEEPSEEK_SIGNS = "\\s?[!-/:-~\uff01-\uff0f\uff1a-\uff5e\u2018-\u201f\u3001\u3002]+"
 _DEEPSEEK3_WORDS = r"[!-/:-@\[-`{-~][A-Za-z]+|[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+| ?[\p{P}\p{S}]+"
-_YOUTU_SCRIPTS = (
-    "[\uac00-\ud7a3\u3131-\u318e]+|[\uff01…\u201c\u201d\u2018\u2019—\uff1a\uff1b\uff0c\u3001-\u303f"
-    f"\ufe30-\ufe4f]+|[\u3105-\u312f]+|{_HAN_AND_KANA}"
-)
 
 
-def _gpt4(
-    digits: str,
-    word: str = r"\p{L}+",
-    signs: str = _SIGNS + r"[\r\n]*",
-) -> str:
+def _gpt4(digits: str, word: str = r"\p{L}+", signs: str = _SIGNS + r"[\r\n]*") -> str:
     return "|".join([_CONTRACTION, _LEAD + word, digits, signs, _LINES])
 
 
@@ -63,10 +55,6 @@ def _by_case(digits: str, suffix: str = "") -> str:
     upper, lower = r"[\p{L}\p{M}&&[^a-z]]", r"[\p{L}\p{M}&&[^A-Z]]"
     words = [f"{_LEAD}{upper}*{lower}+{suffix}", f"{_LEAD}{upper}+{lower}*{suffix}"]
     return "|".join([*words, digits, _SIGNS + r"[\r\n/]*", _LINES])
-
-
-def _caseless(digits: str) -> str:
-    return rf"{_LEAD}[\p{{L}}\p{{M}}]+(?:{_CONTRACTION})?|{digits}|{_SIGNS}[\r\n/]*|{_LINES}"
 
 
 _LLAMA3 = _gpt4(_THREE_DIGITS)
@@ -87,13 +75,11 @@ _FAMILIES = {
     "ufakzeka": PreTokenizer((_QWEN2.removeprefix(_CONTRACTION + "|"),)),
     "laguna": PreTokenizer((r"\n+", _QWEN2)),
     "minicpm5": PreTokenizer((_THREE_DIGITS, _LLAMA3), takes_whole_words=True),
-    "k2-horizon": PreTokenizer((_gpt4(_THREE_DIGITS, "[\\p{L}\\p{M}\u200c\u200d]+"),)),
+    "k2-horizon": PreTokenizer(("'\u017f|" + _gpt4(_THREE_DIGITS, "[\\p{L}\\p{M}\u200c\u200d]+"),)),
     "tekken pixtral": PreTokenizer((_by_case(_DIGIT),), takes_whole_words=True, adds_bos=True),
     "tekken-num3": PreTokenizer((_by_case(_THOUSANDS),), takes_whole_words=True, adds_bos=True),
     "gpt-4o llama4 kanana2 talkie minimax-m2": PreTokenizer((_GPT4O,)),
     "inkling2 granite-embed-multi-97m": PreTokenizer((_GPT4O,), takes_whole_words=True),
-    "tiny_aya cohere2moe": PreTokenizer((_THOUSANDS, _caseless(_THREE_DIGITS))),
-    "youtu": PreTokenizer((_YOUTU_SCRIPTS, _caseless(_DIGIT)), takes_whole_words=True),
     "gpt-2 phi-2 mpt olmo jais trillion granite-docling gigachat a.x-4.0 mellum exaone4": PreTokenizer(
         (_GPT2,)
     ),

@@ -5,12 +5,14 @@ The backend's BPE has a fixed rank for each pair instead. For most vocabularies,
 """
 
 import logging
-from collections import Counter, defaultdict
 
+import numpy as np
+from numpy.typing import NDArray
 from tokenizers import Regex, Tokenizer, decoders, models, normalizers
 
 from engine_gguf.tokenizer.decoding import dropping, respelling
 from engine_gguf.tokenizer.score_merger import FINISHED, SPACE, ScoreMerger
+from engine_gguf.tokenizer.splits import find_splits
 from engine_gguf.tokenizer.vocabulary import SentencePiece, Vocabulary
 
 logger = logging.getLogger(__name__)
@@ -20,29 +22,36 @@ def build_sentence_piece(
     vocabulary: Vocabulary, model: SentencePiece
 ) -> tuple[Tokenizer, ScoreMerger | None]:
     """The backend, and the merger that must prepare its input if ranks cannot stand for the scores."""
-    scores = dict(zip(vocabulary.tokens, model.scores, strict=True))
-    for token in vocabulary.whole:
-        # The text left to merge has no whole token in it, unless its spaces turn into one's.
-        if SPACE not in token:
-            del scores[token]
-    splits = _find_splits(scores)
-    merger = None
-    if not _ranks_suffice(scores, splits):
-        merger = ScoreMerger(scores, model.adds_space)
-        if len({scores[token] for token in splits}) == 1:
-            logger.warning(
-                "All tokens in %s have the same score, so text may split otherwise than in the model's "
-                "training. Name its original tokenizer with tokenizer=.",
-                vocabulary.name,
-            )
+    # The text left to merge has no whole token in it, unless its spaces turn into one's.
+    is_mergeable = np.ones(len(vocabulary.tokens), bool)
+    is_mergeable[[vocabulary.ids[token] for token in vocabulary.whole if SPACE not in token]] = False
+    texts = np.array(vocabulary.tokens, object)[is_mergeable]
+    scores = np.array(model.scores, np.float64)[is_mergeable]
+    tokens = texts.tolist()
+    splits = find_splits(tokens)
+    made = np.flatnonzero(np.bincount(splits.made))
 
-    # Among equal scores, earlier tokens come first. Runs of a character grow before new ones start.
-    ranked = sorted(splits, key=lambda token: (-len(token) if _is_run(token) else 0, vocabulary.ids[token]))
-    ranked.sort(key=scores.__getitem__, reverse=True)
+    runs = _tied_runs(texts[made], scores[made])
+    merger = None
+    if runs is None or _joins_tokenless_character(vocabulary):
+        merger = ScoreMerger(dict(zip(tokens, scores.tolist(), strict=True)), model.adds_space)
+    if runs is None and scores[made].min() == scores[made].max():
+        logger.warning(
+            "All tokens in %s have the same score, so text may split otherwise than in the model's training. "
+            "Name its original tokenizer with tokenizer=.",
+            vocabulary.name,
+        )
+
+    # Among equal scores, longer runs come first, and otherwise earlier tokens.
+    tie_breakers = np.arange(len(tokens))
+    if runs is not None:
+        tie_breakers[made[runs]] = [-len(run) for run in texts[made[runs]]]
+    # Pairs that make one token never compete: however it is reached, it comes from the same pair.
+    order = np.lexsort((tie_breakers[splits.made], -scores[splits.made]))
     unknown = vocabulary.roles.unknown
     bpe = models.BPE(
         vocabulary.ids,
-        [pair for token in ranked for pair in splits[token]],
+        list(zip(texts[splits.left[order]], texts[splits.right[order]], strict=True)),
         unk_token=None if unknown is None else vocabulary.tokens[unknown],
         byte_fallback=True,
         ignore_merges=merger is not None,
@@ -53,38 +62,31 @@ def build_sentence_piece(
     return backend, merger
 
 
-def _find_splits(scores: dict[str, float]) -> dict[str, list[tuple[str, str]]]:
-    """For each token that two others make, every such pair."""
-    splits = defaultdict(list)
-    longer = list(scores)
-    for cut in sorted(set(map(len, scores))):
-        longer = [token for token in longer if len(token) > cut]
-        for token in longer:
-            if (right := token[cut:]) in scores and (left := token[:cut]) in scores:
-                splits[token].append((left, right))
-    return splits
+def _tied_runs(texts: NDArray[np.object_], scores: NDArray[np.float64]) -> NDArray[np.bool_] | None:
+    """Which tokens tie, or None unless each tie is among all the runs of one character.
+
+    Llama 2's spaces tie in that way. The longest run on offer is then also the leftmost.
+    """
+    values, counts = np.unique(scores, return_counts=True)
+    ties = values[counts > 1]
+    for score in ties:
+        tied = texts[scores == score].tolist()
+        character = tied[0][0]
+        if tied != [text for text in texts if not text.strip(character)]:
+            return None
+    return np.isin(scores, ties)
 
 
-def _ranks_suffice(scores: dict[str, float], splits: dict[str, list[tuple[str, str]]]) -> bool:
-    # The backend turns a character without a token into bytes at once, before it can join another.
-    if not all(character in scores for character in set("".join(scores))):
-        return False
-    # Pairs that make one token never compete: however it is reached, it comes from the same pair.
-    counts = Counter(map(scores.__getitem__, splits))
-    ties = defaultdict(set)
-    for token in splits:
-        if counts[scores[token]] > 1:
-            ties[scores[token]].add(token)
-    # Where all the runs of one character tie, as Llama 2's spaces do, the longest is also the leftmost.
-    return all(tied == _runs_of(min(tied)[0], splits) for tied in ties.values())
-
-
-def _runs_of(character: str, splits: dict[str, list[tuple[str, str]]]) -> set[str]:
-    return {token for token in splits if not token.strip(character)}
-
-
-def _is_run(token: str) -> bool:
-    return not token.strip(token[0])
+def _joins_tokenless_character(vocabulary: Vocabulary) -> bool:
+    """The backend turns a character without a token into bytes at once, before it can join anything."""
+    ids = vocabulary.ids
+    # No space is left in the text by the time it is merged.
+    tokenless = {character for character in set("".join(ids)) if character not in ids} - {" "}
+    return bool(tokenless) and any(
+        character in tokenless and (rest in ids or rest in tokenless)
+        for token in ids
+        for character, rest in ((token[0], token[1:]), (token[-1], token[:-1]))
+    )
 
 
 def _normalizer(adds_space: bool, has_merger: bool) -> normalizers.Normalizer:
