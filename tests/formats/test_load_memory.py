@@ -13,6 +13,7 @@ from engine.loading.core_plugin import create_host
 from engine.loading.pipeline import load_model
 from engine.loading.planner import draw_up
 from engine.plugin import Settings, bit_fields
+from engine_gguf import spec
 
 LAYERS = 4
 SIZES = {"hidden_size": 512, "num_attention_heads": 8, "num_key_value_heads": 2, "vocab_size": 1200}
@@ -47,6 +48,7 @@ class LiveBytes(TorchDispatchMode):
         {"quant_method": "awq"},
         {"quant_method": "gptq", "desc_act": True, "bits": 3},
         {"quant_method": "aqlm", "num_codebooks": 2, "nbits_per_codebook": 8},
+        {"quant_method": "gguf"},
     ],
     ids=lambda entries: entries["quant_method"],
 )
@@ -56,6 +58,7 @@ def test_peak_memory(family, quantization, device, tmp_path, monkeypatch):
 
     # These layers are some 60 times smaller than a real model's, and so are the pieces that are unpacked.
     monkeypatch.setitem(bit_fields._FIELDS_AT_ONCE, device, 1 << 15)
+    monkeypatch.setitem(spec._REPACKED_BYTES, device, 1 << 14)
     config = {"model_type": family, "num_hidden_layers": LAYERS, "quantization_config": quantization}
     (tmp_path / "config.json").write_text(json.dumps(config | SIZES | MODELS[family]))
     dummy = plan(load_format="dummy").checkpoint

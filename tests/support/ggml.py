@@ -12,13 +12,13 @@ _SCALES_AT = {
 }
 
 
-def random_blocks(type_name, rows, columns, seed=0):
-    """uint8 `[rows, bytes]` and the matrix. All bits are random but the scales, which keep outputs near 1."""
+def random_blocks(type_name, rows, columns, seed=0, spread=1):
+    """uint8 `[rows, bytes]` and the matrix. Bits are random, but scales give outputs this spread."""
     kind, generator = GGMLQuantizationType[type_name], np.random.default_rng(seed)
     size, num_bytes = GGML_QUANT_SIZES[kind]
     blocks = generator.integers(256, size=(rows * columns // size, num_bytes), dtype=np.uint8)
     _set_scales(type_name, blocks, np.ones(len(blocks)), generator)
-    gain = columns**-0.5 / np.sqrt(np.square(quants.dequantize(blocks[:64], kind)).mean())
+    gain = spread * columns**-0.5 / np.sqrt(np.square(quants.dequantize(blocks[:64], kind)).mean())
     signs = generator.choice([-1, 1], len(blocks))
     _set_scales(type_name, blocks, gain * signs * generator.uniform(0.5, 1.5, len(blocks)), generator)
     stored = blocks.reshape(rows, -1)

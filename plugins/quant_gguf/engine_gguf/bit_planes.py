@@ -6,14 +6,14 @@ from torch import Tensor
 
 def spread(packed: Tensor, bits: int, stretch: int) -> Tensor:
     """A byte for each field. Each `stretch` of bytes gives its lowest fields first, then its next ones."""
-    stretches = packed.unflatten(-1, (-1, 1, stretch))
+    stretches = torch.unflatten(packed, -1, (-1, 1, stretch))
     shifts = torch.arange(0, 8, bits, dtype=torch.uint8, device=packed.device)[:, None]
     return (stretches >> shifts).bitwise_and_(2**bits - 1).flatten(-3)
 
 
 def gather(fields: Tensor, bits: int, stretch: int) -> Tensor:
     """The inverse of `spread`. The fields must have no higher bits."""
-    lowest, *others = fields.unflatten(-1, (-1, 8 // bits, stretch)).unbind(-2)
+    lowest, *others = torch.unflatten(fields, -1, (-1, 8 // bits, stretch)).unbind(-2)
     for place, other in enumerate(others, 1):
         lowest = lowest.add(other, alpha=1 << place * bits)
     return lowest.flatten(-2)
@@ -21,4 +21,4 @@ def gather(fields: Tensor, bits: int, stretch: int) -> Tensor:
 
 def transpose(values: Tensor, height: int, width: int) -> Tensor:
     """Reads each `height * width` values of the last axis as a matrix, and writes it by columns."""
-    return values.unflatten(-1, (-1, height, width)).mT.flatten(-3)
+    return torch.unflatten(values, -1, (-1, height, width)).mT.flatten(-3)

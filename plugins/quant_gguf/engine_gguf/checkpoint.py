@@ -11,13 +11,15 @@ import torch
 
 from engine.plugin import CheckpointError, Index, TensorInfo
 from engine_gguf import tokenizer
-from engine_gguf.config import ROPE_TENSORS, Contents, find_architecture, make_config, make_generation_config
+from engine_gguf.config import find_architecture, make_config, make_generation_config
 from engine_gguf.container.header import Header
+from engine_gguf.contents import Contents
 from engine_gguf.declarations import GgufFiles
 from engine_gguf.dummy import invent
 from engine_gguf.hyperparameters import Hyperparameters
 from engine_gguf.names import Names
-from engine_gguf.views import View, views_of, whole_view
+from engine_gguf.rope import ROPE_TENSORS
+from engine_gguf.views import View, views_of
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -37,8 +39,7 @@ class GgufCheckpoint(GgufFiles):
     def read_json(self, filename: str) -> dict[str, Any] | None:
         metadata = self._header.metadata
         if filename == "config.json":
-            config = make_config(self._contents, lambda stored: whole_view(stored).read(()).tolist())
-            return config | tokenizer.special_ids(metadata, self.name)
+            return make_config(self._contents) | tokenizer.special_ids(metadata, self.name)
         return make_generation_config(metadata) if filename == "generation_config.json" else None
 
     def load_tokenizer(self) -> PreTrainedTokenizerBase:

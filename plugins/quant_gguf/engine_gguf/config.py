@@ -2,21 +2,14 @@
 
 from collections import Counter
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any
 
-from engine.plugin import CheckpointError, UnsupportedError
-from engine_gguf.container.header import StoredTensor
+from engine.plugin import UnsupportedError
+from engine_gguf.contents import Contents, Entries
 from engine_gguf.hyperparameters import Hyperparameters
+from engine_gguf.rope import DEFAULT_THETA, read_rope
 
-Entries: TypeAlias = dict[str, Any]
-ROPE_TENSORS = _FREQUENCIES, _SHORT, _LONG = (
-    "rope_freqs.weight",
-    "rope_factors_short.weight",
-    "rope_factors_long.weight",
-)
 _DTYPES = {"F32": "float32", "F16": "float16"}
-_DEFAULT_THETA = 10000.0
 _SLIDING, _FULL = "sliding_attention", "full_attention"
 _NOT_MODELS = {"adapter": "a LoRA adapter", "mmproj": "a vision projector", "imatrix": "an importance matrix"}
 _SAMPLING = {
@@ -26,22 +19,6 @@ _SAMPLING = {
     "min_p": "min_p",
     "penalty_repeat": "repetition_penalty",
 }
-
-
-@dataclass(frozen=True)
-class Contents:
-    name: str
-    architecture: str
-    sizes: Hyperparameters
-    tensors: Mapping[str, StoredTensor]
-
-    def has(self, *endings: str) -> bool:
-        return any(name.endswith(endings) for name in self.tensors)
-
-    def require(self, name: str) -> StoredTensor:
-        if name not in self.tensors:
-            raise CheckpointError(f"{self.name} has no tensor {name}. Download or convert the model again.")
-        return self.tensors[name]
 
 
 def find_architecture(metadata: Mapping[str, Any], name: str) -> str:
@@ -58,11 +35,11 @@ def find_architecture(metadata: Mapping[str, Any], name: str) -> str:
     return architecture
 
 
-def make_config(contents: Contents, read_floats: Callable[[StoredTensor], list[float]]) -> Entries:
+def make_config(contents: Contents) -> Entries:
     sizes, bytes_by_type = contents.sizes, Counter[str]()
     for tensor in contents.tensors.values():
         bytes_by_type[tensor.type_name] += tensor.nbytes
-    entries = {
+    entries: Entries = {
         "vocab_size": contents.require("token_embd.weight").shape[0],
         "tie_word_embeddings": "output.weight" not in contents.tensors,
         # Quantizing loses the dtype. Most models were trained in bfloat16, and some overflow float16.
@@ -76,7 +53,7 @@ def make_config(contents: Contents, read_floats: Callable[[StoredTensor], list[f
         "head_dim": sizes.head_size,
         "rms_norm_eps": sizes.attention__layer_norm_rms_epsilon,
         "attention_bias": contents.has("attn_output.bias"),
-        "rope_parameters": _rope(contents, read_floats),
+        "rope_parameters": read_rope(contents),
         "pad_token_id": None,
     }
     return entries | _FAMILIES[contents.architecture](contents, entries["rope_parameters"])
@@ -84,54 +61,6 @@ def make_config(contents: Contents, read_floats: Callable[[StoredTensor], list[f
 
 def make_generation_config(metadata: Mapping[str, Any]) -> Entries:
     return {ours: metadata.get(f"general.sampling.{theirs}") for theirs, ours in _SAMPLING.items()}
-
-
-def _rope(contents: Contents, read_floats: Callable[[StoredTensor], list[float]]) -> Entries:
-    sizes, kind = contents.sizes, contents.sizes.rope__scaling__type
-    factor = 1 if kind == "none" else sizes.rope__scaling__factor or sizes.rope__scale_linear or 1
-    original = sizes.rope__scaling__original_context_length or sizes.context_length
-    num_turned, amplitude = sizes.rope__dimension_count or sizes.head_size, sizes.rope__scaling__attn_factor
-    rope: Entries = {"rope_type": "default", "rope_theta": sizes.rope__freq_base or _DEFAULT_THETA}
-    if num_turned != sizes.head_size:
-        rope["partial_rotary_factor"] = num_turned / max(sizes.head_size, 1)
-
-    def divisors(name: str) -> list[float]:
-        tensor = contents.require(name)
-        if (tensor.shape, tensor.type_name) != ((num_turned // 2,), "F32") or kind == "yarn":
-            raise CheckpointError(
-                f"Tensor {name} of {contents.name} should be {num_turned // 2} values of F32, in a model "
-                "without YaRN. Convert the model again."
-            )
-        return [factor * value for value in read_floats(tensor)]
-
-    if contents.has(_FREQUENCIES):
-        # Of Llama 3.1's scaling only its result is stored, which is LongRoPE that never switches.
-        short = long = divisors(_FREQUENCIES)
-        original = sizes.context_length
-    elif contents.has(_SHORT, _LONG) or kind == "longrope" or (amplitude not in (0, 1) and kind != "yarn"):
-        short, long = divisors(_SHORT), divisors(_LONG)
-    elif kind == "yarn":
-        ramp = {
-            name: getattr(sizes, f"rope__scaling__yarn_{name}")
-            for name in ("beta_fast", "beta_slow", "truncate")
-        }
-        rope |= {name: value for name, value in ramp.items() if value is not None}
-        rope |= {"attn_factor": amplitude} if amplitude else {}
-        return rope | {
-            "rope_type": "yarn",
-            "factor": float(factor),
-            "original_max_position_embeddings": original,
-        }
-    else:
-        return rope | ({"rope_type": "linear", "factor": factor} if factor != 1 else {})
-    return rope | {
-        "rope_type": "longrope",
-        "short_factor": short,
-        "long_factor": long,
-        "factor": sizes.context_length / original,
-        "attention_factor": amplitude or 1.0,
-        "original_max_position_embeddings": original,
-    }
 
 
 def _llama(contents: Contents, rope: Entries) -> Entries:
@@ -158,11 +87,6 @@ def _qwen3_moe(contents: Contents, rope: Entries) -> Entries:
         "num_experts_per_tok": sizes.expert_used_count,
         "moe_intermediate_size": width,
         "norm_topk_prob": True,
-        "mlp_only_layers": [
-            layer
-            for layer in range(sizes.block_count)
-            if any(f"blk.{layer}.ffn_{part}.weight" in contents.tensors for part in ("up", "down"))
-        ],
     }
 
 
@@ -180,7 +104,7 @@ def _gemma2(contents: Contents, rope: Entries) -> Entries:
 
 def _gemma3(contents: Contents, rope: Entries) -> Entries:
     sizes, window = contents.sizes, contents.sizes.attention__sliding_window
-    local_rope = {"rope_type": "default", "rope_theta": sizes.rope__freq_base_swa or _DEFAULT_THETA}
+    local_rope = {"rope_type": "default", "rope_theta": sizes.rope__freq_base_swa or DEFAULT_THETA}
     return {
         "model_type": "gemma3_text",
         "sliding_window": window or None,

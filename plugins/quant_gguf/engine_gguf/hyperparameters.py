@@ -98,3 +98,8 @@ class Hyperparameters(BaseModel):
     @property
     def kv_heads(self) -> int:
         return self.attention__head_count_kv or self.attention__head_count
+
+    @property
+    def num_turned(self) -> int:
+        """The features of a head that RoPE turns."""
+        return self.rope__dimension_count or self.head_size

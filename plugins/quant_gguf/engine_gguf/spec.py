@@ -32,8 +32,10 @@ class BlockSpec(WeightSpec):
             torch.uint8,
             dummy=lambda noise: set_scales(self._type, noise, spread_of(module.name, checkpoint.config)),
         )
+        # A file's NVFP4 tensors all have a scale or all have none, so a lost one is noticed.
         gain = f"{module.name}.scale"
-        self._gain = checkpoint.expect(gain, (1,)) if gain in checkpoint.tensors else None
+        has_gain = gain in checkpoint.tensors or (type_name == "NVFP4" and "scale" in checkpoint.last_names)
+        self._gain = checkpoint.expect(gain, (1,)) if has_gain else None
 
     def nbytes(self, shard: Shard, target: Target) -> int:
         row_bytes = len(shard.columns) // self._type.columns * self._type.repacked_bytes

@@ -27,6 +27,8 @@ class Collection(ABC):
     """A folder or a repository. Its files go by relative paths, with forward slashes."""
 
     name: str
+    caveat = ""
+    """A sentence for errors, if the listing may be incomplete."""
 
     @abstractmethod
     def list_names(self) -> list[str]: ...

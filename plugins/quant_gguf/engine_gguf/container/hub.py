@@ -22,12 +22,15 @@ class Repository(Collection):
         self._sizes: dict[str, int] = {}
         try:
             with self.explained():
-                info = hub.model_info(name, revision=revision, files_metadata=True, timeout=_TIMEOUT_SECONDS)
+                info = hub.HfApi().model_info(
+                    name, revision=revision, files_metadata=True, timeout=_TIMEOUT_SECONDS
+                )
         except CheckpointError:
             # Offline, whatever is cached will do.
             self._cached = self._snapshot(self._cached_commit())
             if not self._cached.list_names():
                 raise
+            self.caveat = " Only its cached files are known: check the connection and HF_HUB_OFFLINE."
         else:
             self._cached = self._snapshot(str(info.sha))
             self._sizes = {each.rfilename: each.size or 0 for each in info.siblings or ()}

@@ -85,6 +85,7 @@ def _choose(collection: Collection, tag: str | None, is_asked: bool) -> Location
         raise CheckpointError(
             f"{collection.name} has {problem}{f' for {tag!r}' if tag else ''}. After a colon, give the "
             f"quantization or the whole name of one of {', '.join(map(repr, (chosen or models)[:40]))}."
+            + collection.caveat
         )
     if tag is None and len(models) > 1:
         logger.warning(

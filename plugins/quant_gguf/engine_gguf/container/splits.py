@@ -27,7 +27,7 @@ def _read_split(collection: Collection, filename: str, number: int, count: int) 
     if (file := collection.find(filename)) is None:
         raise CheckpointError(
             f"{collection.name} has no {filename}, which is file {number + 1} of the model's {count}. "
-            "Put them all in one folder."
+            f"Put them all in one folder.{collection.caveat}"
         )
     header = read_header(file)
     # A merged file says that it is one of none.

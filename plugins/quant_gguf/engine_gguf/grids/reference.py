@@ -19,7 +19,7 @@ def dequantize(layout: Layout, tensors: Tensors) -> Tensor:
         shifts = (1 - 2 * _read(blocks, scheme.shifts).float()) / 8
         values.unflatten(-1, (-1, scheme.shifts.columns)).add_(shifts[..., None])
     scales = tensors["scales"].float()[..., None] * (1 + 2 * _read(blocks, scheme.factors)) / scheme.divisor
-    return values.unflatten(-1, (-1, scheme.factors.columns)).mul_(scales[..., None]).flatten(1)
+    return torch.unflatten(values, -1, (-1, scheme.factors.columns)).mul_(scales[..., None]).flatten(1)
 
 
 def _read(blocks: Tensor, field: Field) -> Tensor:
@@ -27,4 +27,4 @@ def _read(blocks: Tensor, field: Field) -> Tensor:
     items = torch.arange(BLOCK // field.columns, dtype=torch.int32, device=blocks.device)
     bits = field.first_bit + items * field.stride + items // 4 * field.gap
     first, last = bits // 8, (bits + max(field.width - 1, 0)) // 8
-    return (blocks[..., first].int() | blocks[..., last].int() << 8) >> bits % 8 & 2**field.width - 1
+    return (blocks[..., first].int() | blocks[..., last].int() << 8) >> bits % 8 & (1 << field.width) - 1

@@ -11,7 +11,7 @@ from engine_gguf.scaled.layout import Layout, Scheme
 def dequantize(layout: Layout, tensors: Tensors) -> Tensor:
     """The float32 matrix of these tensors, which may hold any number of rows."""
     scheme = layout.scheme
-    values = _read_values(scheme, tensors).unflatten(1, (-1, scheme.span))
+    values = torch.unflatten(_read_values(scheme, tensors), 1, (-1, scheme.span))
     # The last axis has the scale, and then any offset.
     spans = _read_scales(scheme, tensors["scales"]).unflatten(1, (layout.columns // scheme.block, 1, -1))
     if scheme.has_factors:

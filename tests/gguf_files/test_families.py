@@ -1,0 +1,97 @@
+"""Every family, converted and quantized by llama.cpp's own tools, against transformers."""
+
+import io
+
+import pytest
+
+from engine.testing import Sample, random_model
+from tests.formats.helpers import assert_logits_match
+from tests.gguf_files.converting import convert, quantize, sample_of
+from tests.gguf_files.helpers import plan
+from tests.support.families import FAMILIES, WINDOW, family_config
+from tests.support.tiny import VOCAB_SIZE
+
+sentencepiece = pytest.importorskip("sentencepiece", reason="llama.cpp's converter needs it")
+
+HEAD_SIZE = 64
+# K types need rows of 256, and the others get llama-quantize's fallbacks.
+SIZES = {"hidden_size": 256, "num_attention_heads": 4, "intermediate_size": 288}
+_FULL_QWEN = {"use_sliding_window": False}
+_GEMMA3 = {"query_pre_attn_scalar": HEAD_SIZE, "num_hidden_layers": 7, "layer_types": None}
+# The converter keeps none of these, so a file means what published models have.
+AS_PUBLISHED = {
+    "mistral": {"sliding_window": None},
+    "mixtral": {"sliding_window": None},
+    "qwen2": _FULL_QWEN,
+    "qwen3": _FULL_QWEN,
+    "qwen3_moe": _FULL_QWEN | {"norm_topk_prob": True, "moe_intermediate_size": 256, "mlp_only_layers": []},
+    "gemma2": {"query_pre_attn_scalar": HEAD_SIZE},
+    "gemma3": _GEMMA3,
+    "gemma3_text": _GEMMA3,
+}
+_TINY_27B = {
+    "hidden_size": 48,
+    "intermediate_size": 8,
+    "head_dim": 8,
+    "query_pre_attn_scalar": 12,
+    "layer_types": None,
+}
+# The family, changes to its config, and the converter's flags.
+VARIANTS = {
+    **{family: (family, {}, ()) for family in FAMILIES},
+    "fused llama": ("llama", {"attention_bias": True}, ["--fuse-qkv"]),
+    "fused qwen3_moe": ("qwen3_moe", {}, ["--fuse-qkv"]),
+    "gemma2 27B": ("gemma2", _TINY_27B | {"num_hidden_layers": 46}, ()),
+    "gemma3 27B": ("gemma3_text", _TINY_27B | {"num_hidden_layers": 62}, ()),
+    "windowed mistral": ("mistral", {"sliding_window": WINDOW}, ()),
+}
+SMALL = {"max_num_seqs": 4, "max_num_batched_tokens": 32}
+
+
+@pytest.fixture(scope="module")
+def converted(tmp_path_factory):
+    """Each variant's folder, which also holds F32.gguf."""
+    tokenizer, lines = io.BytesIO(), [" ".join(f"{n * k:x}" for k in range(40)) for n in range(50)]
+    sentencepiece.SentencePieceTrainer.train(
+        sentence_iterator=iter(lines),
+        model_writer=tokenizer,
+        vocab_size=VOCAB_SIZE,
+        model_type="bpe",
+        byte_fallback=True,
+        minloglevel=2,
+    )
+    folders, jobs = {}, []
+    for name, (family, changes, flags) in VARIANTS.items():
+        folder = folders[name] = tmp_path_factory.mktemp(family)
+        config = family_config(family, HEAD_SIZE) | SIZES | AS_PUBLISHED.get(family, {}) | changes
+        random_model(family, **config).save_pretrained(folder)
+        (folder / "tokenizer.model").write_bytes(tokenizer.getvalue())
+        jobs.append([folder, "--outtype", "f32", "--outfile", folder / "F32.gguf", *flags])
+    convert(*jobs)
+    return folders
+
+
+@pytest.mark.parametrize("name", [name for name in VARIANTS if name != "windowed mistral"])
+def test_a_converted_model_matches_its_source(name, converted):
+    """Prompts run past the windows, and past the original context of each kind of RoPE scaling."""
+    assert_logits_match(Sample(converted[name] / "F32.gguf", converted[name]), **SMALL)
+
+
+def test_a_window_that_the_converter_drops_can_be_put_back(converted):
+    folder, overrides = converted["windowed mistral"], {"model_type": "mistral", "sliding_window": WINDOW}
+    assert_logits_match(Sample(folder / "F32.gguf", folder), hf_overrides=overrides, **SMALL)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_q4_k_m(family, converted, device):
+    sample = sample_of(quantize(converted[family] / "F32.gguf", "Q4_K_M"), converted[family])
+    formats = assert_logits_match(sample, device=device, **SMALL).formats
+    assert formats["dense"] < formats["gguf"] / 10
+
+
+@pytest.mark.parametrize("file_type", ["Q2_K", "Q3_K_M", "Q5_K_M", "IQ4_XS", "IQ3_M", "MXFP4_MOE", "TQ1_0"])
+def test_other_recipes(file_type, converted):
+    source = converted["qwen3_moe" if "MOE" in file_type else "llama"]
+    path = quantize(source / "F32.gguf", file_type)
+    assert_logits_match(sample_of(path, source), **SMALL)
+    assert plan(path).plan.weight_bytes < 1.05 * path.stat().st_size

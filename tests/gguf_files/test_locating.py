@@ -1,0 +1,255 @@
+"""What `model` may be: a file, a split set, a folder, or a repository on a mock of the hub."""
+
+import json
+import re
+import shutil
+import sys
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+from urllib.parse import unquote, urlsplit
+
+import pytest
+from huggingface_hub import constants
+
+from engine import CheckpointError, PluginError, UnsupportedError
+from engine.testing import Sample
+from engine_gguf.container import header
+from tests.formats.helpers import assert_logits_match
+from tests.gguf_files.helpers import plan
+from tests.support import llama_cpp
+
+COMMIT = "c0ffee" + "0" * 34
+
+
+def save_split(draft, path):
+    draft.save(path, split_max_tensors=8)
+    return sorted(path.parent.glob(f"{path.stem}-*"))
+
+
+def opened(model, **options):
+    return plan(model, **options).checkpoint.name
+
+
+@pytest.mark.parametrize("name", ["Model.GGUF", "sha256-0123", "with space: and colon.gguf"])
+def test_a_file_of_any_name(name, sample, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    path = sample.model.rename(tmp_path / name)
+    assert opened(path) == opened(f"~/{name}") == str(path)
+
+
+def test_in_a_worker_process(sample):
+    assert_logits_match(sample, distributed_executor_backend="mp")
+
+
+def test_any_file_of_a_split_set_or_its_folder(draft, sample, tmp_path):
+    sample.model.unlink()
+    first, _, last = save_split(draft, tmp_path / "m.gguf")
+    assert_logits_match(Sample(first, sample.reference))
+    assert opened(last) == opened(tmp_path) == str(first)
+
+
+def test_llama_cpps_own_splits_and_merges(sample, tmp_path):
+    llama_cpp.run(
+        "llama-gguf-split", "--split-max-tensors", 9, "--no-tensor-first-split", sample.model, tmp_path / "s"
+    )
+    first = next(tmp_path.glob("s-00001-*"))
+    assert_logits_match(Sample(first, sample.reference))
+    llama_cpp.run("llama-gguf-split", "--merge", first, tmp_path / "merged.gguf")
+    assert plan(tmp_path / "merged.gguf").plan.formats == plan(first).plan.formats
+
+
+@pytest.mark.parametrize("number", range(3))
+def test_a_missing_split_is_named(number, draft, tmp_path):
+    (gone := save_split(draft, tmp_path / "m.gguf")[number]).unlink()
+    with pytest.raises(CheckpointError, match=f"no {gone.name}, which is file {number + 1} of the model's 3"):
+        plan(tmp_path)
+
+
+def test_splits_under_other_names(draft, tmp_path):
+    first, second, third = save_split(draft, tmp_path / "m.gguf")
+    with pytest.raises(CheckpointError, match="must keep their names"):
+        plan(shutil.copy(first, tmp_path / "renamed.gguf"))
+    shutil.copy(second, third)
+    with pytest.raises(CheckpointError, match=f"{third.name} has split.no=1"):
+        plan(first)
+
+
+FILES = [
+    *(
+        "m-F16.gguf",
+        "m-BF16.gguf",
+        "m.q4_k_m.gguf",
+        "m-Q6_K.gguf",
+        "m-Q6_K_L.gguf",
+        "m-UD-Q6_K.gguf",
+        "Q8_0/m.gguf",
+    ),
+    *(
+        "m-UD-Q2_K_XL.gguf",
+        "m.i1-Q5_0.gguf",
+        "m.Q5_0.gguf",
+        "mmproj-m-F16.gguf",
+        "imatrix.gguf",
+        "._m-F16.gguf",
+    ),
+]
+
+
+@pytest.fixture
+def crowded(sample, tmp_path):
+    for name in FILES:
+        (path := tmp_path / "crowded" / name).parent.mkdir(exist_ok=True, parents=True)
+        path.symlink_to(sample.model)
+    return tmp_path / "crowded"
+
+
+@pytest.mark.parametrize(
+    ("tag", "name"),
+    [
+        ("", "m.q4_k_m.gguf"),
+        (":Q4_K_M", "m.q4_k_m.gguf"),
+        (":f16", "m-F16.gguf"),
+        (":Q6_K", "m-Q6_K.gguf"),
+        (":UD-Q6_K", "m-UD-Q6_K.gguf"),
+        (":Q2_K_XL", "m-UD-Q2_K_XL.gguf"),
+        (":Q8_0", "Q8_0/m.gguf"),
+        (":m.Q5_0.gguf", "m.Q5_0.gguf"),
+    ],
+)
+def test_a_tag_chooses(tag, name, crowded):
+    assert opened(f"{crowded}{tag}") == str(crowded / name)
+
+
+@pytest.mark.parametrize(
+    ("tag", "message"),
+    [("Q5_0", "several .* 'm.Q5_0.gguf', 'm.i1-Q5_0.gguf'"), ("Q4_K", "no GGUF file for 'Q4_K'.*m-BF16")],
+)
+def test_a_tag_that_does_not_choose(tag, message, crowded):
+    with pytest.raises(CheckpointError, match=message):
+        plan(f"{crowded}:{tag}")
+
+
+def test_safetensors_in_the_same_folder_come_first(sample, tmp_path):
+    folder = Path(shutil.copytree(sample.reference, tmp_path / "both"))
+    path = sample.model.rename(folder / "m.gguf")
+    assert (opened(folder), opened(folder, load_format="gguf")) == (str(folder), str(path))
+    (folder / "model.safetensors").unlink()
+    assert opened(folder) == str(path)
+
+
+def test_what_is_not_there(sample, tmp_path):
+    with pytest.raises(CheckpointError, match=r"There is no file .*typo\.gguf"):
+        plan(tmp_path / "typo.gguf")
+    with pytest.raises(CheckpointError, match="has no GGUF model"):
+        plan(sample.reference, load_format="gguf")
+    with pytest.raises(CheckpointError, match="not in load_format 'pt'"):
+        plan(sample.model, load_format="pt")
+
+
+def test_without_the_package_only_gguf_models_are_refused(sample, monkeypatch):
+    for name in [name for name in sys.modules if name.startswith("engine_gguf")]:
+        monkeypatch.delitem(sys.modules, name)
+    monkeypatch.setitem(sys.modules, "gguf", None)
+    assert opened(sample.reference) == str(sample.reference)
+    with pytest.raises(PluginError, match=re.escape("pip install 'engine[gguf]'")):
+        plan(sample.model)
+
+
+class Hub(BaseHTTPRequestHandler):
+    """Serves the server's folder as the repository me/m-GGUF."""
+
+    def do_GET(self):
+        path, folder = unquote(urlsplit(self.path).path), self.server.folder
+        if re.fullmatch("/api/models/me/m-GGUF(/revision/main)?", path):
+            files = [
+                {"rfilename": str(each.relative_to(folder)), "size": each.stat().st_size}
+                for each in folder.rglob("*.gguf")
+            ]
+            return self.answer(
+                200, json.dumps({"id": "me/m-GGUF", "sha": COMMIT, "siblings": files}).encode()
+            )
+        if not (match := re.fullmatch(r"/me/m-GGUF/resolve/\w+/(.+\.gguf)", path)):
+            return self.answer(404, b"", {"X-Error-Code": "RepoNotFound"})
+        data, headers = (
+            (folder / match[1]).read_bytes(),
+            {"X-Repo-Commit": COMMIT, "ETag": match[1].encode().hex()},
+        )
+        if self.server.knows_ranges and (
+            wanted := re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers["Range"] or "")
+        ):
+            return self.answer(206, data[int(wanted[1]) : int(wanted[2]) + 1], headers)
+        return self.answer(200, data, headers)
+
+    def do_HEAD(self):
+        self.do_GET()
+
+    def answer(self, status, body, headers=()):
+        self.send_response(status)
+        for name, value in {"Content-Length": len(body), **dict(headers)}.items():
+            self.send_header(name, value)
+        self.end_headers()
+        if self.command == "GET":
+            self.server.bytes_sent += len(body)
+            self.wfile.write(body)
+
+    def log_message(self, *arguments):
+        pass
+
+
+@pytest.fixture
+def hub(draft, tmp_path, monkeypatch):
+    with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
+        server.folder, server.bytes_sent, server.knows_ranges = tmp_path / "hub", 0, True
+        (server.folder / "Q8_0").mkdir(parents=True)
+        save_split(draft, server.folder / "Q8_0" / "m-Q8_0.gguf")
+        draft.save(server.folder / "m-Q4_K_M.gguf")
+        endpoint = f"http://127.0.0.1:{server.server_port}"
+        monkeypatch.setattr(constants, "ENDPOINT", endpoint)
+        monkeypatch.setattr(
+            constants, "HUGGINGFACE_CO_URL_TEMPLATE", endpoint + "/{repo_id}/resolve/{revision}/{filename}"
+        )
+        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+        monkeypatch.setattr(header, "_FIRST_READ_BYTES", 1024)
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        yield server
+        server.shutdown()
+
+
+@pytest.mark.parametrize("suffix", ["", ":q4_k_m", "/m-Q4_K_M.gguf"])
+def test_planning_on_the_hub_reads_only_the_header(suffix, hub):
+    assert opened(f"me/m-GGUF{suffix}") == "me/m-GGUF/m-Q4_K_M.gguf"
+    assert hub.bytes_sent < (hub.folder / "m-Q4_K_M.gguf").stat().st_size / 20
+
+
+def test_a_refusal_downloads_nothing(hub, draft, tmp_path):
+    draft.architecture = "mamba"
+    draft.save(hub.folder / "m-Q2_K.gguf")
+    with pytest.raises(UnsupportedError, match="mamba"):
+        plan("me/m-GGUF:Q2_K")
+    assert not list((tmp_path / "cache").rglob("*.gguf"))
+
+
+@pytest.mark.parametrize("knows_ranges", [True, False])
+def test_a_split_set_downloads_and_then_runs_offline(knows_ranges, hub, sample, tmp_path, monkeypatch):
+    hub.knows_ranges, options = knows_ranges, {"download_dir": tmp_path / "downloads"}
+    assert_logits_match(Sample("me/m-GGUF:Q8_0", sample.reference), **options)
+    assert [path.parent.name for path in (tmp_path / "downloads").rglob("*.gguf")] == ["Q8_0"] * 3
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert_logits_match(Sample("me/m-GGUF:Q8_0", sample.reference), **options)
+    with pytest.raises(CheckpointError, match="HF_HUB_OFFLINE"):
+        plan("me/m-GGUF:Q4_K_M", **options)
+
+
+@pytest.mark.parametrize(
+    ("model", "options", "message"),
+    [
+        ("me/other:Q4_K_M", {}, "'me/other' is not on this machine, nor a repository"),
+        ("me/m-GGUF:Q4_K_M", {"revision": "v9"}, "at revision 'v9'"),
+        ("me/m-GGUF:Q5_K_M", {}, "no GGUF file for 'Q5_K_M'.* 'm-Q4_K_M.gguf'"),
+    ],
+)
+def test_what_the_hub_lacks(model, options, message, hub):
+    with pytest.raises(CheckpointError, match=message):
+        plan(model, **options)
