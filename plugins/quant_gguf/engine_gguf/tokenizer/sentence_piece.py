@@ -33,7 +33,7 @@ def build_sentence_piece(
 
     runs = _tied_runs(texts[made], scores[made])
     merger = None
-    if runs is None or _joins_tokenless_character(vocabulary):
+    if runs is None or _joins_tokenless_character(tokens, vocabulary.ids):
         merger = ScoreMerger(dict(zip(tokens, scores.tolist(), strict=True)), model.adds_space)
     if runs is None and scores[made].min() == scores[made].max():
         logger.warning(
@@ -77,14 +77,13 @@ def _tied_runs(texts: NDArray[np.object_], scores: NDArray[np.float64]) -> NDArr
     return np.isin(scores, ties)
 
 
-def _joins_tokenless_character(vocabulary: Vocabulary) -> bool:
+def _joins_tokenless_character(tokens: list[str], ids: dict[str, int]) -> bool:
     """The backend turns a character without a token into bytes at once, before it can join anything."""
-    ids = vocabulary.ids
     # No space is left in the text by the time it is merged.
-    tokenless = {character for character in set("".join(ids)) if character not in ids} - {" "}
+    tokenless = {character for character in set("".join(tokens)) if character not in ids} - {" "}
     return bool(tokenless) and any(
         character in tokenless and (rest in ids or rest in tokenless)
-        for token in ids
+        for token in tokens
         for character, rest in ((token[0], token[1:]), (token[-1], token[:-1]))
     )
 
