@@ -67,11 +67,12 @@ def stored_order(layout, tensors):
 def as_rounded(x, layout, tensors):
     """What the kernels make of `x`, read back through an identity matrix of the same layout."""
     identity = stored_order(layout, tensors) == torch.arange(layout.columns)[:, None]
-    by_group = layout.columns, layout.num_groups
+    # The kernels make 8-bit codes signed, and a zero that they must add back would blur the reading.
+    by_group, zero = (layout.columns, layout.num_groups), 128 * (layout.bits == 8)
     tensors = tensors | {
-        "codes": pack_codes(identity.to(torch.uint8), layout.bits),
+        "codes": pack_codes(identity.to(torch.uint8) + zero, layout.bits),
         "scales": torch.ones(by_group, dtype=tensors["scales"].dtype),
-        "zeros": torch.zeros(by_group, dtype=torch.uint8),
+        "zeros": torch.full(by_group, zero, dtype=torch.uint8),
     }
     return cpu.int_linear(x, replace(layout, rows=layout.columns), tensors, False)
 

@@ -11,6 +11,7 @@ from engine.kernels.cpu.dense import grouped_linear, linear
 from engine.kernels.cpu.grouped_matmul import decoded_grouped_linear
 from engine.kernels.cpu.integer_products import look_up_bytes
 from engine.kernels.cpu.integers import int_grouped_linear, int_linear
+from engine.kernels.cpu.interleaved_panels import multiply_interleaved
 from engine.kernels.cpu.lookup import decoded_lookup
 from engine.kernels.cpu.matmul import decoded_linear
 from engine.kernels.cpu.panels import CHUNK, PANEL_ROWS, ROWS_AHEAD, Panel, multiply_decoded
@@ -28,7 +29,7 @@ from engine.kernels.cpu.pointers import (
 from engine.kernels.cpu.products import ROW_PADDING, Matrix, corner, multiply, prefetch_range
 from engine.kernels.cpu.rope import rope_and_cache
 from engine.kernels.cpu.rounded_panels import multiply_rounded
-from engine.kernels.cpu.rounding import round_activations
+from engine.kernels.cpu.rounding import UNIT, ColumnOrder, round_activations
 from engine.kernels.cpu.routing import mix_experts, route
 from engine.kernels.cpu.rowwise import add_rms_norm, gated_activation, rms_norm
 from engine.kernels.cpu.sampling import cutoffs, draw
@@ -52,7 +53,9 @@ __all__ = [
     "PANEL_ROWS",
     "ROWS_AHEAD",
     "ROW_PADDING",
+    "UNIT",
     "Bytes",
+    "ColumnOrder",
     "Constant",
     "Floats",
     "Ints",
@@ -86,6 +89,7 @@ __all__ = [
     "mix_experts",
     "multiply",
     "multiply_decoded",
+    "multiply_interleaved",
     "multiply_rounded",
     "pick_lanes",
     "pointer_to",

@@ -8,6 +8,7 @@ from llvmlite import ir
 from numba.core import cgutils
 
 from engine.kernels.cpu.fragments import FragmentCompiler
+from engine.kernels.cpu.target import HAS_AVX2
 
 NumbaType: TypeAlias = Any
 Builder: TypeAlias = Any
@@ -72,3 +73,10 @@ def fold(builder: Builder, floats: Value) -> Value:
 def multiply_add(builder: Builder, a: Value, b: Value, c: Value) -> Value:
     """`a * b + c`, fused where the processor can."""
     return call(builder, f"llvm.fmuladd.v{a.type.count}f32", a.type, a, b, c)
+
+
+def pin(builder: Builder, vector: Value) -> Value:
+    """The same 32 bytes, computed by this point and in a way that LLVM cannot rearrange."""
+    if not HAS_AVX2:
+        return vector
+    return builder.asm(ir.FunctionType(vector.type, [vector.type]), "", "=x,0", [vector], side_effect=True)

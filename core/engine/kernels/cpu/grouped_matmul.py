@@ -12,7 +12,7 @@ from torch import Tensor
 from engine.kernels.cpu.codegen import inlined
 from engine.kernels.cpu.decoders import Decoder
 from engine.kernels.cpu.launch import Kernel
-from engine.kernels.cpu.panels import PANEL_ROWS, PANEL_SCRATCH, PRODUCTS_PER_WORKER, Panel, block_tokens
+from engine.kernels.cpu.panels import PANEL_ROWS, PRODUCTS_PER_WORKER, Panel, block_tokens, panel_scratch
 from engine.kernels.cpu.pointers import Floats, Ints
 from engine.kernels.cpu.products import ROW_PADDING, TILE_COLUMNS, Matrix
 from engine.kernels.cpu.tensors import FLOAT, INT, address
@@ -72,7 +72,7 @@ def decoded_grouped_linear(
     call = out.data_ptr(), source, *index, *slot_table, num_experts, pairs_per_input, *shape, panel_rows
     workers = count_workers(pairs * rows * columns, PRODUCTS_PER_WORKER)
     tasks = workers * -(-_TASKS_PER_WORKER * PANEL_ROWS // panel_rows)
-    scratch = PANEL_SCRATCH + columns + min(tokens, _MOST_PAIRS) * (panel_rows + columns + 3 * ROW_PADDING)
+    scratch = panel_scratch(columns) + min(tokens, _MOST_PAIRS) * (panel_rows + columns + 3 * ROW_PADDING)
     _multiply_groups(workers, *call, tasks, decoder=decoder, stored=stored, scratch=scratch)
     return out
 

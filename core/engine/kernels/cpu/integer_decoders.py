@@ -24,6 +24,7 @@ from engine.kernels.cpu.vectors import (
 )
 from engine.kernels.integers import RUN_WORDS, WORD_BITS
 
+_SIGN = 0x80
 _BLOCK_FIELDS = 4  # of eight columns each
 _RUNS = [tuple(range(run * RUN_WORDS, (run + 1) * RUN_WORDS)) for run in range(4)]
 _TWICE, _EVEN_RUNS, _ODD_RUNS = 2 * _RUNS[0], _RUNS[0] + _RUNS[2], _RUNS[1] + _RUNS[3]
@@ -76,6 +77,9 @@ class RoundedIntegers(NamedTuple):
 
     def read_codes(self, row: int, unit: int) -> tuple[Vector, Vector]:
         words = _row_words(self, row)
+        if self.bits == 8:
+            first, second = _read_unit(words, unit, 8)
+            return first ^ _SIGN, second ^ _SIGN
         if self.bits != 3:
             return _read_unit(words, unit, self.bits)
         low, high = _read_unit(words, unit, 2), _read_unit(words + self.columns // 8, unit, 1)
@@ -84,18 +88,22 @@ class RoundedIntegers(NamedTuple):
     def read_scales(self, scales: Floats, offsets: Floats, row: int, rows: int) -> None:
         given, zeros = self.scales + row * self.num_groups, self.zeros + row * self.num_groups
         spans, count = self.columns // self.span, rows * self.num_groups
+        middle = _SIGN if self.bits == 8 else 0  # those codes are made signed
         prefetch_range(given + count, count)
         prefetch_range(zeros + count, count)
         if self.num_groups == spans and self.group_spans == 1:
             for index in range(rows * spans):
-                scales[index], offsets[index] = given[index], -given[index] * np.float32(zeros[index])
+                scales[index], offsets[index] = (
+                    given[index],
+                    given[index] * np.float32(np.int32(middle - zeros[index])),
+                )
             return
         for index in range(rows):
             group = index * self.num_groups
             for span in range(0, spans, self.group_spans):
                 at, size = index * spans + span, min(self.group_spans, spans - span)
                 fill(scales + at, size, given[group])
-                fill(offsets + at, size, -given[group] * np.float32(zeros[group]))
+                fill(offsets + at, size, given[group] * np.float32(middle - zeros[group]))
                 group += 1
 
 

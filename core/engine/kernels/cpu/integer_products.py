@@ -1,5 +1,6 @@
 """Operations on 32-byte integer vectors. Products add neighbours into lanes twice as wide."""
 
+from functools import partial
 from typing import Any
 
 from llvmlite import ir
@@ -10,46 +11,62 @@ from engine.kernels.cpu.codegen import I32, Builder, Lowering, NumbaType, Value,
 from engine.kernels.cpu.target import HAS_AVX2
 from engine.kernels.cpu.vectors import VectorType
 
+_BYTES, _WORDS = VectorType(types.uint8, 32), VectorType(types.uint16, 16)
 
-def _multiply_pairs(operand: VectorType, result: VectorType, instruction: str, is_signed: bool) -> Lowering:
+
+def _multiply_pairs(builder: Builder, left: Value, right: Value, instruction: str, is_signed: bool) -> Value:
     """The right side is always signed."""
+    lanes, element = left.type.count, ir.IntType(2 * left.type.element.width)
+    if HAS_AVX2:
+        return call(builder, f"llvm.x86.avx2.{instruction}", ir.VectorType(element, lanes // 2), left, right)
+    wide, widen = ir.VectorType(element, lanes), builder.sext if is_signed else builder.zext
+    products = builder.mul(widen(left, wide), builder.sext(right, wide))
+    return builder.add(*(shuffle(builder, products, products, list(range(at, lanes, 2))) for at in (0, 1)))
 
-    def emit(context: Any, builder: Builder, signature: Any, arguments: Any) -> Value:
-        sums = context.get_value_type(result)
-        if HAS_AVX2:
-            return call(builder, f"llvm.x86.avx2.{instruction}", sums, *arguments)
-        wide, widen = ir.VectorType(sums.element, operand.lanes), builder.sext if is_signed else builder.zext
-        products = builder.mul(widen(arguments[0], wide), builder.sext(arguments[1], wide))
-        halves = (shuffle(builder, products, products, list(range(at, operand.lanes, 2))) for at in (0, 1))
-        return builder.add(*halves)
 
-    return result(operand, operand), emit
+emit_byte_products = partial(_multiply_pairs, instruction="pmadd.ub.sw", is_signed=False)
+emit_word_products = partial(_multiply_pairs, instruction="pmadd.wd", is_signed=True)
 
 
 @intrinsic
 def multiply_bytes(typing: Any, unsigned: NumbaType, signed: NumbaType) -> Lowering:
     """The sums must fit 16 bits."""
-    return _multiply_pairs(VectorType(types.uint8, 32), VectorType(types.uint16, 16), "pmadd.ub.sw", False)
+    return _WORDS(_BYTES, _BYTES), lambda context, builder, _, sides: emit_byte_products(builder, *sides)
+
+
+@intrinsic
+def multiply_signed_bytes(typing: Any, signed: NumbaType, also_signed: NumbaType) -> Lowering:
+    """The right side must not hold -128."""
+
+    def emit(context: Any, builder: Builder, signature: Any, arguments: Any) -> Value:
+        left, right = arguments
+        if not HAS_AVX2:
+            return emit_byte_products(builder, left, right, is_signed=True)
+        # The instruction's left side is unsigned, so its signs move to the right.
+        sides = (call(builder, "llvm.x86.avx2.psign.b", left.type, side, left) for side in (left, right))
+        return emit_byte_products(builder, *sides)
+
+    return _WORDS(_BYTES, _BYTES), emit
 
 
 @intrinsic
 def multiply_words(typing: Any, signed: NumbaType, also_signed: NumbaType) -> Lowering:
-    return _multiply_pairs(VectorType(types.uint16, 16), VectorType(types.int32, 8), "pmadd.wd", True)
+    signature = VectorType(types.int32, 8)(_WORDS, _WORDS)
+    return signature, lambda context, builder, _, sides: emit_word_products(builder, *sides)
 
 
 @intrinsic
 def look_up_bytes(typing: Any, table: NumbaType, indices: NumbaType) -> Lowering:
     """In a table of 16 bytes."""
-    result = VectorType(types.uint8, 32)
 
     def emit(context: Any, builder: Builder, signature: Any, arguments: Any) -> Value:
         entries, found = arguments
         if HAS_AVX2:
             twice = shuffle(builder, entries, entries, 2 * list(range(16)))
             return call(builder, "llvm.x86.avx2.pshuf.b", found.type, twice, found)
-        for lane in map(I32, range(result.lanes)):
+        for lane in map(I32, range(_BYTES.lanes)):
             entry = builder.extract_element(entries, builder.extract_element(arguments[1], lane))
             found = builder.insert_element(found, entry, lane)
         return found
 
-    return result(VectorType(types.uint8, 16), result), emit
+    return _BYTES(VectorType(types.uint8, 16), _BYTES), emit

@@ -11,10 +11,13 @@ from engine.kernels.cpu.grouped_matmul import decoded_grouped_linear
 from engine.kernels.cpu.integer_decoders import ExactIntegers, RoundedIntegers
 from engine.kernels.cpu.matmul import decoded_linear
 from engine.kernels.cpu.reordering import reorder, reorder_pairs
-from engine.kernels.cpu.rounding import SPANS, UNIT, round_activations
+from engine.kernels.cpu.rounding import UNIT, ColumnOrder, round_activations
 from engine.kernels.cpu.tensors import FLOAT, INT, address
 from engine.kernels.integers import RUN_WORDS, WORD_BITS, IntLayout, Tensors
 from engine.kernels.operands import Routing
+
+_SPANS = 128, 64, 32
+_ORDER = ColumnOrder(high_byte=16, second_vector=8, upper_words=4)
 
 
 def int_linear(x: Tensor, layout: IntLayout, tensors: Tensors, exact: bool) -> Tensor:
@@ -60,9 +63,9 @@ def _prepare(
     )
     if group_size is None:
         return x, ExactIntegers(*matrix, 0, address(tensors["groups"], INT, (*stack, columns // RUN_WORDS)))
-    span = math.gcd(max(SPANS), group_size, columns)
-    if exact or span not in SPANS or columns % UNIT:
+    span = math.gcd(max(_SPANS), group_size, columns)
+    if exact or span not in _SPANS or columns % UNIT:
         return x, ExactIntegers(*matrix, group_size, 0)
     if x.shape[1] < columns:
         x = functional.pad(x, (0, columns - x.shape[1]))
-    return round_activations(x, span), RoundedIntegers(*matrix, group_size // span, span)
+    return round_activations(x, span, _ORDER), RoundedIntegers(*matrix, group_size // span, span)

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from engine.kernels.cpu.decoders import Decoder
 from engine.kernels.cpu.launch import Kernel
-from engine.kernels.cpu.panels import PANEL_ROWS, PANEL_SCRATCH, PRODUCTS_PER_WORKER, Panel, block_tokens
+from engine.kernels.cpu.panels import PANEL_ROWS, PRODUCTS_PER_WORKER, Panel, block_tokens, panel_scratch
 from engine.kernels.cpu.pointers import Floats
 from engine.kernels.cpu.products import TILE_COLUMNS, Matrix
 from engine.kernels.cpu.tensors import FLOAT, address
@@ -28,7 +28,7 @@ def decoded_linear(
     # As many panels for each worker, so that equally fast ones finish together.
     panels = workers * -(-rows // (workers * panel_rows))
     call = out.data_ptr(), source, tokens, rows, columns, -(-rows // (panels * TILE_COLUMNS)) * TILE_COLUMNS
-    _multiply(workers, *call, decoder=decoder, stored=stored, scratch=PANEL_SCRATCH + columns)
+    _multiply(workers, *call, decoder=decoder, stored=stored, scratch=panel_scratch(columns))
     return out
 
 

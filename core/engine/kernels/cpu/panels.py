@@ -24,7 +24,6 @@ ROWS_AHEAD = 2 * TILE_COLUMNS
 CHUNK = 1024  # the most columns at a time: a tile's decoded weights then fit the first-level cache
 _CHUNK_MULTIPLE = 256  # which every format's blocks divide
 _BLOCK_FLOATS = 1 << 16  # of activations at a time, which fit the second
-PANEL_SCRATCH = 2 * _BLOCK_FLOATS  # a block and a tile's weights, with room for rounding up and padding
 
 
 class Panel(NamedTuple):
@@ -37,7 +36,12 @@ class Panel(NamedTuple):
     slot: int
     first_row: int
     rows: int
-    scratch: Floats  # PANEL_SCRATCH + columns
+    scratch: Floats  # panel_scratch(columns)
+
+
+def panel_scratch(columns: int) -> int:
+    """Room for a block and a tile's weights, rounded up and padded, or for the scales of a strip of rows."""
+    return 2 * _BLOCK_FLOATS + 5 * columns
 
 
 @decoder_method()

@@ -1,25 +1,34 @@
-"""A panel of unsigned codes times what `round_activations` gives, in the terms of `rounding.py`.
+"""A panel of codes times what `round_activations` gives, in the terms of `rounding.py`.
 
-It serves any format whose weights are `code * scale + offset`, with codes of up to 8 bits. Its decoder has
-the fields `rows` and `columns`, the `Constant`s `bits` and `span`, and the methods below, which count rows
-through the whole stack.
+It serves any format whose weights are `code * scale + offset`, with unsigned codes of up to 6 bits or signed
+ones of 8. Its decoder has the fields `rows` and `columns`, the `Constant`s `bits` and `span` (16, 32, 64 or
+128), and the methods below, which count rows through the whole stack.
 """
 
 from typing import NamedTuple
 
 from engine.kernels.cpu.codegen import inlined
 from engine.kernels.cpu.decoders import Decoder, decoder_method
-from engine.kernels.cpu.integer_products import multiply_bytes, multiply_words
+from engine.kernels.cpu.integer_products import multiply_bytes, multiply_signed_bytes, multiply_words
 from engine.kernels.cpu.panels import Panel, even_share
 from engine.kernels.cpu.pointers import Floats
 from engine.kernels.cpu.rounding import RUN, UNIT, WORDS, RoundedRow, rounded_row
 from engine.kernels.cpu.target import CACHE_LINE
-from engine.kernels.cpu.vectors import Vector, add_lanes, fma, load, pick_lanes, splat, store, to_floats
+from engine.kernels.cpu.vectors import (
+    Vector,
+    add_lanes,
+    fma,
+    lane_numbers,
+    load,
+    pick_lanes,
+    splat,
+    store,
+    to_floats,
+    where,
+)
 
-_RUN_OF_LANE = 0, 0, 0, 0, 1, 1, 1, 1
+_HALF_RUN_OF_LANE = 0, 0, 1, 1, 2, 2, 3, 3
 _CELLS = 4  # of a tile
-_NARROW_BITS = 5  # the most whose products fit 16-bit sums
-_LINE_BITS = 8 * CACHE_LINE
 _STRIP_SPANS = 256  # for each of up to 16 tokens: one waits on their scales, and many reuse them
 _CHUNK_BYTES = 16 << 10  # of a tile's activations at a time, which fit the first-level cache
 _UNITS_AHEAD = 64
@@ -69,40 +78,63 @@ class _Cell(NamedTuple):
 
 
 @inlined
+def read_token(decoder: Decoder, panel: Panel, token: int) -> RoundedRow:
+    return rounded_row(panel.x.start + token * panel.x.stride, panel.columns, decoder.columns, decoder.span)
+
+
+@inlined
+def line_units(decoder: Decoder) -> int:
+    """How many have their codes in a cache line."""
+    units: int = 8 * CACHE_LINE // (UNIT * decoder.bits)
+    return units
+
+
+@inlined
 def _find_cell(decoder: Decoder, panel: Panel, strip: _Strip, row: int, token: int) -> _Cell:
     """A tile that overhangs the strip repeats its last row."""
     row = min(row, strip.rows - 1)
     at = row * (decoder.columns // decoder.span)
-    x = rounded_row(panel.x.start + token * panel.x.stride, panel.columns, decoder.columns, decoder.span)
-    out = strip.out + token * panel.out.stride + row
+    x, out = read_token(decoder, panel, token), strip.out + token * panel.out.stride + row
     return _Cell(strip.first_row + row, strip.scales + at, strip.offsets + at, x, out)
 
 
 @inlined
-def _multiply_unit(decoder: Decoder, cell: _Cell, unit: int, nibble: int) -> Vector:
+def _multiply_unit(decoder: Decoder, cell: _Cell, unit: int) -> tuple[Vector, Vector]:
     (first, second), values = decoder.read_codes(cell.row, unit), cell.x.values + unit * UNIT
-    if decoder.bits > _NARROW_BITS:
-        first, second = first >> 4 * nibble & 15, second >> 4 * nibble & 15
-    return multiply_bytes(first, load(values, RUN)) + multiply_bytes(second, load(values + RUN, RUN))
+    x_first, x_second = load(values, RUN), load(values + RUN, RUN)
+    if decoder.bits == 8:
+        return multiply_signed_bytes(first, x_first), multiply_signed_bytes(second, x_second)
+    return multiply_bytes(first, x_first), multiply_bytes(second, x_second)
 
 
 @inlined
-def _multiply_step(decoder: Decoder, cell: _Cell, step: int, nibble: int) -> Vector:
-    units = max(decoder.span // UNIT, 1)
-    words = _multiply_unit(decoder, cell, step * units, nibble)
-    if units == 2:
-        words += _multiply_unit(decoder, cell, step * units + 1, nibble)
-    return to_floats(multiply_words(words, load(cell.x.multipliers + step * 2 * WORDS, 16)))
+def _widen_pair(decoder: Decoder, first: Vector, second: Vector, multipliers: Vector) -> Vector:
+    if decoder.bits == 8:
+        return to_floats(multiply_words(first, multipliers)) + to_floats(multiply_words(second, multipliers))
+    return to_floats(multiply_words(first + second, multipliers))
+
+
+@inlined
+def _multiply_step(decoder: Decoder, cell: _Cell, step: int) -> Vector:
+    multipliers = load(cell.x.multipliers + step * 2 * WORDS, 16)
+    if decoder.span <= UNIT:
+        a, b = _multiply_unit(decoder, cell, step)
+        return _widen_pair(decoder, a, b, multipliers)
+    (a, b), (c, d) = _multiply_unit(decoder, cell, 2 * step), _multiply_unit(decoder, cell, 2 * step + 1)
+    if decoder.bits <= 5:
+        return _widen_pair(decoder, a + b, c + d, multipliers)
+    return _widen_pair(decoder, a, b, multipliers) + _widen_pair(decoder, c, d, multipliers)
 
 
 @inlined
 def _add_step(decoder: Decoder, cell: _Cell, step: int, sums: Vector) -> Vector:
-    products = _multiply_step(decoder, cell, step, 0)
-    if decoder.bits > _NARROW_BITS:
-        products = fma(_multiply_step(decoder, cell, step, 1), 16.0, products)
+    products = _multiply_step(decoder, cell, step)
     if decoder.span > RUN:
         return fma(products, cell.scales[step], sums)
-    return fma(products, pick_lanes(load(cell.scales + 2 * step, 2), _RUN_OF_LANE), sums)
+    if decoder.span == RUN:
+        first, second = cell.scales[2 * step], cell.scales[2 * step + 1]
+        return fma(products, where(lane_numbers(WORDS) < WORDS // 2, splat(first, WORDS), second), sums)
+    return fma(products, pick_lanes(load(cell.scales + 4 * step, 4), _HALF_RUN_OF_LANE), sums)
 
 
 @inlined
@@ -135,7 +167,7 @@ def _multiply_tiles(decoder: Decoder, panel: Panel, strip: _Strip, token: int, s
             of_a = of_b = of_c = of_d = splat(0.0, WORDS)
             for step in range(first, end):
                 # The next tile's rows, in the order of memory.
-                for unit in range(0, tile_units, _LINE_BITS // (UNIT * decoder.bits)):
+                for unit in range(0, tile_units, line_units(decoder)):
                     decoder.prefetch(a.row + height, _UNITS_AHEAD + step * tile_units + unit)
                 of_a, of_b = _add_step(decoder, a, step, of_a), _add_step(decoder, b, step, of_b)
                 of_c, of_d = _add_step(decoder, c, step, of_c), _add_step(decoder, d, step, of_d)

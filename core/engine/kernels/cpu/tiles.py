@@ -20,7 +20,7 @@ from engine.kernels.cpu.codegen import (
 )
 from engine.kernels.cpu.pointers import read, write
 from engine.kernels.cpu.target import LANES
-from engine.kernels.cpu.vectors import FLOATS
+from engine.kernels.cpu.vectors import FLOATS, VectorType
 
 Tile: TypeAlias = Any
 Grid: TypeAlias = list[list[Value]]
@@ -141,3 +141,21 @@ def store_sums(typing: Any, tile: NumbaType, out: NumbaType, stride: NumbaType, 
         )
 
     return types.none(tile, out, types.int64, types.boolean), emit
+
+
+@intrinsic
+def load_transposed(typing: Any, floats: NumbaType, stride: NumbaType) -> Lowering:
+    """The columns of a square of eight floats by eight, as a tuple of vectors."""
+    result = types.UniTuple(VectorType(types.float32, 8), 8)
+    halves = [0, 1, 2, 3, 8, 9, 10, 11], [4, 5, 6, 7, 12, 13, 14, 15]
+    zipped = [0, 8, 1, 9, 4, 12, 5, 13], [2, 10, 3, 11, 6, 14, 7, 15]
+
+    def emit(context: Any, builder: Builder, signature: Any, arguments: Any) -> Value:
+        rows = [read(builder, floats, start, 8) for start in _strided(builder, arguments[0], arguments[1], 8)]
+        for apart, lanes in (4, halves), (2, zipped), (1, zipped):
+            rows = [
+                shuffle(builder, rows[i & ~apart], rows[i | apart], lanes[i & apart > 0]) for i in range(8)
+            ]
+        return context.make_tuple(builder, result, rows)
+
+    return result(floats, types.int64), emit

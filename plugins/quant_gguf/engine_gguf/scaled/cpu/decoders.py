@@ -1,4 +1,4 @@
-"""Turns codes into weights."""
+"""The two ways to read a matrix: as floats, or as bytes to meet rounded activations."""
 
 from typing import NamedTuple
 
@@ -7,72 +7,121 @@ import numpy as np
 from engine.kernels.cpu import (
     CHUNK,
     ROWS_AHEAD,
+    UNIT,
     Bytes,
+    ColumnOrder,
+    Constant,
     Floats,
+    Panel,
     Vector,
     fma,
     inlined,
-    load,
+    join,
     local_floats,
-    look_up_bytes,
+    multiply_interleaved,
+    multiply_rounded,
     pick_lanes,
-    prefetch,
     reinterpret,
     store,
     to_floats,
     to_integers,
 )
-from engine_gguf.scaled.cpu.codes import UNIT, read_unit
-from engine_gguf.scaled.cpu.scales import Scales, read_spans
+from engine_gguf.scaled.cpu.codes import Codes, low_bits, prefetch_unit, read_unit
+from engine_gguf.scaled.cpu.scales import Scales, Stretch, read_spans
 
 _GROUP = 16
 _MOST_SPANS = CHUNK // _GROUP
-_LOWER, _UPPER = tuple(range(8)), tuple(range(8, 16))
+_LOWER_WORDS, _UPPER_WORDS = tuple(range(8)), tuple(range(8, 16))
+_FIRST_HALVES, _SECOND_HALVES = (0, 4, 2, 6), (1, 5, 3, 7)  # of each group, in a unit's 64-bit lanes
+_FEW_TOKENS = 2
+
+# How `read_codes` lays a run out, by span.
+COLUMN_ORDERS = {
+    32: ColumnOrder(high_byte=8, second_vector=16, upper_words=4),
+    16: ColumnOrder(high_byte=8, second_vector=4, upper_words=16),
+}
 
 
 class ExactDecoder(NamedTuple):
-    """One compilation serves all schemes."""
+    """Nothing is compiled in, so one kernel serves all schemes."""
 
     codes: Bytes
     high_codes: Bytes
-    table: Bytes
     scales: Bytes
     factors: Bytes
-    scale_type: int
-    has_offsets: int
-    block_spans: int
-    zero: int
     rows: int
     columns: int
-    bits: int
-    span_shift: int
-    has_table: int
+    table: Bytes
+    stored_bits: int
+    bits: int  # after any table, which always widens them
+    zero: int
+    span: int
+    block_shift: int
+    scale_type: int
+    has_offsets: int
 
     def decode(self, out: Floats, slot: int, row: int, first: int, count: int) -> None:
-        start, shift = (slot * self.rows + row) * self.columns + first, self.span_shift
-        scales, offsets, ahead = (
-            local_floats(_MOST_SPANS),
-            local_floats(_MOST_SPANS),
-            ROWS_AHEAD * self.columns,
-        )
-        given = Scales(self.scales, self.factors, self.scale_type, self.has_offsets, self.block_spans, 0)
-        read_spans(given, scales, offsets, start >> shift, count >> shift, ahead >> shift)
-        low_bits = 8 if self.bits == 8 else 4 if self.bits >= 4 else 2
-        for column in range(0, count, UNIT):
-            prefetch(self.codes + ((start + column + ahead) * low_bits >> 3))
-            even, odd = read_unit(
-                self.codes, self.high_codes, self.bits, start + column, column + UNIT <= count
-            )
-            if self.has_table:
-                even, odd = (
-                    look_up_bytes(load(self.table, 16), even),
-                    look_up_bytes(load(self.table, 16), odd),
-                )
+        start, ahead = (slot * self.rows + row) * self.columns + first, ROWS_AHEAD * self.columns
+        shift = 4 if self.span == 16 else 5 if self.span == 32 else 8
+        scales, offsets = local_floats(_MOST_SPANS), local_floats(_MOST_SPANS)
+        stretch = Stretch(start >> shift, count >> shift, ahead >> shift)
+        read_spans(_scales_of(self, 0), stretch, scales, offsets)
+        codes = _codes_from(self, start)
+        for unit in range(-(-count // UNIT)):
+            prefetch_unit(codes, unit + ahead // UNIT)
+            column = unit * UNIT
+            even, odd = read_unit(codes, unit, column + UNIT <= count)
             even, odd = reinterpret(even - self.zero, np.int16), reinterpret(odd - self.zero, np.int16)
-            _store_group(out, scales, offsets, column, shift, pick_lanes(even, _LOWER))
-            _store_group(out, scales, offsets, column + _GROUP, shift, pick_lanes(odd, _LOWER))
-            _store_group(out, scales, offsets, column + 2 * _GROUP, shift, pick_lanes(even, _UPPER))
-            _store_group(out, scales, offsets, column + 3 * _GROUP, shift, pick_lanes(odd, _UPPER))
+            _store_group(out, scales, offsets, column, shift, pick_lanes(even, _LOWER_WORDS))
+            _store_group(out, scales, offsets, column + _GROUP, shift, pick_lanes(odd, _LOWER_WORDS))
+            _store_group(out, scales, offsets, column + 2 * _GROUP, shift, pick_lanes(even, _UPPER_WORDS))
+            _store_group(out, scales, offsets, column + 3 * _GROUP, shift, pick_lanes(odd, _UPPER_WORDS))
+
+
+class RoundedDecoder(ExactDecoder):
+    """For rows of whole units, and activations rounded coarsely."""
+
+    stored_bits: Constant
+    bits: Constant
+    span: Constant
+
+    def multiply(self, panel: Panel) -> None:
+        if panel.tokens <= _FEW_TOKENS:
+            multiply_rounded(self, panel)
+        else:
+            multiply_interleaved(self, panel)
+
+    def prefetch(self, row: int, unit: int) -> None:
+        prefetch_unit(_codes_from(self, row * self.columns), unit)
+
+    def read_codes(self, row: int, unit: int) -> tuple[Vector, Vector]:
+        even, odd = read_unit(_codes_from(self, row * self.columns), unit, True)
+        if self.span > _GROUP:
+            return even, odd
+        # The two vectors' products are added lane by lane, so they must be of the same groups.
+        halves = reinterpret(join(even, odd), np.int64)
+        first, second = pick_lanes(halves, _FIRST_HALVES), pick_lanes(halves, _SECOND_HALVES)
+        return reinterpret(first, np.uint8), reinterpret(second, np.uint8)
+
+    def read_scales(self, scales: Floats, offsets: Floats, row: int, rows: int) -> None:
+        spans = self.columns // self.span
+        stretch = Stretch(row * spans, rows * spans, ahead=rows * spans)
+        read_spans(_scales_of(self, self.zero), stretch, scales, offsets)
+
+
+@inlined
+def _codes_from(decoder: ExactDecoder, weight: int) -> Codes:
+    bits = decoder.stored_bits + 0  # a plain integer, so that Numba compiles the readers once
+    low, octet = low_bits(bits), weight >> 3
+    low_codes, high_codes = decoder.codes + octet * low, decoder.high_codes + octet * (bits - low)
+    return Codes(low_codes, high_codes, decoder.table, bits, decoder.bits > bits)
+
+
+@inlined
+def _scales_of(decoder: ExactDecoder, zero: int) -> Scales:
+    return Scales(
+        decoder.scales, decoder.factors, decoder.scale_type, decoder.has_offsets, decoder.block_shift, zero
+    )
 
 
 @inlined

@@ -7,16 +7,25 @@ import torch
 from torch import Tensor
 
 from engine.kernels import Routing, Tensors
-from engine.kernels.cpu import address, decoded_grouped_linear, decoded_linear, decoded_lookup
-from engine_gguf.scaled.cpu.decoders import ExactDecoder
+from engine.kernels.cpu import (
+    UNIT,
+    address,
+    decoded_grouped_linear,
+    decoded_linear,
+    decoded_lookup,
+    round_activations,
+)
+from engine_gguf.scaled.cpu.decoders import COLUMN_ORDERS, ExactDecoder, RoundedDecoder
 from engine_gguf.scaled.cpu.scales import SCALE_TYPES
-from engine_gguf.scaled.layout import Layout
+from engine_gguf.scaled.layout import Layout, Scheme
 
 _STORED = torch.float16
+_MOST_UNSIGNED_BITS = 6
 
 
 def linear(x: Tensor, layout: Layout, tensors: Tensors, exact: bool) -> Tensor:
-    return decoded_linear(x, _make_decoder(layout, tensors), (layout.rows, layout.columns), _STORED)
+    x, decoder = _prepare(x, _make_decoder(layout, tensors), exact)
+    return decoded_linear(x, decoder, (layout.rows, x.shape[1]), _STORED)
 
 
 def grouped_linear(
@@ -24,8 +33,8 @@ def grouped_linear(
 ) -> Tensor:
     """Every tensor has a leading axis of slots."""
     num_slots = tensors["codes"].shape[0]
-    decoder, shape = _make_decoder(layout, tensors, num_slots), (num_slots, layout.rows, layout.columns)
-    return decoded_grouped_linear(x, decoder, shape, _STORED, slots, routing)
+    x, decoder = _prepare(x, _make_decoder(layout, tensors, num_slots), exact)
+    return decoded_grouped_linear(x, decoder, (num_slots, layout.rows, x.shape[1]), _STORED, slots, routing)
 
 
 def lookup(token_ids: Tensor, layout: Layout, tensors: Tensors, dtype: torch.dtype) -> Tensor:
@@ -33,9 +42,25 @@ def lookup(token_ids: Tensor, layout: Layout, tensors: Tensors, dtype: torch.dty
     return decoded_lookup(token_ids, _make_decoder(layout, tensors), shape, _STORED).to(dtype)
 
 
+def _prepare(x: Tensor, decoder: ExactDecoder, exact: bool) -> tuple[Tensor, ExactDecoder]:
+    """The fastest decoder that will do, and the activations as it takes them."""
+    address(x, torch.float32, (x.shape[0], decoder.columns))
+    order = COLUMN_ORDERS.get(decoder.span)
+    if exact or order is None or decoder.columns % UNIT:
+        return x, decoder
+    return round_activations(x, decoder.span, order, is_coarse=True), RoundedDecoder(*decoder)
+
+
 def _make_decoder(layout: Layout, tensors: Tensors, *stack: int) -> ExactDecoder:
     scheme, columns, rows = layout.scheme, layout.columns, (*stack, layout.rows)
-    pair = (2,) if scheme.has_offsets else ()
+    if columns % max(scheme.block, UNIT // 2):
+        raise ValueError(f"{columns} columns are not whole blocks")
+    pair, scale_dtype = (
+        (2,) if scheme.has_offsets else (),
+        _STORED if scheme.scale_type == "float16" else torch.uint8,
+    )
+    codes = address(tensors["codes"], torch.int16, (*rows, columns * scheme.low_bits // 16))
+    scales = address(tensors["scales"], scale_dtype, (*rows, columns // scheme.block, *pair))
     high_codes = factors = 0
     if scheme.bits == 6:
         high_codes = address(tensors["high_codes"], torch.int16, (*rows, columns // 8))
@@ -45,23 +70,25 @@ def _make_decoder(layout: Layout, tensors: Tensors, *stack: int) -> ExactDecoder
         factors = address(tensors["factors"], torch.uint8, (*rows, columns // scheme.span))
     elif scheme.has_factors:
         factors = address(tensors["factors"], torch.int8, (*rows, columns // scheme.span, *pair))
-    scale_dtype = torch.float16 if scheme.scale_type == "float16" else torch.uint8
-    return ExactDecoder(
-        codes=address(tensors["codes"], torch.int16, (*rows, columns * scheme.low_bits // 16)),
-        high_codes=high_codes,
-        table=_in_memory(scheme.table).buffer_info()[0],
-        scales=address(tensors["scales"], scale_dtype, (*rows, columns // scheme.block, *pair)),
-        factors=factors,
-        scale_type=SCALE_TYPES.index(scheme.scale_type),
-        has_offsets=scheme.has_offsets,
-        block_spans=scheme.block // scheme.span,
-        zero=scheme.zero,
-        rows=layout.rows,
-        columns=columns,
-        bits=scheme.bits,
-        span_shift=scheme.span.bit_length() - 1,
-        has_table=bool(scheme.table),
+    return ExactDecoder(codes, high_codes, scales, factors, layout.rows, columns, *_describe(scheme))
+
+
+@cache
+def _describe(scheme: Scheme) -> tuple[int, ...]:
+    """A decoder's fields from `table` on."""
+    bits, zero = scheme.bits, scheme.zero
+    if scheme.table:
+        # Narrow values multiply faster, if they are unsigned.
+        zero = -min(scheme.table)
+        bits = (max(scheme.table) + zero).bit_length()
+        if bits > _MOST_UNSIGNED_BITS:
+            bits, zero = 8, 0
+    table = _in_memory(tuple(value + zero for value in scheme.table)).buffer_info()[0]
+    block_shift, scale_type = (
+        (scheme.block // scheme.span).bit_length() - 1,
+        SCALE_TYPES.index(scheme.scale_type),
     )
+    return table, scheme.bits, bits, zero, scheme.span, block_shift, scale_type, scheme.has_offsets
 
 
 @cache

@@ -1,0 +1,141 @@
+"""`multiply_rounded` for many tokens, rounded coarsely, and spans of up to 32 columns.
+
+Codes are unpacked once for all tokens, with a row in each lane. A whole span's products can then be added
+in 16 bits, and nothing is ever added across lanes.
+"""
+
+import numpy as np
+
+from engine.kernels.cpu.byte_tiles import QUAD, STRIP_ROWS, Interleaved, add_span
+from engine.kernels.cpu.codegen import inlined, routine
+from engine.kernels.cpu.decoders import Decoder
+from engine.kernels.cpu.panels import Panel, even_share
+from engine.kernels.cpu.pointers import Bytes, Floats, local_floats, pointer_to
+from engine.kernels.cpu.products import Matrix, corner
+from engine.kernels.cpu.rounded_panels import line_units, read_token
+from engine.kernels.cpu.rounding import UNIT, WORDS, RoundedRow
+from engine.kernels.cpu.tiles import load_transposed
+from engine.kernels.cpu.vector_math import fill, rescale
+from engine.kernels.cpu.vectors import Vector, fma, load, reinterpret, store
+
+_TILE_TOKENS = 4
+_CHUNK_BYTES = 16 << 10  # of unpacked codes at a time, which fit the first-level cache
+_CHUNK_SCALES = _CHUNK_BYTES // 16
+_LINE = STRIP_ROWS * QUAD
+_SQUARE = WORDS * WORDS
+_PACE_BITS = 8  # after the point
+
+
+@inlined
+def _unit_bytes(decoder: Decoder) -> int:
+    """Of a strip, unpacked."""
+    return STRIP_ROWS * UNIT * (2 if decoder.bits == 8 else 1)
+
+
+@inlined
+def _store_nibbles(codes: Bytes, quads: Vector) -> None:
+    store(codes, quads & 15)
+    store(codes + _LINE, quads >> 4)
+
+
+@inlined
+def _unpack_unit(decoder: Decoder, codes: Bytes, row: int, last_row: int, unit: int) -> None:
+    """Of eight rows, or fewer, with the last one repeated."""
+    firsts, seconds = local_floats(_SQUARE), local_floats(_SQUARE)
+    for index in range(WORDS):
+        first, second = decoder.read_codes(min(row + index, last_row), unit)
+        if decoder.bits <= 4:  # one transposition serves both
+            first = reinterpret(reinterpret(first, np.int32) | reinterpret(second, np.int32) << 4, np.uint8)
+        store(firsts + index * WORDS, reinterpret(first, np.float32))
+        store(seconds + index * WORDS, reinterpret(second, np.float32))
+    for vector in range(1 if decoder.bits <= 4 else 2):
+        columns = load_transposed(seconds if vector else firsts, WORDS)
+        for lane in range(WORDS):
+            quads, line = reinterpret(columns[lane], np.uint8), 2 * lane + vector
+            if decoder.bits == 8:
+                _store_nibbles(codes + 2 * line * _LINE, quads ^ 0x80)
+            elif decoder.bits <= 4:
+                _store_nibbles(codes + line * _LINE, quads)
+            else:
+                store(codes + line * _LINE, quads)
+
+
+@routine
+def _interleave(target: Floats, source: Matrix, count: int) -> None:
+    """A strip's floats, in whole squares."""
+    for row in range(0, STRIP_ROWS, WORDS):
+        for first in range(0, count, WORDS):
+            columns = load_transposed(corner(source, row, first).start, source.stride)
+            for index in range(WORDS):
+                store(target + (first + index) * STRIP_ROWS + row, columns[index])
+
+
+@inlined
+def _token_from(decoder: Decoder, panel: Panel, token: int, span: int) -> RoundedRow:
+    """A tile that overhangs the panel repeats its last token."""
+    x, lane = read_token(decoder, panel, min(token, panel.tokens - 1)), span * (decoder.span // WORDS)
+    values = x.values + (lane >> 3) * UNIT + (lane & 7) * QUAD
+    return RoundedRow(values, x.multipliers + 2 * lane, x.sums + span, x.scale)
+
+
+@inlined
+def _multiply_chunk(
+    decoder: Decoder, panel: Panel, sums: Floats, chunk: Interleaved, first: int, spans: int, next_row: int
+) -> None:
+    """Meanwhile, prefetch as much of the next strip, evenly and in the order of memory."""
+    unit_spans, tiles = UNIT // decoder.span, -(-panel.tokens // _TILE_TOKENS)
+    fetched, pace = first // unit_spans * STRIP_ROWS, (STRIP_ROWS << _PACE_BITS) // (unit_spans * tiles)
+    due = fetched << _PACE_BITS
+    for token in range(0, panel.tokens, _TILE_TOKENS):
+        for span in range(spans):
+            due += pace
+            while fetched << _PACE_BITS < due:
+                decoder.prefetch(next_row, fetched)
+                fetched += line_units(decoder)
+            codes, at = chunk.codes + span * (_unit_bytes(decoder) // unit_spans), span * STRIP_ROWS
+            strip, own = Interleaved(codes, chunk.scales + at, chunk.offsets + at), sums + token * STRIP_ROWS
+            a = _token_from(decoder, panel, token, first + span)
+            b = _token_from(decoder, panel, token + 1, first + span)
+            if panel.tokens - token > 2:
+                c = _token_from(decoder, panel, token + 2, first + span)
+                d = _token_from(decoder, panel, token + 3, first + span)
+                add_span(own, strip, (a, b, c, d), decoder.bits, decoder.span)
+            else:
+                add_span(own, strip, (a, b), decoder.bits, decoder.span)
+
+
+@routine
+def multiply_interleaved(decoder: Decoder, panel: Panel) -> None:
+    units, unit_spans = decoder.columns // UNIT, UNIT // decoder.span
+    most, spans = even_share(units, _CHUNK_BYTES // _unit_bytes(decoder), 4), units * unit_spans
+    floats, num_sums = panel.scratch + _CHUNK_BYTES // 4, (panel.tokens + 1) * STRIP_ROWS
+    chunk = Interleaved(pointer_to("uint8", panel.scratch), floats, floats + _CHUNK_SCALES)
+    sums = chunk.offsets + _CHUNK_SCALES
+    scales, offsets = Matrix(sums + num_sums, spans), Matrix(sums + num_sums + STRIP_ROWS * spans, spans)
+    for start in range(0, panel.rows, STRIP_ROWS):
+        row, rows = panel.slot * decoder.rows + panel.first_row + start, min(STRIP_ROWS, panel.rows - start)
+        decoder.read_scales(scales.start, offsets.start, row, rows)
+        # Whatever lies in the lanes of missing rows might be subnormal, and so slow.
+        fill(corner(scales, rows, 0).start, (STRIP_ROWS - rows) * spans, 0.0)
+        fill(corner(offsets, rows, 0).start, (STRIP_ROWS - rows) * spans, 0.0)
+        fill(sums, num_sums, 0.0)
+        for first in range(0, units, most):
+            count = min(most, units - first)
+            for index in range(0, rows, WORDS):
+                for unit in range(count):
+                    codes = chunk.codes + unit * _unit_bytes(decoder) + index * QUAD
+                    _unpack_unit(decoder, codes, row + index, row + rows - 1, first + unit)
+            _interleave(chunk.scales, corner(scales, 0, first * unit_spans), count * unit_spans)
+            _interleave(chunk.offsets, corner(offsets, 0, first * unit_spans), count * unit_spans)
+            if decoder.bits == 8:  # the codes were made unsigned
+                for at in range(0, count * unit_spans * STRIP_ROWS, WORDS):
+                    store(
+                        chunk.offsets + at,
+                        fma(load(chunk.scales + at, WORDS), -128.0, load(chunk.offsets + at, WORDS)),
+                    )
+            _multiply_chunk(
+                decoder, panel, sums, chunk, first * unit_spans, count * unit_spans, row + STRIP_ROWS
+            )
+        for token in range(panel.tokens):
+            scale = read_token(decoder, panel, token).scale[0]
+            rescale(corner(panel.out, token, start).start, sums + token * STRIP_ROWS, rows, scale)
