@@ -5,6 +5,7 @@ import subprocess
 import sys
 
 import gguf
+import pytest
 import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoConfig
@@ -32,6 +33,7 @@ for job in jobs:
 
 def convert(*jobs):
     """Each job is the converter's arguments."""
+    pytest.importorskip("sentencepiece", reason="llama.cpp's converter needs it")
     arguments = llama_cpp.source(), json.dumps([list(map(str, job)) for job in jobs])
     done = subprocess.run([sys.executable, "-c", _CONVERT, *arguments], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr[-2000:]

@@ -1,8 +1,5 @@
 """SmolLM2's vocabulary, converted by llama.cpp, against its source."""
 
-import subprocess
-import sys
-
 import pytest
 from huggingface_hub import snapshot_download
 from transformers import TokenizersBackend
@@ -10,9 +7,9 @@ from transformers import TokenizersBackend
 from engine.api import chat
 from engine.api.codec import Codec
 from engine_gguf.tokenizer import load_tokenizer, special_ids
+from tests.gguf_files.converting import convert
 from tests.gguf_files.tokenizer_oracle import assert_same_ids, read_metadata
 from tests.gguf_files.tokenizer_texts import random_texts
-from tests.support import llama_cpp
 
 pytestmark = pytest.mark.hub
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -21,10 +18,8 @@ TOKENLESS = "\x04\x06\x13\x14\x16\x1d"
 
 
 def test_chat_prompts_get_the_sources_ids(tmp_path):
-    converter = llama_cpp.source("convert_hf_to_gguf.py")
-    pytest.importorskip("sentencepiece", reason="llama.cpp's converter needs sentencepiece")
     folder, path = snapshot_download(MODEL, allow_patterns=["*.json", "*.txt"]), tmp_path / "smollm2.gguf"
-    subprocess.run([sys.executable, converter, folder, "--vocab-only", "--outfile", path], check=True)
+    convert([folder, "--vocab-only", "--outfile", path])
     # AutoTokenizer would put GPT-2's pre-tokenizer in place of the one in tokenizer.json.
     metadata, source = read_metadata(path), TokenizersBackend.from_pretrained(folder)
     ours = load_tokenizer(metadata, path.name)

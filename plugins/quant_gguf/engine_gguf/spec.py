@@ -1,8 +1,7 @@
 """A module's blocks in a checkpoint."""
 
-from functools import partial
-
 import torch
+from torch import Tensor
 
 from engine.plugin import Checkpoint, Module, Shard, Target, UnsupportedError, Weight, WeightSpec
 from engine_gguf.block_types import BLOCK_TYPES
@@ -43,14 +42,17 @@ class BlockSpec(WeightSpec):
 
     def load(self, shard: Shard, target: Target) -> Weight:
         stored = self._checkpoint.read(self._stored.name, target.device, shard.rows, self._bytes_of(shard))
-        step = max(_REPACKED_BYTES[target.device.type] // stored.shape[1], 1)
-        part_of = partial(Part, self._type, columns=len(shard.columns))
-        pieces = [(part_of(len(piece)), self._type.repack(piece)) for piece in stored.split(step)]
-        del stored
+        rows, step = len(stored), max(_REPACKED_BYTES[target.device.type] // stored.shape[1], 1)
+        tensors: dict[str, Tensor] = {}
+        for first in range(0, rows, step):
+            for name, piece in self._type.repack(stored[first : first + step]).items():
+                if not first:
+                    # Room for all rows. Pieces that were kept until the end would fragment the host's heap.
+                    tensors[name] = target.kernels.store_weight(piece[:1].expand(rows, *piece.shape[1:]))
+                tensors[name][first : first + step] = piece
         if self._gain:
-            gain = self._checkpoint.read(self._gain.name, target.device).float()
-            pieces = [(part, tensors | {GAINS: gain.repeat(part.rows)}) for part, tensors in pieces]
-        return BlockWeight.of(pieces, target)
+            tensors[GAINS] = self._checkpoint.read(self._gain.name, target.device).float().repeat(rows)
+        return BlockWeight.of([(Part(self._type, rows, len(shard.columns)), tensors)], target)
 
     def _bytes_of(self, shard: Shard) -> range:
         start, stop = (end // self._type.columns for end in (shard.columns.start, shard.columns.stop))

@@ -20,15 +20,9 @@ class BlockWeight(Weight):
 
     @classmethod
     def of(cls, pieces: Sequence[tuple[Part, Tensors]], target: Target) -> "BlockWeight":
-        """The pieces, one below the other. Neighbours of one type become one part."""
-        parts: list[Part] = []
-        tensors: dict[str, Tensor] = {}
-        for _, neighbours in itertools.groupby(pieces, lambda piece: (piece[0].block_type, piece[1].keys())):
-            alike, held = zip(*neighbours, strict=True)
-            for name in held[0]:
-                tensors[f"{len(parts)}.{name}"] = target.kernels.store_weight(*(each[name] for each in held))
-            parts.append(replace(alike[0], rows=sum(part.rows for part in alike)))
-        return cls(tensors, target, tuple(parts))
+        """The pieces, one below the other."""
+        tensors = {f"{number}.{name}": own[name] for number, (_, own) in enumerate(pieces) for name in own}
+        return cls(tensors, target, tuple(part for part, _ in pieces))
 
     def dequantize(self) -> Tensor:
         matrices = [part.dequantize(own) for part, own in self._split(self.tensors)]
@@ -52,7 +46,13 @@ class BlockWeight(Weight):
         weights = [weight for weight in (self, *others) if isinstance(weight, BlockWeight)]
         if len(weights) <= len(others):
             return None
-        return self.of([piece for weight in weights for piece in weight._split(weight.tensors)], self.target)
+        pieces = [piece for weight in weights for piece in weight._split(weight.tensors)]
+        runs = itertools.groupby(pieces, lambda piece: (piece[0].block_type, piece[1].keys()))
+        return self.of([self._merge(*zip(*alike, strict=True)) for _, alike in runs], self.target)
+
+    def _merge(self, parts: Sequence[Part], held: Sequence[Tensors]) -> tuple[Part, Tensors]:
+        tensors = {name: self.target.kernels.store_weight(*(own[name] for own in held)) for name in held[0]}
+        return replace(parts[0], rows=sum(part.rows for part in parts)), tensors
 
     def _split(self, tensors: Tensors) -> Iterator[tuple[Part, Tensors]]:
         for number, part in enumerate(self.parts):

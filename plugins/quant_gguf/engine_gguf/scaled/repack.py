@@ -8,7 +8,7 @@ import torch
 from gguf import GGML_QUANT_SIZES, GGMLQuantizationType
 from torch import Tensor
 
-from engine_gguf.bit_planes import gather, spread, transpose
+from engine_gguf.bit_planes import gather, interleave, spread, transpose
 from engine_gguf.scaled.layout import SCHEMES
 
 
@@ -25,7 +25,11 @@ def repack(type_name: str, stored: Tensor) -> dict[str, Tensor]:
     """`stored` is uint8, with a row of blocks for each row of the matrix."""
     scheme, (_, block_bytes) = SCHEMES[type_name], GGML_QUANT_SIZES[GGMLQuantizationType[type_name]]
     fields = _READERS[type_name](stored.unflatten(1, (-1, block_bytes)))
-    codes, scales, high, factors = (each if each is None else each.flatten(1).contiguous() for each in fields)
+    # Copies, because a view would be unaligned, and would keep the blocks alive.
+    codes, scales, high, factors = (
+        each if each is None else each.clone(memory_format=torch.contiguous_format).flatten(1)
+        for each in fields
+    )
     assert codes is not None and scales is not None
     tensors = {"codes": _pack_runs(codes, scheme.low_bits)}
     if high is not None:
@@ -39,11 +43,11 @@ def repack(type_name: str, stored: Tensor) -> dict[str, Tensor]:
 
 
 def _pack_runs(codes: Tensor, bits: int) -> Tensor:
-    return transpose(gather(codes, bits, 16), 2, 8).view(torch.int16)
+    return interleave(gather(codes, bits, 16))
 
 
 def _pack_last_bits(bits: Tensor) -> Tensor:
-    return gather(transpose(bits, 2, 8), 1, 4).view(torch.int32)
+    return gather(interleave(bits).view(torch.uint8), 1, 4).view(torch.int32)
 
 
 def _read_plain(blocks: Tensor, scale_bytes: int, stretch: int = 16) -> _Fields:
