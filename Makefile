@@ -21,10 +21,10 @@ lint: $(VENV)/.installed-dev
 
 # Needs a GPU and the CUDA toolkit. The bindings probe for driver functions, and each miss would be an error.
 SANITIZE := PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --report-api-errors no --error-exitcode 1
-PACKED_TESTS := $(addprefix tests/kernels/test_,triton_integers.py triton_decoded.py aqlm_gpu.py)
+PACKED_TESTS := $(addprefix tests/kernels/test_,triton_integers.py triton_decoded.py aqlm_gpu.py gguf_gpu.py)
 sanitize: $(VENV)/.installed-dev
 	$(SANITIZE) --tool memcheck $(BIN)/pytest -m gpu -k cuda-bfloat16 $(PACKED_TESTS)
-	$(SANITIZE) --tool racecheck --kernel-name regex='int_matmul|multiply' $(BIN)/pytest -m gpu -k cuda-bfloat16 $(PACKED_TESTS)
+	$(SANITIZE) --tool racecheck --kernel-name regex='_matmul|multiply' $(BIN)/pytest -m gpu -k cuda-bfloat16 $(PACKED_TESTS)
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

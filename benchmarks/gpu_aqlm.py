@@ -14,12 +14,12 @@ from importlib.util import find_spec
 from itertools import accumulate
 
 import torch
-from gpu_timing import microseconds, randn
+from gpu_timing import microseconds, randn, route_at_random
 from sizes import Model
 from torch import Tensor
 
 from engine.bench.shapes import SHAPES
-from engine.kernels import Tensors, TokenLayout, load_kernels
+from engine.kernels import Tensors
 from engine_aqlm import gpu
 from engine_aqlm.layout import Layout, Scheme
 
@@ -85,9 +85,7 @@ def time_peer(layout: Layout, copies: list[Tensors], tokens: int) -> float:
 
 
 def time_experts(model: Model, layout: Layout, copies: list[Tensors], tokens: int) -> float:
-    zeros = torch.zeros(tokens, dtype=torch.int32, device="cuda")
-    logits, step = randn(tokens, model.experts), TokenLayout(zeros, zeros, zeros, zeros, zeros)
-    routing = load_kernels("triton").route(logits, model.top_k, True, step)
+    routing = route_at_random(model, tokens)
     is_down = len(layout.part_ends) == 1
     x = randn(tokens * model.top_k if is_down else tokens, layout.columns, dtype=DTYPE)
     return microseconds(

@@ -8,18 +8,16 @@ cache holds.
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
-from gpu_timing import BYTES_PER_US, FLOPS_PER_US, microseconds, randn, run_sections
+from gpu_timing import randn, report_experts, run_sections, time_linears
 from sizes import Model
 from torch import Tensor
 from torch.nn import functional
 
-from engine.kernels import IntLayout, Tensors, TokenLayout, load_kernels
+from engine.kernels import IntLayout, Routing, Tensors, load_kernels
 
-COPIES = 6
-LINEARS = "qkv", "o", "gate_up", "down"
 kernels = load_kernels("triton")
 
 
@@ -30,7 +28,7 @@ class Scheme(NamedTuple):
     dtype: torch.dtype = torch.float16
 
 
-def random_weight(shape: tuple[int, ...], scheme: Scheme) -> tuple[IntLayout, Tensors]:
+def random_weight(shape: tuple[int, ...], scheme: Scheme) -> tuple[IntLayout, Routing, Tensors]:
     (*stack, rows, columns), groups = shape, -(-shape[-1] // scheme.group_size)
     layout = IntLayout(
         bits=scheme.bits,
@@ -53,15 +51,6 @@ def random_weight(shape: tuple[int, ...], scheme: Scheme) -> tuple[IntLayout, Te
 
 def random_bytes(limit: int, *shape: int) -> Tensor:
     return torch.randint(limit, shape, dtype=torch.uint8, device="cuda")
-
-
-def time_linears(
-    model: Model, tokens: int, dtype: torch.dtype, make: Callable[[tuple[int, ...]], Callable[[Tensor], Any]]
-) -> float:
-    """The linears of one layer, one after the other. `make` gives one with new weights of a shape."""
-    shapes = [model.shapes[name] for name in LINEARS if len(model.shapes[name]) == 2]
-    calls = [partial(make(shape), randn(tokens, shape[1], dtype=dtype)) for shape in COPIES * shapes]
-    return len(shapes) * microseconds(calls)
 
 
 def time_ours(model: Model, tokens: int, scheme: Scheme) -> float:
@@ -101,22 +90,11 @@ def schemes(model: Model) -> None:
 
 
 def experts(model: Model) -> None:
-    """The floor is an H100's, for the experts in use."""
-    for name in ("gate_up", "down") if model.experts else ():
-        _, outputs, inputs = shape = model.shapes[name]
-        copies = [random_weight(shape, Scheme()) for _ in range(2 * COPIES)]
-        for tokens in 1, 8, 64, 512, 2048:
-            zeros, pairs = torch.zeros(tokens, dtype=torch.int32, device="cuda"), tokens * model.top_k
-            routing = kernels.route(
-                randn(tokens, model.experts), model.top_k, True, TokenLayout(*[zeros] * 5)
-            )
-            x = randn(tokens if name == "gate_up" else pairs, inputs, dtype=torch.float16)
-            ours = microseconds(
-                [partial(kernels.int_grouped_linear, x, *w, None, routing, False) for w in copies], 3
-            )
-            used = len(routing.experts.unique())
-            floor = outputs * inputs * max(used / 2 / BYTES_PER_US, 2 * pairs / FLOPS_PER_US)
-            print(f"{name:8}{tokens:5} tokens {ours:7.1f} us   floor {floor:7.1f}")
+    def make(shape: tuple[int, ...]) -> Callable[[Tensor, Routing], Tensor]:
+        layout, tensors = random_weight(shape, Scheme())
+        return lambda x, routing: kernels.int_grouped_linear(x, layout, tensors, None, routing, False)
+
+    report_experts(model, 4, make)
 
 
 if __name__ == "__main__":

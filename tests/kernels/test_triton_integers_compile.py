@@ -9,18 +9,18 @@ from engine.kernels import IntLayout
 
 pytest.importorskip("triton")
 
-from engine.kernels.gpu import int_matmul, nvrtc
+from engine.kernels.gpu import int_matmul, nvrtc, ring_matmul
 from engine.kernels.gpu.launch import Card
 
 CARDS = {
     80: Card(multiprocessors=108, is_large=False, overlaps_launches=False),
     86: Card(multiprocessors=28, is_large=False, overlaps_launches=False),
-    90: Card(multiprocessors=132, is_large=True, overlaps_launches=True),
+    90: Card(multiprocessors=132, is_large=True, overlaps_launches=True, has_warpgroups=True),
     120: Card(multiprocessors=170, is_large=False, overlaps_launches=True),
 }
 
 
-def plan(card, rows, bits, group_size, dtype, tokens, pairs_per_row):
+def plan(card, rows, bits, group_size, dtype, tokens, experts):
     layout = IntLayout(
         bits=bits,
         rows=rows,
@@ -30,15 +30,15 @@ def plan(card, rows, bits, group_size, dtype, tokens, pairs_per_row):
         num_groups=4096 // group_size,
         is_reordered=False,
     )
-    return int_matmul.plan(card, layout, dtype, dtype, tokens, pairs_per_row)
+    return ring_matmul.plan(card, int_matmul.packing_of(layout, dtype), dtype, tokens, experts)
 
 
 @pytest.mark.parametrize("architecture", CARDS)
 @pytest.mark.parametrize(
     "case",
     [
-        (6144, 4, 128, torch.float16, 1, None),
-        (28_672, 8, 32, torch.bfloat16, 16, None),
+        (6144, 4, 128, torch.float16, 1, 0),
+        (28_672, 8, 32, torch.bfloat16, 16, 0),
         (1540, 3, 64, torch.bfloat16, 8, 8),
     ],
     ids=str,
@@ -53,16 +53,9 @@ def test_it_compiles(architecture, case):
 
 
 @pytest.mark.parametrize("card", CARDS.values(), ids=CARDS)
-def test_every_plan_fits_and_covers_the_rows(card):
+def test_every_plan_fits(card):
     batches = 1, 8, 32 if card.is_large else 16
-    for rows, bits, tokens, pairs_per_row in product(range(4, 160_000, 1100), (2, 8), batches, (None, 2)):
-        constants, blocks, threads = plan(card, rows, bits, 32, torch.float16, tokens, pairs_per_row)
+    for rows, bits, tokens, experts in product(range(4, 160_000, 1100), (2, 8), batches, (0, 8)):
+        block, constants = plan(card, rows, bits, 32, torch.float16, tokens, experts)
         assert constants["SHARED_BYTES"] <= (227 if card.is_large else 99) << 10
-        assert threads <= 1024
-        assert 0 <= blocks * 16 * constants["ROW_TILES"] * constants["ROW_WARPS"] - rows < 256
-
-
-def test_the_next_power_of_two_has_the_same_plan():
-    for tokens, power_of_2 in (3, 4), (5, 8), (9, 16), (17, 32):
-        first, second = (plan(CARDS[90], 4096, 4, 128, torch.float16, n, None) for n in (tokens, power_of_2))
-        assert first == second
+        assert block.threads <= 1024

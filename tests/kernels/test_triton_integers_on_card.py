@@ -25,10 +25,10 @@ def to_card(layout, tensors, matrix):
 @pytest.fixture
 def small_card(monkeypatch):
     """Launches as on a card with 99 KB of shared memory."""
-    from engine.kernels.gpu import int_matmul, launch
+    from engine.kernels.gpu import launch, ring_matmul
 
     card = launch.Card(multiprocessors=46, is_large=False, overlaps_launches=False)
-    monkeypatch.setattr(int_matmul, "card_of", lambda device: card)
+    monkeypatch.setattr(ring_matmul, "card_of", lambda device: card)
 
 
 def check_linear(kernels, shape, dtype, batches):

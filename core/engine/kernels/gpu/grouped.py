@@ -19,7 +19,7 @@ from engine.kernels.gpu.block_product import (
     one_row_blocking,
 )
 from engine.kernels.gpu.launch import await_inputs, card_of, ceil_div
-from engine.kernels.gpu.routing import pairs_per_expert
+from engine.kernels.gpu.routing import most_tiles, pairs_per_expert
 from engine.kernels.gpu.tile_decoder import TileDecoder, decode_dense
 from engine.kernels.operands import Routing, SortedRouting
 
@@ -54,10 +54,9 @@ def decoded_grouped_linear(
     """
     pairs, blocking = routing.experts.numel(), _blocking(x, routing, blockings)
     order, bounds = (routing.order, routing.bounds) if isinstance(routing, SortedRouting) else (None, None)
-    most_tiles = min(pairs, (pairs + (routing.num_experts + 1) * (blocking.rows - 1)) // blocking.rows)
     out = x.new_empty((pairs, decoder.num_rows))
     launch_within_shared_memory(
-        _grouped_kernel[(most_tiles * ceil_div(decoder.num_rows, blocking.outputs),)],
+        _grouped_kernel[(most_tiles(routing, blocking.rows) * ceil_div(decoder.num_rows, blocking.outputs),)],
         x.contiguous(),
         tuple(tensor.contiguous() for tensor in tensors),
         out,

@@ -17,6 +17,7 @@ class Card:
     multiprocessors: int
     is_large: bool  # a program may use an H100's 227 KB of shared memory, rather than 99 KB
     overlaps_launches: bool  # programmatic dependent launch
+    has_warpgroups: bool = False  # the `wgmma` instructions, which only Hopper has
 
     @property
     def options(self) -> dict[str, bool]:
@@ -37,6 +38,7 @@ def card_of(device: torch.device) -> Card:
         multiprocessors=properties["multiprocessor_count"],
         is_large=properties["max_shared_mem"] >= 227 << 10,
         overlaps_launches=target.backend == "cuda" and target.arch >= 90,
+        has_warpgroups=target.arch == 90,
     )
 
 

@@ -1,7 +1,7 @@
 """CUDA kernels compiled at run time, for the few hot loops at which Triton falls short.
 
 NVRTC and its bindings come with CUDA builds of torch. CUDA's headers do not, so a source includes nothing:
-it gets `prelude.cuh` instead.
+it gets `prelude.cuh` instead, and any headers of our own that its `CudaKernel` lists.
 """
 
 import ctypes
@@ -44,8 +44,8 @@ def can_compile(device: torch.device) -> bool:
 class CudaKernel:
     """An `extern "C" __global__` function, compiled at its first launch with each set of constants."""
 
-    def __init__(self, source_file: Path, name: str) -> None:
-        self._source_file, self._name = source_file, name
+    def __init__(self, source_file: Path, name: str, headers: tuple[Path, ...] = ()) -> None:
+        self._files, self._name = (_PRELUDE, *headers, source_file), name
         self._loaded: dict[tuple[object, ...], tuple[Any, Any, list[Any]]] = {}
 
     def launch(
@@ -81,9 +81,7 @@ class CudaKernel:
     def compile(self, constants: dict[str, int], architecture: int, overlap: bool = False) -> bytes:
         """The cubin, kept on disk in Triton's cache folder. This needs no card."""
         macros = "".join(f"#define {k} {int(v)}\n" for k, v in (constants | {"OVERLAP": overlap}).items())
-        source = macros + "".join(
-            f'#line 1 "{file.name}"\n{file.read_text("utf-8")}' for file in (_PRELUDE, self._source_file)
-        )
+        source = macros + "".join(f'#line 1 "{file.name}"\n{file.read_text("utf-8")}' for file in self._files)
         # Hopper's own instructions need the suffix.
         options = [f"-arch=sm_{architecture}{'a' * (architecture == 90)}", "-std=c++17", "-default-device"]
         digest = hashlib.sha256(repr((source, options, nvrtc.nvrtcVersion()[1:])).encode()).hexdigest()

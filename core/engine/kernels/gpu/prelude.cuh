@@ -3,6 +3,7 @@
 using u8 = unsigned char;
 using u16 = unsigned short;
 using u32 = unsigned int;
+using u64 = unsigned long long;
 using i64 = long long;
 
 // These two mean the same as their namesakes in launch.py.
@@ -13,6 +14,13 @@ inline void await_inputs() {
 }
 
 inline void prefetch(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
+
+// A stretch whose address and size are multiples of 16. Only cards that overlap launches can do this.
+inline void prefetch(const void* address, int bytes) {
+#if OVERLAP
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(address), "r"(bytes));
+#endif
+}
 
 // Activations are bfloat16 if the constant BFLOAT16 is set, or else float16. A u16 holds one, a u32 a pair.
 #if BFLOAT16

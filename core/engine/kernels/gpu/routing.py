@@ -21,6 +21,12 @@ def pairs_per_expert(routing: Routing) -> float:
     return ceil_power_of_2(tokens) * top_k / routing.num_experts
 
 
+def most_tiles(routing: Routing, size: int) -> int:
+    """A tile has up to `size` pairs of one expert, or of none. No routing of as many pairs makes more."""
+    pairs = routing.experts.numel()
+    return min(pairs, (pairs + (routing.num_experts + 1) * (size - 1)) // size)
+
+
 def route(logits: Tensor, top_k: int, renormalize: bool, layout: TokenLayout) -> Routing:
     tokens, num_experts = logits.shape
     experts = logits.new_empty((tokens, top_k), dtype=torch.int32)

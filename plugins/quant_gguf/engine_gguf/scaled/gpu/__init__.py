@@ -5,19 +5,27 @@ from torch import Tensor
 
 from engine.kernels import Routing, Tensors
 from engine.kernels.gpu import decoded_grouped_linear, decoded_linear, decoded_lookup
+from engine.kernels.gpu.ring_matmul import multiply
 from engine_gguf.scaled.gpu.decoder import decoder_of
+from engine_gguf.scaled.gpu.matmul import KERNEL, packing_of
 from engine_gguf.scaled.layout import Layout
 
 
 def linear(x: Tensor, layout: Layout, tensors: Tensors, exact: bool) -> Tensor:
-    return decoded_linear(x, decoder_of(layout, x.dtype), _in_order(tensors))
+    x, weights = x.contiguous(), _in_order(tensors)
+    if (out := multiply(KERNEL, x, packing_of(layout), weights)) is not None:
+        return out
+    return decoded_linear(x, decoder_of(layout, x.dtype), weights)
 
 
 def grouped_linear(
     x: Tensor, layout: Layout, tensors: Tensors, slots: Tensor | None, routing: Routing, exact: bool
 ) -> Tensor:
     """Every tensor has a leading axis of slots."""
-    return decoded_grouped_linear(x, decoder_of(layout, x.dtype), _in_order(tensors), slots, routing)
+    x, weights, slots = x.contiguous(), _in_order(tensors), None if slots is None else slots.contiguous()
+    if (out := multiply(KERNEL, x, packing_of(layout), weights, slots, routing)) is not None:
+        return out
+    return decoded_grouped_linear(x, decoder_of(layout, x.dtype), weights, slots, routing)
 
 
 def lookup(token_ids: Tensor, layout: Layout, tensors: Tensors, dtype: torch.dtype) -> Tensor:
