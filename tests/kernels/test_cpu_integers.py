@@ -242,8 +242,8 @@ def test_a_replay_follows_new_inputs_routing_and_slots(exact, tokens, reordered)
 
 
 def assert_replay_follows(tokens, linear, plain, grouped_linear, experts, exact):
-    """For a matrix of 120 columns, and five experts that read its outputs."""
-    x, logits, slots = torch.zeros(tokens, 120), torch.zeros(tokens, 5), torch.arange(5).int()
+    """For a matrix, and five experts that read its outputs."""
+    x, logits, slots = torch.zeros(tokens, plain[0].columns), torch.zeros(tokens, 5), torch.arange(5).int()
     step = make_layout([(0, tokens)])
 
     def run():
@@ -252,7 +252,7 @@ def assert_replay_follows(tokens, linear, plain, grouped_linear, experts, exact)
 
     recording = Recording(run)
     for seed in range(3):
-        x.copy_(randn(tokens, 120, seed=seed))
+        x.copy_(randn(*x.shape, seed=seed))
         logits.copy_(randn(tokens, 5, seed=seed))
         slots.copy_(slots.roll(1))
         recording.replay()
