@@ -146,7 +146,7 @@ def test_cuda_with_experts(triton_kernels, type_name):
 )
 def test_cuda_on_both_sides_of_every_threshold(triton_kernels, type_name, columns):
     weight = random_scaled(type_name, 132, columns)
-    for tokens in 2, 8, 9, 16, 17, 32, 33, 64, 65, 128, 129, 2048, 2049:
+    for tokens in 2, 8, 9, 16, 17, 32, 33, 64, 65, 128, 129, 1024, 1025:
         check_linear(triton_kernels, weight, tokens)
 
 

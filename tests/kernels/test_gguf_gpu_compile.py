@@ -52,7 +52,7 @@ def test_products_stay_in_flight_while_warpgroups_decode(case, tmp_path):
 
 @pytest.mark.parametrize("architecture", CARDS)
 def test_every_plan_fits(architecture):
-    batches = [1, 8, 16, *([32, 64, 128, 2048] if architecture == 90 else [])]
+    batches = [1, 8, 16, *([32, 64, 128, 1024] if architecture == 90 else [])]
     shapes = [(rows, columns) for rows in range(4, 160_000, 5100) for columns in (768, 4352)]
     for type_name, shape, tokens, experts in product(
         ("Q2_K", "Q5_1", "Q6_K", "Q8_0"), shapes, batches, (0, 8)

@@ -80,7 +80,7 @@ def plan(
         "EXPERTS": experts,
         "PAIRS_PER_ROW": pairs_per_row,
         "THREADS": block.threads,
-        "SHARED_BYTES": shared_limit(card) if is_sole else packing.shared_bytes(block),
+        "SHARED_BYTES": shared_limit(card, block) if is_sole else packing.shared_bytes(block),
         **{name.upper(): value for name, value in block._asdict().items()},
     }
     return Launch(block, constants | packing.constants)

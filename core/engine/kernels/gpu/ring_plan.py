@@ -9,7 +9,7 @@ from engine.kernels.gpu.launch import Card, ceil_div
 
 UNIT = 128
 # For more, it is faster to decode once and call cuBLAS.
-_MOST_FUSED_TOKENS = 2048
+_MOST_FUSED_TOKENS = 1024
 
 
 class Block(NamedTuple):
@@ -63,9 +63,9 @@ class Packing:
         return ceil_div(max(ring, sums) + 16 * block.stages, 128) * 128
 
 
-def shared_limit(card: Card) -> int:
-    """A large card keeps room for the small blocks of the next kernel to start."""
-    return 220 << 10 if card.is_large else 99 << 10
+def shared_limit(card: Card, block: Block) -> int:
+    """Where the kernel is short, a large card keeps room for the small blocks of the next one to start."""
+    return (227 if block.warpgroups else 220 if card.is_large else 99) << 10
 
 
 def block_for(card: Card, packing: Packing, tokens: int, is_routed: bool) -> Block | None:
@@ -83,7 +83,9 @@ def block_for(card: Card, packing: Packing, tokens: int, is_routed: bool) -> Blo
         )
     else:
         return None
-    return next((block for block in choices if packing.shared_bytes(block) <= shared_limit(card)), None)
+    return next(
+        (block for block in choices if packing.shared_bytes(block) <= shared_limit(card, block)), None
+    )
 
 
 def _by_length(blocks: Iterable[Block]) -> list[Block]:
@@ -123,10 +125,12 @@ def _expert_warpgroups(packing: Packing, tokens: int) -> list[Block]:
     """The largest blocks multiply fastest. Pairs of smaller ones hide each other's start and end."""
     if tokens > 256 and packing.columns >= 2048:
         return _warpgroups(128, rows=192, splits=1)
-    paired = Block(
-        min(tokens, 128), row_tiles=1, row_warps=8, units=1, stages=3, warpgroups=True, residents=2
+    paired = Block(tokens, row_tiles=1, row_warps=8, units=1, stages=3, warpgroups=True, residents=2)
+    if tokens >= 128:
+        paired = paired._replace(tokens=128, stages=2, least_bytes=32)
+    return (
+        [paired] if packing.shared_bytes(paired) <= 113 << 10 else _warpgroups(paired.tokens, 128, splits=1)
     )
-    return [paired if tokens < 128 else paired._replace(stages=2, least_bytes=32)]
 
 
 def _sole_warpgroups(card: Card, packing: Packing, all_tokens: int) -> list[Block]:
