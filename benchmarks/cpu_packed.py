@@ -105,17 +105,21 @@ def run_layers(linear: Callable[..., Tensor], layers: list[Layer], tokens: int, 
     return Rival(as_in_a_step(calls, tokens), len(layers))
 
 
-def time_reading(model: Model, dtype: torch.dtype) -> None:
+def compare_with_reading(name: str, linear: Callable[..., Tensor], layers: list[Layer]) -> None:
     """One token, beside the faster of two plain reads of as many bytes."""
     pieces = cpu.store_weight(torch.ones(UNCACHED_BYTES // 4096, 1024)).chunk(PIECES)
     reads = [piece.sum for piece in pieces], [partial(cpu.linear, piece[:1], piece, True) for piece in pieces]
+    rivals = [run_layers(linear, layers, 1, exact) for exact in (False, True)]
+    ours, exact, *plain = seconds_per_layer(*rivals, *(Rival(calls, 1) for calls in reads))
+    size, rate = count_bytes(layers[0]), UNCACHED_BYTES / min(plain)
+    note = f"{size / ours / 1e9:.1f} of {rate / 1e9:.1f} GB/s; exact: {size / exact / 1e9:.1f}"
+    report(f"{name}, 1 token / plain read", ours, size / rate, note)
+
+
+def time_reading(model: Model, dtype: torch.dtype) -> None:
     for bits, group_size in INTEGERS:
         layers = stored_copies([make_integers(*shape, bits, group_size, dtype) for shape in model.linears])
-        rivals = [run_layers(cpu.int_linear, layers, 1, exact) for exact in (False, True)]
-        ours, exact, *plain = seconds_per_layer(*rivals, *(Rival(calls, 1) for calls in reads))
-        size, rate = count_bytes(layers[0]), UNCACHED_BYTES / min(plain)
-        note = f"{size / ours / 1e9:.1f} of {rate / 1e9:.1f} GB/s; exact: {size / exact / 1e9:.1f}"
-        report(f"{bits}-bit g{group_size}, 1 token / plain read", ours, size / rate, note)
+        compare_with_reading(f"{bits}-bit g{group_size}", cpu.int_linear, layers)
 
 
 def run_torch_int4(layers: list[Layer], tokens: int) -> Rival:
@@ -134,7 +138,13 @@ def run_torch_int4(layers: list[Layer], tokens: int) -> Rival:
     return Rival(calls, len(layers))
 
 
-def dense_linear(x: Tensor, layout: IntLayout, tensors: Tensors, exact: bool) -> Tensor:
+def stored_dense(layer: Layer, dtype: torch.dtype) -> list[Layer]:
+    return stored_copies(
+        [(each, {"weight": torch.ones(each.rows, each.columns, dtype=dtype)}) for each, _ in layer]
+    )
+
+
+def dense_linear(x: Tensor, layout: object, tensors: Tensors, exact: bool) -> Tensor:
     return cpu.linear(x, tensors["weight"], exact)
 
 
@@ -142,8 +152,7 @@ def time_batches(model: Model, dtype: torch.dtype) -> None:
     """4 bits beside our dense kernel and torch's for 4 bits."""
     for group_size in (size for size in (128, 64, 32) if model.hidden % size == 0):
         layer = [make_integers(*shape, 4, group_size, dtype) for shape in model.linears]
-        dense = [(each, {"weight": torch.ones(each.rows, each.columns, dtype=dtype)}) for each, _ in layer]
-        layers, dense_layers = stored_copies(layer), stored_copies(dense)
+        layers, dense_layers = stored_copies(layer), stored_dense(layer, dtype)
         for tokens in 1, 16, 256:
             rival = run_layers(cpu.int_linear, layers, tokens)
             peers = (
