@@ -40,6 +40,7 @@ _TINY_27B = {
     "query_pre_attn_scalar": 12,
     "layer_types": None,
 }
+_YARN = family_config("qwen3")["rope_parameters"] | {"beta_fast": 8.0, "truncate": False}
 # The family, changes to its config, and the converter's flags.
 VARIANTS = {
     **{family: (family, {}, ()) for family in FAMILIES},
@@ -47,6 +48,7 @@ VARIANTS = {
     "fused qwen3_moe": ("qwen3_moe", {}, ["--fuse-qkv"]),
     "gemma2 27B": ("gemma2", _TINY_27B | {"num_hidden_layers": 46}, ()),
     "gemma3 27B": ("gemma3_text", _TINY_27B | {"num_hidden_layers": 62}, ()),
+    "yarn with an amplitude": ("qwen3", {"rope_parameters": _YARN | {"attention_factor": 1.5}}, ()),
     "windowed mistral": ("mistral", {"sliding_window": WINDOW}, ()),
 }
 SMALL = {"max_num_seqs": 4, "max_num_batched_tokens": 32}

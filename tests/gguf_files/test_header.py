@@ -9,9 +9,12 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from engine import CheckpointError, EngineError, PluginError, UnsupportedError
+from engine.testing import random_model
 from engine_gguf.container import header
 from engine_gguf.container.files import LocalFile
 from tests.gguf_files.helpers import plan
+from tests.gguf_files.tokenizer_vocabularies import byte_level
+from tests.gguf_files.writing import draft_sample
 from tests.support.tiny import open_engine
 
 Types = gguf.GGUFValueType
@@ -103,6 +106,9 @@ def test_damage(message, draft, tmp_path):
         ({"llama.rope.freq_base": float("nan")}, "rope.freq_base"),
         ({"llama.rope.scaling.type": "magic"}, "rope.scaling.type"),
         ({"llama.rope.dimension_count": 8}, "partial_rotary_factor"),
+        ({"llama.rope.global.freq_base": 1e6}, "llama.rope.global.freq_base, which is not supported"),
+        ({"llama.logit_scale": 0.5}, "llama.logit_scale, which is not supported"),
+        ({"llama.final_logit_softcapping": 30.0}, "final_logit_softcapping, which is not supported"),
         ({"general.alignment": 48}, "general.alignment"),
         ({"general.type": "adapter"}, "a LoRA adapter, not a model"),
         ({"prism.hadamard.version": 1}, "Hadamard"),
@@ -155,18 +161,31 @@ _MUTATIONS = st.tuples(
 )
 
 
+@pytest.fixture(scope="module")
+def elaborate(tmp_path_factory):
+    """A file's bytes, with experts, RoPE factors and a tokenizer; and how many of them are its header."""
+    folder, model = tmp_path_factory.mktemp("elaborate"), random_model("mixtral", num_hidden_layers=1)
+    draft, _ = draft_sample(folder, model=model)
+    draft.tensors["rope_freqs.weight"] = np.ones(8, np.float32), "F32"
+    draft.metadata |= byte_level(["a b", "ab c"], alphabet="abc") | {
+        "tokenizer.chat_template": "{{ messages }}"
+    }
+    path = draft.save(folder / "model.gguf")
+    assert plan(path).checkpoint.load_tokenizer().tokenize("abc") == ["abc"]
+    return path.read_bytes(), min(tensor.data_offset for tensor in gguf.GGUFReader(path).tensors)
+
+
 @settings(max_examples=500, suppress_health_check=[HealthCheck.function_scoped_fixture])
 @given(mutations=st.lists(_MUTATIONS, min_size=1, max_size=3))
-def test_a_mutated_header_plans_or_is_refused(mutations, original, tmp_path):
-    draft, path = original[0], tmp_path / "model.gguf"
-    data = bytearray(draft.save(path).read_bytes())
-    header_bytes = len(data) - sum(array.nbytes for array, _ in draft.tensors.values())
+def test_a_mutated_header_plans_or_is_refused(mutations, elaborate, tmp_path):
+    data, header_bytes, path = bytearray(elaborate[0]), elaborate[1], tmp_path / "model.gguf"
     for share, action, size, number in mutations:
         at, new = int(share * header_bytes), np.uint64(number).tobytes()[:size]
         data[at : at + size * (action != "insert")] = b"" if action == "delete" else new
     path.write_bytes(data)
     try:
         blueprint = plan(path)
+        blueprint.checkpoint.load_tokenizer()
     except EngineError as error:
         # That one would mean an exception that nothing expected.
         assert not isinstance(error, PluginError)

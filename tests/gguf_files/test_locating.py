@@ -19,8 +19,6 @@ from tests.formats.helpers import assert_logits_match
 from tests.gguf_files.helpers import plan
 from tests.support import llama_cpp
 
-COMMIT = "c0ffee" + "0" * 34
-
 
 def save_split(draft, path):
     draft.save(path, split_max_tensors=8)
@@ -92,6 +90,10 @@ FILES = [
         "mmproj-m-F16.gguf",
         "imatrix.gguf",
         "._m-F16.gguf",
+        "mtp-m-Q6_K.gguf",
+        "m-fp32.gguf",
+        "m-Q3_K_M.gguf",
+        "m-Q3_K_M-00001-of-00002.gguf",
     ),
 ]
 
@@ -113,6 +115,8 @@ def crowded(sample, tmp_path):
         (":Q6_K", "m-Q6_K.gguf"),
         (":UD-Q6_K", "m-UD-Q6_K.gguf"),
         (":Q2_K_XL", "m-UD-Q2_K_XL.gguf"),
+        (":F32", "m-fp32.gguf"),
+        (":Q3_K_M", "m-Q3_K_M.gguf"),
         (":Q8_0", "Q8_0/m.gguf"),
         (":m.Q5_0.gguf", "m.Q5_0.gguf"),
     ],
@@ -133,7 +137,8 @@ def test_a_tag_that_does_not_choose(tag, message, crowded):
 def test_safetensors_in_the_same_folder_come_first(sample, tmp_path):
     folder = Path(shutil.copytree(sample.reference, tmp_path / "both"))
     path = sample.model.rename(folder / "m.gguf")
-    assert (opened(folder), opened(folder, load_format="gguf")) == (str(folder), str(path))
+    assert opened(folder) == str(folder)
+    assert opened(folder, load_format="gguf") == opened(folder, quantization="gguf") == str(path)
     (folder / "model.safetensors").unlink()
     assert opened(folder) == str(path)
 
@@ -145,6 +150,10 @@ def test_what_is_not_there(sample, tmp_path):
         plan(sample.reference, load_format="gguf")
     with pytest.raises(CheckpointError, match="not in load_format 'pt'"):
         plan(sample.model, load_format="pt")
+    with pytest.raises(CheckpointError, match="Join the pieces"):
+        plan(tmp_path / "m.gguf.part1of2")
+    with pytest.raises(UnsupportedError, match="leave it unset"):
+        plan(sample.model, tokenizer=sample.model)
 
 
 def test_without_the_package_only_gguf_models_are_refused(sample, monkeypatch):
@@ -167,13 +176,13 @@ class Hub(BaseHTTPRequestHandler):
                 for each in folder.rglob("*.gguf")
             ]
             return self.answer(
-                200, json.dumps({"id": "me/m-GGUF", "sha": COMMIT, "siblings": files}).encode()
+                200, json.dumps({"id": "me/m-GGUF", "sha": self.server.commit, "siblings": files}).encode()
             )
         if not (match := re.fullmatch(r"/me/m-GGUF/resolve/\w+/(.+\.gguf)", path)):
             return self.answer(404, b"", {"X-Error-Code": "RepoNotFound"})
         data, headers = (
             (folder / match[1]).read_bytes(),
-            {"X-Repo-Commit": COMMIT, "ETag": match[1].encode().hex()},
+            {"X-Repo-Commit": self.server.commit, "ETag": match[1].encode().hex()},
         )
         if self.server.knows_ranges and (
             wanted := re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers["Range"] or "")
@@ -201,6 +210,7 @@ class Hub(BaseHTTPRequestHandler):
 def hub(draft, tmp_path, monkeypatch):
     with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
         server.folder, server.bytes_sent, server.knows_ranges = tmp_path / "hub", 0, True
+        server.commit = "a" * 40
         (server.folder / "Q8_0").mkdir(parents=True)
         save_split(draft, server.folder / "Q8_0" / "m-Q8_0.gguf")
         draft.save(server.folder / "m-Q4_K_M.gguf")
@@ -217,10 +227,28 @@ def hub(draft, tmp_path, monkeypatch):
         server.shutdown()
 
 
-@pytest.mark.parametrize("suffix", ["", ":q4_k_m", "/m-Q4_K_M.gguf"])
-def test_planning_on_the_hub_reads_only_the_header(suffix, hub):
-    assert opened(f"me/m-GGUF{suffix}") == "me/m-GGUF/m-Q4_K_M.gguf"
+@pytest.mark.parametrize(
+    "model",
+    [
+        "me/m-GGUF",
+        "me/m-GGUF:q4_k_m",
+        "me/m-GGUF/m-Q4_K_M.gguf",
+        "hf.co/me/m-GGUF:Q4_K_M",
+        "https://huggingface.co/me/m-GGUF/blob/main/m-Q4_K_M.gguf",
+    ],
+)
+def test_planning_on_the_hub_reads_only_the_header(model, hub):
+    assert opened(model) == "me/m-GGUF/m-Q4_K_M.gguf"
     assert hub.bytes_sent < (hub.folder / "m-Q4_K_M.gguf").stat().st_size / 20
+
+
+def test_offline_a_file_of_an_earlier_commit_is_found(hub, monkeypatch):
+    plan("me/m-GGUF:Q4_K_M").checkpoint.fetch()
+    hub.commit = "b" * 40
+    plan("me/m-GGUF:Q8_0").checkpoint.fetch()
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert opened("me/m-GGUF").endswith(f"{'a' * 40}/m-Q4_K_M.gguf")
+    assert "b" * 40 in opened("me/m-GGUF:Q8_0", revision="main")
 
 
 def test_a_refusal_downloads_nothing(hub, draft, tmp_path):
@@ -246,6 +274,7 @@ def test_a_split_set_downloads_and_then_runs_offline(knows_ranges, hub, sample, 
     ("model", "options", "message"),
     [
         ("me/other:Q4_K_M", {}, "'me/other' is not on this machine, nor a repository"),
+        ("modles/m.gguf", {}, "'modles/m.gguf' is not on this machine"),
         ("me/m-GGUF:Q4_K_M", {"revision": "v9"}, "at revision 'v9'"),
         ("me/m-GGUF:Q5_K_M", {}, "no GGUF file for 'Q5_K_M'.* 'm-Q4_K_M.gguf'"),
     ],

@@ -105,6 +105,8 @@ def test_any_missing_tensor_is_named_as_in_the_file(tmp_path, no_weights_read):
     ("name", "array", "type_name", "message"),
     [
         ("blk.0.ssm_a", np.ones(4, np.float32), "F32", "does not account for: blk.0.ssm_a"),
+        ("lm_head.ggml_FOO", np.ones(4, np.float32), "F32", "does not account for: lm_head.ggml_FOO"),
+        ("output.ggml_FOO", np.ones(4, np.float32), "F32", "does not account for: output.ggml_FOO"),
         ("blk.9.attn_norm.weight", np.ones(96, np.float32), "F32", "does not account for: model.layers.9"),
         ("blk.0.attn_v.weight", np.ones((32, 96), np.int32), "I32", "attn_v.weight .* the type I32"),
         ("blk.0.attn_v.weight", np.ones((64, 96), np.float32), "F32", r"\[64, 96\].* blk.0.attn_v.weight"),
@@ -120,6 +122,19 @@ def test_a_tensor_that_does_not_fit(name, array, type_name, message, draft, tmp_
     draft.tensors[name] = array, type_name
     with pytest.raises((CheckpointError, UnsupportedError), match=message):
         plan(draft.save(tmp_path / "model.gguf"))
+
+
+def test_absurdly_many_experts(draft, tmp_path):
+    draft.metadata |= {"llama.expert_count": 1024, "llama.expert_used_count": 2}
+    tensor = np.ones((1024, 2, 1), np.float32), "F32"
+    draft.tensors |= {f"blk.{layer}.ffn_gate_up_exps.weight": tensor for layer in range(1000)}
+    with pytest.raises(CheckpointError, match="counting each expert's"):
+        plan(draft.save(tmp_path / "model.gguf"))
+
+
+def test_a_large_float16_embedding_does_not_decide_the_dtype(tmp_path):
+    sample = gguf_sample(tmp_path, ["F16", "F16", *["Q4_0"] * 14])
+    assert plan(sample.model).plan.dtype == "bfloat16"
 
 
 def test_a_file_that_shrinks_while_it_loads(sample):

@@ -99,8 +99,9 @@ def test_a_control_token_with_a_space_sign_can_also_be_merged(score):
     assert pieces(metadata, "c ab▁ab") == ["<s>", "▁", "c", "▁ab", "▁ab"]
 
 
-def test_phi3_strips_ascii_whitespace_after_its_tokens():
-    metadata = sentence_piece({}, TYPED, "▁a\xa0") | {"general.name": "Phi-3-mini"}
+@pytest.mark.parametrize("name", ["Phi-3-mini", "Phi 3.5 Mini Instruct"])
+def test_phi3_strips_ascii_whitespace_after_its_tokens(name):
+    metadata = sentence_piece({}, TYPED, "▁a\xa0") | {"general.name": name}
     assert pieces(metadata, "<|user|> \na<s> a")[1:] == ["<|user|>", "▁", "a", "<s>", "▁", "▁", "a"]
     assert pieces(metadata, "<|user|> \xa0")[1:] == ["<|user|>", "▁", "\xa0"]
 

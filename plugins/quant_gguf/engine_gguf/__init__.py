@@ -3,6 +3,7 @@
 from collections.abc import Generator
 
 from engine.plugin import Checkpoint, Module, PluginInfo, Settings, WeightSpec, hookimpl
+from engine_gguf.container.choice import has_suffix
 from engine_gguf.container.locate import locate
 from engine_gguf.declarations import BLOCKS_PREFIX, GGUF, DummyConfig, GgufFiles
 
@@ -23,11 +24,17 @@ def engine_open_checkpoint(settings: Settings) -> Checkpoint | None:
     if (location := locate(settings.core)) is None:
         return None
     from engine_gguf.checkpoint import GgufCheckpoint, RandomCheckpoint
-    from engine_gguf.container.splits import read_headers
+    from engine_gguf.container.split_sets import read_headers
 
-    return (RandomCheckpoint if settings.core.load_format == "dummy" else GgufCheckpoint)(
-        read_headers(location)
-    )
+    kind = RandomCheckpoint if settings.core.load_format == "dummy" else GgufCheckpoint
+    return kind(read_headers(location))
+
+
+@hookimpl
+def engine_check_plan(settings: Settings) -> str | None:
+    if (tokenizer := settings.core.tokenizer) and has_suffix(tokenizer):
+        return "tokenizer= takes a Hugging Face tokenizer. For the one in a GGUF file, leave it unset."
+    return None
 
 
 @hookimpl

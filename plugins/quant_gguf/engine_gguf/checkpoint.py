@@ -24,6 +24,8 @@ from engine_gguf.views import View, views_of
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
+_MOST_VIEWS = 1 << 17
+
 
 class GgufCheckpoint(GgufFiles):
     def __init__(self, header: Header) -> None:
@@ -85,6 +87,11 @@ class GgufCheckpoint(GgufFiles):
                         f"{self.name} has {view.info.name} twice, in {other.stored.name} and in "
                         f"{stored.name}. Convert the model again."
                     )
+            if len(views) > _MOST_VIEWS:
+                raise CheckpointError(
+                    f"{self.name} has over {_MOST_VIEWS:,} tensors, counting each expert's. "
+                    "Download or convert it again."
+                )
         return views
 
 

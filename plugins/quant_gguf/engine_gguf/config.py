@@ -1,15 +1,14 @@
 """The Hugging Face config that a file stands for. Some of it shows only in the tensors."""
 
-from collections import Counter
 from collections.abc import Callable, Mapping
 from typing import Any
 
 from engine.plugin import UnsupportedError
-from engine_gguf.contents import Contents, Entries
+from engine_gguf.contents import Config, Contents
 from engine_gguf.hyperparameters import Hyperparameters
 from engine_gguf.rope import DEFAULT_THETA, read_rope
 
-_DTYPES = {"F32": "float32", "F16": "float16"}
+_DTYPES = {frozenset({"F32"}): "float32", frozenset({"F32", "F16"}): "float16"}
 _SLIDING, _FULL = "sliding_attention", "full_attention"
 _NOT_MODELS = {"adapter": "a LoRA adapter", "mmproj": "a vision projector", "imatrix": "an importance matrix"}
 _SAMPLING = {
@@ -35,35 +34,35 @@ def find_architecture(metadata: Mapping[str, Any], name: str) -> str:
     return architecture
 
 
-def make_config(contents: Contents) -> Entries:
-    sizes, bytes_by_type = contents.sizes, Counter[str]()
-    for tensor in contents.tensors.values():
-        bytes_by_type[tensor.type_name] += tensor.nbytes
-    entries: Entries = {
+def make_config(contents: Contents) -> Config:
+    sizes, types = contents.sizes, frozenset(tensor.type_name for tensor in contents.tensors.values())
+    entries: Config = {
         "vocab_size": contents.require("token_embd.weight").shape[0],
         "tie_word_embeddings": "output.weight" not in contents.tensors,
         # Quantizing loses the dtype. Most models were trained in bfloat16, and some overflow float16.
-        "dtype": _DTYPES.get(bytes_by_type.most_common(1)[0][0], "bfloat16"),
+        "dtype": _DTYPES.get(types, "bfloat16"),
         "num_hidden_layers": sizes.block_count,
         "max_position_embeddings": sizes.context_length,
         "hidden_size": sizes.embedding_length,
-        "intermediate_size": sizes.feed_forward_length or sizes.expert_feed_forward_length,
+        "intermediate_size": sizes.feed_forward_length,
         "num_attention_heads": sizes.attention__head_count,
         "num_key_value_heads": sizes.kv_heads,
         "head_dim": sizes.head_size,
         "rms_norm_eps": sizes.attention__layer_norm_rms_epsilon,
         "attention_bias": contents.has("attn_output.bias"),
         "rope_parameters": read_rope(contents),
+        "attn_logit_softcapping": sizes.attn_logit_softcapping or None,
+        "final_logit_softcapping": sizes.final_logit_softcapping or None,
         "pad_token_id": None,
     }
     return entries | _FAMILIES[contents.architecture](contents, entries["rope_parameters"])
 
 
-def make_generation_config(metadata: Mapping[str, Any]) -> Entries:
+def make_generation_config(metadata: Mapping[str, Any]) -> Config:
     return {ours: metadata.get(f"general.sampling.{theirs}") for theirs, ours in _SAMPLING.items()}
 
 
-def _llama(contents: Contents, rope: Entries) -> Entries:
+def _llama(contents: Contents, rope: Config) -> Config:
     sizes, window = contents.sizes, contents.sizes.attention__sliding_window or None
     if sizes.expert_count:
         experts = {"num_local_experts": sizes.expert_count, "num_experts_per_tok": sizes.expert_used_count}
@@ -75,12 +74,10 @@ def _llama(contents: Contents, rope: Entries) -> Entries:
     return {"model_type": "llama", "mlp_bias": contents.has("ffn_up.bias", "ffn_down.bias")}
 
 
-def _qwen3_moe(contents: Contents, rope: Entries) -> Entries:
+def _qwen3_moe(contents: Contents, rope: Config) -> Config:
     sizes = contents.sizes
     # Early files give the experts' widths only as a sum.
-    width = sizes.expert_feed_forward_length or (sizes.feed_forward_length or 0) // max(
-        sizes.expert_used_count, 1
-    )
+    width = sizes.expert_feed_forward_length or sizes.feed_forward_length // max(sizes.expert_used_count, 1)
     return {
         "model_type": "qwen3_moe",
         "num_experts": sizes.expert_count,
@@ -90,7 +87,7 @@ def _qwen3_moe(contents: Contents, rope: Entries) -> Entries:
     }
 
 
-def _gemma2(contents: Contents, rope: Entries) -> Entries:
+def _gemma2(contents: Contents, rope: Config) -> Config:
     sizes = contents.sizes
     caps = {"attn_logit_softcapping": 50.0, "final_logit_softcapping": 30.0}
     return {
@@ -102,7 +99,7 @@ def _gemma2(contents: Contents, rope: Entries) -> Entries:
     }
 
 
-def _gemma3(contents: Contents, rope: Entries) -> Entries:
+def _gemma3(contents: Contents, rope: Config) -> Config:
     sizes, window = contents.sizes, contents.sizes.attention__sliding_window
     local_rope = {"rope_type": "default", "rope_theta": sizes.rope__freq_base_swa or DEFAULT_THETA}
     return {
@@ -110,12 +107,11 @@ def _gemma3(contents: Contents, rope: Entries) -> Entries:
         "sliding_window": window or None,
         "layer_types": _layer_types(sizes, period=6) if window else [_FULL] * sizes.block_count,
         "query_pre_attn_scalar": _query_scalar(sizes, layers_of_27b=62),
-        "final_logit_softcapping": sizes.final_logit_softcapping or None,
         "rope_parameters": {_FULL: rope, _SLIDING: local_rope},
     }
 
 
-def _phi3(contents: Contents, rope: Entries) -> Entries:
+def _phi3(contents: Contents, rope: Config) -> Config:
     return {
         "model_type": "phi3",
         "sliding_window": contents.sizes.attention__sliding_window or None,
@@ -141,7 +137,7 @@ def _query_scalar(sizes: Hyperparameters, layers_of_27b: int) -> int:
     return sizes.embedding_length // sizes.attention__head_count if is_27b else sizes.head_size
 
 
-def _plain(model_type: str) -> Callable[[Contents, Entries], Entries]:
+def _plain(model_type: str) -> Callable[[Contents, Config], Config]:
     return lambda contents, rope: {"model_type": model_type}
 
 

@@ -8,7 +8,7 @@ from engine.plugin import CheckpointError
 from engine_gguf.container.header import StoredTensor
 from engine_gguf.hyperparameters import Hyperparameters
 
-Entries: TypeAlias = dict[str, Any]
+Config: TypeAlias = dict[str, Any]
 """Of a Hugging Face config."""
 
 

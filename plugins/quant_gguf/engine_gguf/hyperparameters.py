@@ -1,6 +1,7 @@
 """The metadata under an architecture's name, checked. What may be missing has llama.cpp's default."""
 
 import logging
+import re
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self
 
@@ -10,7 +11,18 @@ from engine.plugin import UnsupportedError
 from engine.plugin.options import explain
 
 logger = logging.getLogger(__name__)
-_HARMLESS = {"pooling_type", "rope.scaling.finetuned", "vocab_size"}
+# Tensors imply the sizes among these, and Llama 3.1's factors.
+_HARMLESS = {
+    "attention.layer_norm_epsilon",
+    "attention.value_length",
+    "pooling_type",
+    "rope.scaling.finetuned",
+    "rope.scaling.high_freq_factor",
+    "rope.scaling.low_freq_factor",
+    "vocab_size",
+}
+# An unknown entry like these would change what the model computes.
+_WEIGHTY = re.compile(r"^(attention|rope)\.|_(scale|activation|softcapping)$")
 
 
 def _same_for_all_layers(value: object) -> object:
@@ -40,14 +52,13 @@ class Hyperparameters(BaseModel):
     block_count: Annotated[int, _count(1024)]
     context_length: Annotated[int, _count(1 << 26)]
     embedding_length: Size
-    feed_forward_length: Size | None = None
+    feed_forward_length: Size
     expert_feed_forward_length: Size | None = None
     expert_count: Experts = 0
     expert_used_count: Experts = 0
     attention__head_count: Size
     attention__head_count_kv: Size | None = None
     attention__key_length: Size | None = None
-    attention__value_length: Size | None = None
     attention__layer_norm_rms_epsilon: Amount
     attention__sliding_window: Length | None = None
     attention__sliding_window_pattern: Length | list[bool] | None = None
@@ -62,6 +73,7 @@ class Hyperparameters(BaseModel):
     rope__scaling__factor: Amount = 0
     rope__scaling__attn_factor: Amount = 0
     rope__scaling__original_context_length: Length = 0
+    rope__scaling__yarn_attn_factor: Amount = 0
     rope__scaling__yarn_beta_fast: Amount | None = None
     rope__scaling__yarn_beta_slow: Amount | None = None
     rope__scaling__yarn_truncate: bool | None = None
@@ -71,13 +83,18 @@ class Hyperparameters(BaseModel):
     expert_gating_func: Literal[1] = 1
     expert_group_count: Literal[0, 1] = 0
     nextn_predict_layers: Literal[0] = 0
-    rope__dimension_sections: None = None
-    rope__scaling__alpha: Literal[0] = 0
+    rope__scaling__yarn_ext_factor: Annotated[float, Field(ge=1, le=1)] = 1
 
     @classmethod
     def read(cls, metadata: Mapping[str, Any], architecture: str, name: str) -> Self:
         prefix = f"{architecture}."
         own = {key.removeprefix(prefix): value for key, value in metadata.items() if key.startswith(prefix)}
+        unread = sorted(own.keys() - _HARMLESS - {field.alias for field in cls.model_fields.values()})
+        if weighty := next(filter(_WEIGHTY.search, unread), None):
+            raise UnsupportedError(
+                f"{name} has {prefix}{weighty}, which is not supported. "
+                "Use a file that llama.cpp's converter wrote."
+            )
         if lacking := [f.alias for f in cls.model_fields.values() if f.is_required() and f.alias not in own]:
             raise UnsupportedError(f"{name} lacks {prefix}{lacking[0]}. Convert the model again.")
         try:
@@ -87,8 +104,8 @@ class Hyperparameters(BaseModel):
                 f"{name} has {architecture} metadata that is damaged or not supported. {explain(error)} "
                 "Use another conversion of the model."
             ) from None
-        if unread := own.keys() - _HARMLESS - {field.alias for field in cls.model_fields.values()}:
-            logger.warning("%s has %s metadata that goes unused: %.400s", name, architecture, sorted(unread))
+        if unread:
+            logger.warning("%s has %s metadata that goes unused: %.400s", name, architecture, unread)
         return known
 
     @property

@@ -1,7 +1,7 @@
 """RoPE's parameters, which a file keeps partly in its metadata and partly in tensors."""
 
 from engine.plugin import CheckpointError
-from engine_gguf.contents import Contents, Entries
+from engine_gguf.contents import Config, Contents
 from engine_gguf.views import whole_view
 
 DEFAULT_THETA = 10000.0
@@ -9,7 +9,7 @@ _FREQUENCIES, _SHORT, _LONG = "rope_freqs.weight", "rope_factors_short.weight", 
 ROPE_TENSORS = _FREQUENCIES, _SHORT, _LONG
 
 
-def read_rope(contents: Contents) -> Entries:
+def read_rope(contents: Contents) -> Config:
     sizes = contents.sizes
     rope = {"rope_theta": sizes.rope__freq_base or DEFAULT_THETA, **_read_scaling(contents)}
     if sizes.num_turned != sizes.head_size:
@@ -17,7 +17,7 @@ def read_rope(contents: Contents) -> Entries:
     return rope
 
 
-def _read_scaling(contents: Contents) -> Entries:
+def _read_scaling(contents: Contents) -> Config:
     sizes, kind = contents.sizes, contents.sizes.rope__scaling__type
     factor = 1.0 if kind == "none" else sizes.rope__scaling__factor or sizes.rope__scale_linear or 1.0
     original = sizes.rope__scaling__original_context_length or sizes.context_length
@@ -28,8 +28,11 @@ def _read_scaling(contents: Contents) -> Entries:
     elif contents.has(_SHORT, _LONG) or kind == "longrope" or (amplitude != 1 and kind != "yarn"):
         short, long = _SHORT, _LONG
     elif kind == "yarn":
+        # The converter has one entry for two. A factor lowers YaRN's amplitude, and an amplitude is above 1.
+        either = sizes.rope__scaling__yarn_attn_factor or 1.0
         optional = {
-            "attn_factor": sizes.rope__scaling__attn_factor or None,
+            "attn_factor": amplitude * min(either, 1),
+            "attention_factor": either if either > 1 else None,
             "beta_fast": sizes.rope__scaling__yarn_beta_fast,
             "beta_slow": sizes.rope__scaling__yarn_beta_slow,
             "truncate": sizes.rope__scaling__yarn_truncate,

@@ -44,10 +44,12 @@ def views_of(stored: StoredTensor, names: Names) -> Iterator[View]:
     stem, _, last = stored.name.rpartition(".")
     pieces = names.pieces(stem)
     num_experts = len({piece.expert for piece in pieces})
-    if not pieces:
-        # Under its own name, the core refuses it as unexplained.
-        yield whole_view(stored)
-    elif last == "scale" and math.prod(stored.shape) == num_experts:
+    if not pieces or last not in ("weight", "bias", "scale", "input_scale"):
+        raise CheckpointError(
+            f"{stored.file.name} has a tensor that its architecture does not account for: {stored.name}. "
+            "Use a file that llama.cpp's converter wrote."
+        )
+    if last == "scale" and math.prod(stored.shape) == num_experts:
         # One number for a matrix, whatever it is cut into.
         dtype = _dtype_of(stored)
         for piece in pieces:

@@ -56,15 +56,8 @@ class BlockWeight(Weight):
 
     def _split(self, tensors: Tensors) -> Iterator[tuple[Part, Tensors]]:
         for number, part in enumerate(self.parts):
-            prefix = f"{number}."
-            yield (
-                part,
-                {
-                    name.removeprefix(prefix): each
-                    for name, each in tensors.items()
-                    if name.startswith(prefix)
-                },
-            )
+            names = (name for name in tensors if name.startswith(f"{number}."))
+            yield part, {name.partition(".")[2]: tensors[name] for name in names}
 
 
 def _concatenate(tensors: list[Tensor], axis: int) -> Tensor:

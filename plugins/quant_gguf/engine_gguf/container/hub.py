@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from os.path import getmtime
 from pathlib import Path
 
 import huggingface_hub as hub
@@ -27,19 +28,20 @@ class Repository(Collection):
                 )
         except CheckpointError:
             # Offline, whatever is cached will do.
-            self._cached = self._snapshot(self._cached_commit())
-            if not self._cached.list_names():
+            self._snapshots = [Folder(path) for path in self._cached_snapshots()]
+            if not self.list_names():
                 raise
             self.caveat = " Only its cached files are known: check the connection and HF_HUB_OFFLINE."
         else:
-            self._cached = self._snapshot(str(info.sha))
+            self._snapshots = [Folder(self._cache / "snapshots" / str(info.sha))]
             self._sizes = {each.rfilename: each.size or 0 for each in info.siblings or ()}
 
     def list_names(self) -> list[str]:
-        return list(self._sizes) or self._cached.list_names()
+        return list(self._sizes or {name for snapshot in self._snapshots for name in snapshot.list_names()})
 
     def find(self, filename: str) -> File | None:
-        if (cached := self._cached.find(filename)) or filename not in self._sizes:
+        cached = next(filter(None, (snapshot.find(filename) for snapshot in self._snapshots)), None)
+        if cached or filename not in self._sizes:
             return cached
         return _RemoteFile(self, filename, self._sizes[filename])
 
@@ -74,14 +76,14 @@ class Repository(Collection):
         folder = repo_folder_name(repo_id=self.name, repo_type="model")
         return Path(self.cache_dir or hub.constants.HF_HUB_CACHE, folder)
 
-    def _snapshot(self, commit: str) -> Folder:
-        return Folder(self._cache / "snapshots" / commit)
-
-    def _cached_commit(self) -> str:
-        revision = self.revision or "main"
+    def _cached_snapshots(self) -> list[Path]:
+        """Without a revision, all of them, newest first: each has only the files fetched at its time."""
+        snapshots = self._cache / "snapshots"
+        if self.revision is None:
+            return sorted(snapshots.glob("*"), key=getmtime, reverse=True)
         with suppress(OSError):
-            return (self._cache / "refs" / revision).read_text().strip()
-        return revision
+            return [snapshots / (self._cache / "refs" / self.revision).read_text().strip()]
+        return [snapshots / self.revision]
 
 
 class _RemoteFile(File):

@@ -9,7 +9,7 @@ from engine_gguf.tokenizer.roles import Roles, TokenType, find_roles
 
 logger = logging.getLogger(__name__)
 
-_PHI3_NAMES = ("phi-3", "phi3")
+_PHI3_NAMES = ("phi-3", "phi3", "phi 3")  # llama.cpp misses the last, which its own converter writes
 _PHI3_UNSTRIPPED = ("<unk>", "<s>", "<|endoftext|>")
 
 

@@ -1,9 +1,10 @@
 """A model in one file or in several, read as one."""
 
 from engine.plugin import CheckpointError
+from engine_gguf.container.choice import SPLIT_NAME
 from engine_gguf.container.files import Collection
 from engine_gguf.container.header import Header, read_header
-from engine_gguf.container.locate import SPLIT_NAME, Location
+from engine_gguf.container.locate import Location
 
 
 def read_headers(location: Location) -> Header:
