@@ -49,11 +49,12 @@ def time_layer(model: Model, block_type: BlockType, tokens: int, dtype: torch.dt
 
 def report_types(model: Model, package: str) -> None:
     batches = 1, 8, 64, 2048
+    types = [block_type for block_type in BLOCK_TYPES.values() if block_type.package == package]
+    # Many tokens come last, because they leave the card's clock lower for a while.
+    columns = [[time_layer(model, block_type, tokens) for block_type in types] for tokens in batches]
     print("us a layer, float16\ntype     bits", *(f"{tokens:7}" for tokens in batches))
-    for name, block_type in BLOCK_TYPES.items():
-        if block_type.package == package:
-            times = (f"{time_layer(model, block_type, tokens):7.1f}" for tokens in batches)
-            print(f"{name:8}{bits_of(block_type):5.2f}", *times)
+    for block_type, *times in zip(types, *columns, strict=True):
+        print(f"{block_type.name:8}{bits_of(block_type):5.2f}", *(f"{time:7.1f}" for time in times))
 
 
 def scaled(model: Model) -> None:

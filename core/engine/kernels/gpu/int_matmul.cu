@@ -46,23 +46,17 @@ struct GroupReader : Share<BLOCK_ROWS, SPANS / BUNDLE, FETCHERS> {
         scales(held(all_scales + slot * (ROWS * GROUPS / 4 * SCALE_BYTES))),
         zeros(held(all_zeros + slot * (ROWS * GROUPS / 4))) {}
 
-  void prefetch_rows() const {
-    if (threadIdx.x >= block_height()) return;
-    const i64 row = blockIdx.y * BLOCK_ROWS + threadIdx.x;
-    prefetch(scales + row * GROUPS * SCALE_BYTES / 4);
-    prefetch(zeros + row * GROUPS / 4);
-  }
   // Gives `visit` a bundle's place in the stage, and its index in the matrix.
   template <class Visit>
-  void for_bundles(u32 step, Visit visit) const {
+  void for_bundles(Step step, Visit visit) const {
     if (!is_inside(step, column * BUNDLE * SPAN)) return;
     const u32 span = step * SPANS + column * BUNDLE;
     const u32 first = (blockIdx.y * BLOCK_ROWS + top) * GROUPS + span / GROUP_SPANS;
     for_rows(block_height(), [&](int down) {
-      visit(stages[step % STAGES][top + down] + column, first + down * GROUPS);
+      visit(stages[step.stage][top + down] + column, first + down * GROUPS);
     });
   }
-  void fetch(u32 step) const {
+  void fetch(Step step) const {
     for_bundles(step, [&](Group* groups, u32 index) {
       each<1, SCALE_WORDS>([&](int, int word) {
         copy_word(address_of(&groups[word * BUNDLES].scale), scales + index / (4 / SCALE_BYTES) + word);
@@ -71,7 +65,7 @@ struct GroupReader : Share<BLOCK_ROWS, SPANS / BUNDLE, FETCHERS> {
     });
   }
   // Replaces those words with float32 scales, and with the pairs that `decode` adds.
-  void unpack(u32 step) const {
+  void unpack(Step step) const {
     for_bundles(step, [&](Group* groups, u32 index) {
       Group words[SCALE_WORDS];
       each<1, SCALE_WORDS>([&](int, int word) { words[word] = groups[word * BUNDLES]; });
@@ -102,9 +96,15 @@ struct Weights {
         high(memory.high, codes + COLUMNS * LOW_BITS / 8, slot),
         groups(memory.groups, scales, zeros, slot) {}
 
-  void prefetch_rows() const { groups.prefetch_rows(), low.prefetch_rows(PREFETCHED_BYTES); }
-  void fetch(u32 step) const { groups.fetch(step), low.fetch(step), high.fetch(step); }
-  void unpack(u32 step) const { groups.unpack(step); }
+  static void prefetch_rows(const u8* codes, const u32* scales, const u32* zeros) {
+    if (threadIdx.x >= block_height()) return;
+    const i64 row = blockIdx.y * BLOCK_ROWS + threadIdx.x;
+    prefetch(scales + row * GROUPS * SCALE_BYTES / 4);
+    prefetch(zeros + row * GROUPS / 4);
+    Low::prefetch_rows(codes, PREFETCHED_BYTES);
+  }
+  void fetch(Step step) const { groups.fetch(step), low.fetch(step), high.fetch(step); }
+  void unpack(Step step) const { groups.unpack(step); }
 };
 
 // ---- Multiplying ----
@@ -113,7 +113,7 @@ struct Warp : WarpSums {
   using WarpSums::WarpSums;
   using Runs = u32[ROW_TILES][2][BITS];
 
-  void multiply(u32 step, const Weights& weights, const Inputs& inputs) {
+  void multiply(Step step, const Weights& weights, const Inputs& inputs) {
     Runs runs;
     each<1, ROW_TILES>([&](int, int tile) {
       weights.low.load_runs(runs[tile][0], runs[tile][1], step, top, 16 * tile, unit);
@@ -122,7 +122,7 @@ struct Warp : WarpSums {
 #pragma unroll
     for (int start = 0; start < UNIT; start += SPAN)
       if (is_inside(step, unit * UNIT + start))
-        multiply_span(runs, weights.groups.stages[step % STAGES], inputs, start);
+        multiply_span(runs, weights.groups.stages[step.stage], inputs, start);
   }
 
   void multiply_span(const Runs& runs, const Groups& all, const Inputs& inputs, int start) {

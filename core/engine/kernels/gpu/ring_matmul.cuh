@@ -8,7 +8,7 @@
 // A format supplies a subclass of `WarpSums` or takes `DecodingWarp`, and a class of weights, which has:
 // - `Memory`, its part of the ring;
 // - a constructor from that, a slot, and the format's tensors;
-// - `prefetch_rows()`, which starts to fill L2 while the kernel before finishes;
+// - `prefetch_rows(tensors)`, which starts to fill L2 while the kernel before finishes;
 // - `fetch(step)`, which starts a thread's copies;
 // - `unpack(step)`, which may rewrite what those brought, but is not called if there are FETCH_WARPS.
 
@@ -82,6 +82,14 @@ inline void store_sums(const WarpSums& warp, BlockSums& block, Batch batch, cons
 
 // ---- The ring ----
 
+// The warps that multiply hand a stage back to those that fetch.
+inline void release(u32 stage) {
+  asm volatile("bar.arrive %0, %1;" ::"r"(2 + stage), "n"(THREADS) : "memory");
+}
+inline void await_release(u32 stage) {
+  asm volatile("bar.sync %0, %1;" ::"r"(2 + stage), "n"(THREADS) : "memory");
+}
+
 template <class Weights>
 struct Shared {
   union {
@@ -91,7 +99,7 @@ struct Shared {
     } ring;
     BlockSums sums;
   };
-  Barrier filled[STAGES], emptied[STAGES];
+  CopyBarrier filled[STAGES];
 };
 
 template <class Weights, class Warp, class... Tensors>
@@ -102,57 +110,55 @@ inline void ring_matmul(const Operands& operands, Tensors... tensors) {
   auto& ring = shared.ring;
 
   if (EXPERTS) await_inputs();
+  else if (OVERLAP) Weights::prefetch_rows(tensors...);
   const Batch batch = find_batch(operands);
   if (IS_SORTED && batch.size <= 0) return;
   const Weights weights(ring.weights, batch.slot, tensors...);
-  if (!EXPERTS && OVERLAP) weights.prefetch_rows();
   const u32 first = first_step(), end = batch.slot < 0 ? 0 : first_step(1);
 
 #if FETCH_WARPS
   // Copies stall a warp while the memory is busy. With others to make them, no warp waits for its neighbours.
-  if (threadIdx.x < STAGES) {
-    shared.filled[threadIdx.x].expect(FETCHERS);
-    shared.emptied[threadIdx.x].expect(MULTIPLIERS / 32);
-  }
+  if (threadIdx.x < STAGES) shared.filled[threadIdx.x].expect(FETCHERS);
   __syncthreads();
   if (!EXPERTS) await_inputs();
   if (uniform(threadIdx.x) >= MULTIPLIERS) {
     const InputReader inputs(operands.x, batch);
 #pragma unroll 1
-    for (u32 step = first; step < end; step++) {
-      if (step >= first + STAGES) shared.emptied[step % STAGES].await((step - first) / STAGES - 1);
-      weights.fetch(step), inputs.fetch(step, ring.inputs[step % STAGES]);
-      shared.filled[step % STAGES].arrive_with_copies();
+    for (Step step = {first}; step < end; step.advance()) {
+      if (step >= first + STAGES) await_release(step.stage);
+      weights.fetch(step), inputs.fetch(step, ring.inputs[step.stage]);
+      shared.filled[step.stage].arrive();
     }
     asm volatile("cp.async.wait_all;" ::: "memory");
     return;
   }
   Warp warp(batch);
 #pragma unroll 1
-  for (u32 step = first; step < end; step++) {
-    shared.filled[step % STAGES].await((step - first) / STAGES);
+  for (Step step = {first}; step < end; step.advance()) {
+    shared.filled[step.stage].await((step - first) / STAGES);
     publish_copies();
-    warp.multiply(step, weights, ring.inputs[step % STAGES]);
-    __syncwarp();
-    if (warp.lane == 0) shared.emptied[step % STAGES].arrive();
+    warp.multiply(step, weights, ring.inputs[step.stage]);
+    if (step + STAGES < end) release(step.stage);
   }
 #else
   const InputReader inputs(operands.x, batch);
-  const auto fetch = [&](u32 step) {
-    if (step < end) weights.fetch(step), inputs.fetch(step, ring.inputs[step % STAGES]);
+  Step ahead = {first};
+  const auto fetch_next = [&] {
+    if (ahead < end) weights.fetch(ahead), inputs.fetch(ahead, ring.inputs[ahead.stage]);
     asm volatile("cp.async.commit_group;");
+    ahead.advance();
   };
   if (!EXPERTS) await_inputs();
-  each<1, STAGES - 1>([&](int, int step) { fetch(first + step); });
+  each<1, STAGES - 1>([&](int, int) { fetch_next(); });
   Warp warp(batch);
 #pragma unroll 1
-  for (u32 step = first; step < end; step++) {
+  for (Step step = {first}; step < end; step.advance()) {
     asm volatile("cp.async.wait_group %0;" ::"n"(STAGES - 2) : "memory");
     weights.unpack(step);
     publish_copies();
     __syncthreads();
-    fetch(step + STAGES - 1);
-    warp.multiply(step, weights, ring.inputs[step % STAGES]);
+    fetch_next();
+    warp.multiply(step, weights, ring.inputs[step.stage]);
   }
 #endif
   store_sums(warp, shared.sums, batch, operands);

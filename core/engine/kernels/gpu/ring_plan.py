@@ -60,32 +60,31 @@ class Packing:
     def shared_bytes(self, block: Block) -> int:
         ring = block.stages * block.tokens * block.units * UNIT * 2 + self.weight_bytes(block)
         sums = block.units * block.tokens * (block.rows + 4) * 4
-        return ceil_div(max(ring, sums) + 16 * block.stages, 128) * 128
+        return ceil_div(max(ring, sums) + 8 * block.stages, 128) * 128
 
 
 def shared_limit(card: Card, block: Block) -> int:
-    """Where the kernel is short, a large card keeps room for the small blocks of the next one to start."""
+    """With few tokens, a large card keeps room for the small blocks of the next kernel to start."""
     return (227 if block.warpgroups else 220 if card.is_large else 99) << 10
 
 
 def block_for(card: Card, packing: Packing, tokens: int, is_routed: bool) -> Block | None:
     """For a power of two of tokens, in all or for each expert. None if Triton's kernels are faster."""
+    for block in _choices(card, packing, tokens, is_routed):
+        if packing.shared_bytes(block) <= shared_limit(card, block):
+            return block
+    return None
+
+
+def _choices(card: Card, packing: Packing, tokens: int, is_routed: bool) -> list[Block]:
     if card.has_warpgroups and packing.decodes_in_full and tokens >= 32:
-        if tokens > _MOST_FUSED_TOKENS and not is_routed:
-            return None
-        choices = (
-            _expert_warpgroups(packing, tokens) if is_routed else _sole_warpgroups(card, packing, tokens)
-        )
-    elif tokens <= (32 if card.is_large else 16):
-        tokens = 1 if tokens == 1 else max(tokens, 8)
-        choices = _by_length(
-            _expert_warps(packing, tokens) if is_routed else _sole_warps(card, packing, tokens)
-        )
-    else:
-        return None
-    return next(
-        (block for block in choices if packing.shared_bytes(block) <= shared_limit(card, block)), None
-    )
+        if is_routed:
+            return _expert_warpgroups(packing, tokens)
+        return _sole_warpgroups(card, packing, tokens) if tokens <= _MOST_FUSED_TOKENS else []
+    if tokens > (32 if card.is_large else 16):
+        return []
+    tokens = 1 if tokens == 1 else max(tokens, 8)
+    return _by_length(_expert_warps(packing, tokens) if is_routed else _sole_warps(card, packing, tokens))
 
 
 def _by_length(blocks: Iterable[Block]) -> list[Block]:
@@ -128,9 +127,9 @@ def _expert_warpgroups(packing: Packing, tokens: int) -> list[Block]:
     paired = Block(tokens, row_tiles=1, row_warps=8, units=1, stages=3, warpgroups=True, residents=2)
     if tokens >= 128:
         paired = paired._replace(tokens=128, stages=2, least_bytes=32)
-    return (
-        [paired] if packing.shared_bytes(paired) <= 113 << 10 else _warpgroups(paired.tokens, 128, splits=1)
-    )
+    if 2 * packing.shared_bytes(paired) <= 226 << 10:
+        return [paired]
+    return _warpgroups(paired.tokens, rows=128, splits=1)
 
 
 def _sole_warpgroups(card: Card, packing: Packing, all_tokens: int) -> list[Block]:

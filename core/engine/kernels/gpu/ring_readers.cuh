@@ -13,7 +13,15 @@ inline int block_height() {
   return ROWS % BLOCK_ROWS ? min(BLOCK_ROWS, ROWS - int(blockIdx.y) * BLOCK_ROWS) : BLOCK_ROWS;
 }
 
-inline bool is_inside(u32 step, int column) {
+// A step's number, and the stage that holds it.
+struct Step {
+  u32 number, stage = 0;
+
+  operator u32() const { return number; }
+  void advance() { number++, stage = stage == STAGES - 1 ? 0 : stage + 1; }
+};
+
+inline bool is_inside(Step step, int column) {
   return COLUMNS % STAGE_COLUMNS == 0 || step * STAGE_COLUMNS + column < COLUMNS;
 }
 
@@ -47,15 +55,15 @@ struct InputReader : Share<TOKENS, Inputs::WIDTH, FETCHERS> {
         rows[down / STRIDE] = held(x + i64(batch[top + down] / PAIRS_PER_ROW) * (COLUMNS / 8) + column);
     });
   }
-  void fetch(u32 step, Inputs& inputs) const {
+  void fetch(Step step, Inputs& inputs) const {
     const u32 start = step * (STAGE_COLUMNS / 8);
     const Run* first = IS_SORTED ? nullptr : held(rows[0] + start);
     for_rows(size, [&](int down) {
       const Run* row = IS_SORTED ? rows[down / STRIDE] + start : first + down * (COLUMNS / 8);
 #pragma unroll
       for (int right = 0; right < STAGE_COLUMNS / 8; right += Inputs::WIDTH) {
-        const int bytes = is_inside(step, 8 * (column + right)) ? 16 : 0;
-        copy_run(inputs.tables[right / Inputs::WIDTH].address(top, column, down), row + right, bytes);
+        const bool exists = is_inside(step, 8 * (column + right));
+        copy_run(inputs.tables[right / Inputs::WIDTH].address(top, column, down), row + right, exists);
       }
     });
   }
@@ -83,16 +91,18 @@ struct Plane {
         block(tensor + (slot * ROWS + blockIdx.y * BLOCK_ROWS) * ROW_BYTES),
         own(held(block + share.top * ROW_BYTES + 16 * share.column)) {}
 
+  const auto& table(Step step) const { return tables[PERIOD == 1 ? step.stage : step / PERIOD % DEPTH]; }
+
   // Draws the first bytes of each row into L2.
-  void prefetch_rows(int bytes) const {
+  static void prefetch_rows(const u8* tensor, int bytes) {
     const int start = first_step() / PERIOD * LENGTH, size = min(bytes, USED_BYTES - start);
     if (threadIdx.x >= block_height()) return;
-    const u8* row = block + threadIdx.x * ROW_BYTES + start;
+    const u8* row = tensor + i64(blockIdx.y * BLOCK_ROWS + threadIdx.x) * ROW_BYTES + start;
     if (IS_ALIGNED && bytes > 128) prefetch(row, size);
     else prefetch(row);
   }
 
-  void fetch(u32 step) const {
+  void fetch(Step step) const {
     if (step % PERIOD && step != first_step()) return;
     const u32 start = step / PERIOD * LENGTH;
     if (IS_ALIGNED && USED_BYTES % LENGTH && start + 16 * share.column >= USED_BYTES) return;
@@ -102,13 +112,14 @@ struct Plane {
       const u8* run = first + down * ROW_BYTES;
       if (IS_ALIGNED) return copy_run(address, run);
       run -= i64(run) & 15;
-      const int left = block_height() * ROW_BYTES - int(run - block);
-      if (left > 0) copy_run(address, run, min(left, 16));
+      const i64 left = i64(ROWS - blockIdx.y * BLOCK_ROWS) * ROW_BYTES - (run - block);
+      if (left >= 16) copy_run(address, run);
+      else copy_bytes(address, run, left);
     });
   }
 
   // Pair `lane % 4` of each run of a unit, in the rows `lane / 4` and `lane / 4 + 8` from `top + down`.
-  void load_runs(u32* upper, u32* lower, u32 step, int top, int down, int unit) const {
+  void load_runs(u32* upper, u32* lower, Step step, int top, int down, int unit) const {
     constexpr int RUNS = OWN_LENGTH / UNITS / 16, AT_ONCE = RUNS > 1 ? 2 : 1;
     const int lane = threadIdx.x % 32, first = (step % PERIOD * UNITS + unit) * RUNS + lane / 16 % AT_ONCE;
 #pragma unroll
@@ -120,14 +131,12 @@ struct Plane {
   }
 
   // The entry for a column of a step.
-  u32 load_entry(u32 step, u32 row, u32 down, u32 column) const {
+  u32 load_entry(Step step, u32 row, u32 down, u32 column) const {
     const u32 skew = IS_ALIGNED ? 0 : (i64(block) + (row + down) * ROW_BYTES) & 15;
     const u32 byte = skew + (step % PERIOD * STAGE_COLUMNS + column) / SHARERS * BYTES;
     const u8* entry = (const u8*)&table(step) + table(step).offset(row, byte / 16, down) + byte % 16;
     return BYTES == 1 ? *entry : BYTES == 2 ? *(const u16*)entry : *(const u32*)entry;
   }
-
-  const Table<BLOCK_ROWS, WIDTH>& table(u32 step) const { return tables[step / PERIOD % DEPTH]; }
 };
 
 // One that a format has only in some of its variants.
@@ -136,10 +145,10 @@ struct Plane<0, SHARERS, ROW_BYTES> {
   struct alignas(128) Memory {};
 
   Plane(const Memory&, const u8*, i64) {}
-  void prefetch_rows(int) const {}
-  void fetch(u32) const {}
-  void load_runs(u32*, u32*, u32, int, int, int) const {}
-  u32 load_entry(u32, u32, u32, u32) const { return 0; }
+  static void prefetch_rows(const u8*, int) {}
+  void fetch(Step) const {}
+  void load_runs(u32*, u32*, Step, int, int, int) const {}
+  u32 load_entry(Step, u32, u32, u32) const { return 0; }
 };
 
 // Of each row's codes, as much as makes 32 KB for a block. More would hold up the first copies.

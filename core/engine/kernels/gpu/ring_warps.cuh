@@ -70,7 +70,7 @@ struct DecodingWarp : WarpSums {
   using WarpSums::WarpSums;
 
   template <class Weights>
-  void multiply(u32 step, const Weights& weights, const Inputs& inputs) {
+  void multiply(Step step, const Weights& weights, const Inputs& inputs) {
     typename Weights::Tile tiles[ROW_TILES];
     each<1, ROW_TILES>([&](int, int tile) { tiles[tile] = weights.load(step, top, 16 * tile, unit); });
     if constexpr (!WARPGROUPS) multiply_alone(tiles, inputs);

@@ -52,27 +52,35 @@ inline const T* held(const T* pointer) {
 // The first lane's value, which the compiler then knows to be the same throughout the warp.
 inline int uniform(int value) { return __shfl_sync(~0u, value, 0); }
 
-// Reads `size` bytes, and fills the rest of a run with zeros.
-inline void copy_run(u32 address, const void* run, int size = 16) {
+// For a run that does not exist, it reads nothing and writes zeros.
+inline void copy_run(u32 address, const void* run, bool exists = true) {
+  const int size = exists ? 16 : 0;
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(address), "l"(run), "r"(size));
 }
 inline void copy_word(u32 address, const u32* word) {
   asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(address), "l"(word));
 }
 
-// Counts arrivals, and starts a new round whenever it has all that it expects.
-struct Barrier {
+// The first bytes of a run, at once. An asynchronous copy would read all 16.
+inline void copy_bytes(u32 address, const u8* bytes, int count) {
+#pragma unroll 1
+  for (int i = 0; i < count; i++)
+    asm volatile("st.shared.u8 [%0], %1;" ::"r"(address + i), "r"(u32(bytes[i])));
+}
+
+// A round of this barrier is over when the copies of all the threads that it expects have arrived.
+struct CopyBarrier {
   u64 state;
 
-  void expect(int count) {
-    asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(address_of(this)), "r"(count) : "memory");
+  void expect(int threads) {
+    asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(address_of(this)), "r"(threads) : "memory");
   }
-  void arrive() { asm volatile("mbarrier.arrive.shared.b64 _, [%0];" ::"r"(address_of(this)) : "memory"); }
-  // Returns at once, and arrives when this thread's copies have.
-  void arrive_with_copies() {
-    asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(address_of(this)) : "memory");
+  // For what this thread has copied, or started to. It does not wait.
+  void arrive() {
+    asm volatile("cp.async.mbarrier.arrive.shared.b64 [%0]; mbarrier.arrive.shared.b64 _, [%0];"
+                 ::"r"(address_of(this)) : "memory");
   }
-  // Until this round is over. It must be the current one, or the last.
+  // The round must be the current one, or the last.
   void await(u32 round) {
     asm volatile("{ .reg .pred is_over; again: mbarrier.try_wait.parity.shared.b64 is_over, [%0], %1;"
                  "@!is_over bra again; }" ::"r"(address_of(this)), "r"(round % 2) : "memory");

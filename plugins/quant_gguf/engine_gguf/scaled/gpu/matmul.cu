@@ -118,14 +118,14 @@ struct Weights {
         scales(memory.scales, scales, slot),
         factors(memory.factors, factors, slot) {}
 
-  void prefetch_rows() const {
-    scales.prefetch_rows(PREFETCHED_BYTES * Scales::OWN_LENGTH / Low::OWN_LENGTH);
-    factors.prefetch_rows(PREFETCHED_BYTES * FACTOR_BYTES / (4 * LOW_BITS));
-    high.prefetch_rows(PREFETCHED_BYTES * HIGH_BITS / LOW_BITS);
-    low.prefetch_rows(PREFETCHED_BYTES);
+  static void prefetch_rows(const u8* low, const u8* high, const u8* scales, const u8* factors) {
+    Scales::prefetch_rows(scales, PREFETCHED_BYTES * Scales::OWN_LENGTH / Low::OWN_LENGTH);
+    Factors::prefetch_rows(factors, PREFETCHED_BYTES * FACTOR_BYTES / (4 * LOW_BITS));
+    High::prefetch_rows(high, PREFETCHED_BYTES * HIGH_BITS / LOW_BITS);
+    Low::prefetch_rows(low, PREFETCHED_BYTES);
   }
-  void fetch(u32 step) const { scales.fetch(step), factors.fetch(step), high.fetch(step), low.fetch(step); }
-  void unpack(u32) const {}
+  void fetch(Step step) const { scales.fetch(step), factors.fetch(step), high.fetch(step), low.fetch(step); }
+  void unpack(Step) const {}
 
   struct Tile {
     Row rows[2];
@@ -142,7 +142,7 @@ struct Weights {
     }
   };
 
-  Tile load(u32 step, int top, int down, int unit) const {
+  Tile load(Step step, int top, int down, int unit) const {
     const int row = top + threadIdx.x % 32 / 4, column = unit * UNIT + threadIdx.x % 4 * 32;
     Tile tile;
     each<1, 2>([&](int, int half) {
