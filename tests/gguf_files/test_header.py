@@ -104,6 +104,7 @@ def test_damage(message, draft, tmp_path):
         ({"llama.attention.head_count_kv": [2, 3]}, "head_count_kv: should be the same for all layers"),
         ({"llama.attention.causal": False}, "attention.causal"),
         ({"llama.rope.freq_base": float("nan")}, "rope.freq_base"),
+        ({"llama.rope.scaling.factor": 1e30}, "rope.scaling.factor: should be less"),
         ({"llama.rope.scaling.type": "magic"}, "rope.scaling.type"),
         ({"llama.rope.dimension_count": 8}, "partial_rotary_factor"),
         ({"llama.rope.global.freq_base": 1e6}, "llama.rope.global.freq_base, which is not supported"),

@@ -42,6 +42,7 @@ Length = Annotated[int, _count(1 << 26, least=0)]
 Experts = Annotated[int, _count(1024, least=0), _Uniform]
 Amount = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 """Zero means unset."""
+Stretch = Annotated[Amount, Field(le=1 << 16)]
 
 
 class Hyperparameters(BaseModel):
@@ -68,9 +69,9 @@ class Hyperparameters(BaseModel):
     rope__dimension_count: Size | None = None
     rope__freq_base: Amount = 0
     rope__freq_base_swa: Amount = 0
-    rope__scale_linear: Amount = 0
+    rope__scale_linear: Stretch = 0
     rope__scaling__type: Literal["none", "linear", "yarn", "longrope"] = "linear"
-    rope__scaling__factor: Amount = 0
+    rope__scaling__factor: Stretch = 0
     rope__scaling__attn_factor: Amount = 0
     rope__scaling__original_context_length: Length = 0
     rope__scaling__yarn_attn_factor: Amount = 0
