@@ -7,7 +7,7 @@ pytest.importorskip("triton")
 
 from engine.kernels import reference
 from engine.kernels.gpu import ring_matmul
-from engine.testing.subject import _TOLERANCES
+from engine.testing.subject import TOLERANCES
 from engine_gguf.scaled import gpu
 from engine_gguf.scaled.layout import SCHEMES
 from engine_gguf.scaled.reference import dequantize
@@ -37,7 +37,7 @@ def columns_of(type_name, blocks):
 
 def assert_close(actual, expected, dtype):
     assert actual.dtype == dtype
-    error = _TOLERANCES[dtype] * expected.nan_to_num().abs().max().item()
+    error = TOLERANCES[dtype] * expected.nan_to_num().abs().max().item()
     torch.testing.assert_close(actual.double(), expected.double(), rtol=0, atol=error, equal_nan=True)
 
 

@@ -5,12 +5,11 @@ from functools import partial
 import pytest
 import torch
 
+from engine.testing.subject import TOLERANCES
 from engine_gguf.grids import cpu
 from engine_gguf.grids.layout import SCHEMES, Layout
 from engine_gguf.grids.repack import repack
 from tests.support.ggml import random_blocks
-
-TOLERANCES = {torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 1.5e-2}
 
 
 def random_grids(type_name, rows, columns):

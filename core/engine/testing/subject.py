@@ -24,7 +24,7 @@ _SMALL_ENGINE = {
     "max_num_batched_tokens": 64,
 }
 # Of a result's largest value. A CPU may round activations to 8 bits.
-_TOLERANCES = {torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 1.5e-2}
+TOLERANCES = {torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 1.5e-2}
 _ROUNDED_TOLERANCE = 2.5e-2
 
 
@@ -98,7 +98,7 @@ class Subject:
         )
         assert found == wanted, f"{what} gives {found}, not {wanted}."
         may_round = target.device.type == "cpu" and not target.exact
-        tolerance = _ROUNDED_TOLERANCE if may_round else _TOLERANCES[target.dtype]
+        tolerance = _ROUNDED_TOLERANCE if may_round else TOLERANCES[target.dtype]
         error = (result.cpu().float() - expected).abs().max() / expected.abs().max()
         assert error <= tolerance, f"{what} is off by {error:.2g} of the largest value."
 

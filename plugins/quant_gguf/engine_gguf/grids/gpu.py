@@ -34,7 +34,8 @@ def lookup(token_ids: Tensor, layout: Layout, tensors: Tensors, dtype: torch.dty
 def decoder_of(layout: Layout) -> TileDecoder:
     scheme = layout.scheme
     sizes = layout.rows, layout.columns // layouts.BLOCK, scheme.block_bytes, scheme.divisor
-    return TileDecoder(_decode, layout.rows, (*sizes, *map(tuple, scheme.fields)), most_fused_tokens=64)
+    # Beside tensor cores, its gathers are staged in shared memory, which is slower than decoding first.
+    return TileDecoder(_decode, layout.rows, (*sizes, *map(tuple, scheme.fields)), most_fused_tokens=1)
 
 
 def _in_order(layout: Layout, tensors: Tensors) -> tuple[Tensor, ...]:
