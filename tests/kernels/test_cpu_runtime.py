@@ -183,9 +183,18 @@ def test_the_disk_cache_serves_a_second_process_until_any_source_changes(tmp_pat
 
 def test_a_generic_processor_gives_the_same_results():
     """On x86 that means four lanes, and no instructions for fused multiply-add, float16 or byte products."""
-    parts = "cpu_dense", "cpu_attention", "cpu_sampling", "cpu_experts", "cpu_integers", "aqlm_cpu"
+    parts = (
+        "cpu_dense",
+        "cpu_attention",
+        "cpu_sampling",
+        "cpu_experts",
+        "cpu_integers",
+        "aqlm_cpu",
+        "gguf_cpu",
+    )
     files = [f"tests/kernels/test_{part}.py" for part in parts]
     selection = "(float16 and not bfloat16) or test_norms or overflow or test_gated or (sampling and plain)"
+    selection += " or (saturate and IQ4_NL) or (oracles_bits and int32)"
     run_python(
         "-m", "pytest", "-q", "-p", "no:cacheprovider", "-k", selection, *files, NUMBA_CPU_NAME="generic"
     )

@@ -24,7 +24,6 @@ from tests.kernels.test_cpu_integers import (
     fenced,
     threads,
 )
-from tests.kernels.test_cpu_runtime import run_python
 
 EVERY_TYPE = pytest.mark.parametrize("name", SCHEMES)
 MAIN_TYPES = pytest.mark.parametrize("name", ["Q4_K", "Q6_K", "Q8_0"])
@@ -219,11 +218,3 @@ def test_one_compilation_serves_like_types_and_every_batch(exact, names):
         for name in names:
             cpu.linear(randn(50, 256), *random_scaled(name, 40, 256)[:2], exact)
     assert not compilations.buffer
-
-
-def test_a_generic_processor_gives_the_same_results():
-    """Between them, these cases use every x86 instruction that has a portable version."""
-    selection = "(saturate and IQ4_NL) or (oracles_bits and int32)"
-    run_python(
-        "-m", "pytest", "-q", "-p", "no:cacheprovider", "-k", selection, __file__, NUMBA_CPU_NAME="generic"
-    )

@@ -69,8 +69,9 @@ def _multiply_quads(
             address = builder.gep(token.values, [I64(quad // 2 * QUAD + quad % 2 * RUN)])
             values = _broadcast(builder, address, _BYTES)
             for vector, row in enumerate(rows):
+                total = builder.add(own[vector], emit_byte_products(builder, row, values))
                 # LLVM would turn these chains into trees, which do not fit the registers.
-                own[vector] = pin(builder, builder.add(own[vector], emit_byte_products(builder, row, values)))
+                own[vector] = pin(builder, total, in_order=True)
     return sums
 
 

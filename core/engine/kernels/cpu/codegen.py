@@ -75,8 +75,10 @@ def multiply_add(builder: Builder, a: Value, b: Value, c: Value) -> Value:
     return call(builder, f"llvm.fmuladd.v{a.type.count}f32", a.type, a, b, c)
 
 
-def pin(builder: Builder, vector: Value) -> Value:
-    """The same 32 bytes, computed by this point and in a way that LLVM cannot rearrange."""
+def pin(builder: Builder, vector: Value, in_order: bool = False) -> Value:
+    """The same 32 bytes, which LLVM cannot merge into what follows. Pins `in_order` also keep their place."""
     if not HAS_AVX2:
         return vector
-    return builder.asm(ir.FunctionType(vector.type, [vector.type]), "", "=x,0", [vector], side_effect=True)
+    return builder.asm(
+        ir.FunctionType(vector.type, [vector.type]), "", "=x,0", [vector], side_effect=in_order
+    )

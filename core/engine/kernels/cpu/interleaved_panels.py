@@ -16,13 +16,14 @@ from engine.kernels.cpu.rounded_panels import line_units, read_token
 from engine.kernels.cpu.rounding import UNIT, WORDS, RoundedRow
 from engine.kernels.cpu.tiles import load_transposed
 from engine.kernels.cpu.vector_math import fill, rescale
-from engine.kernels.cpu.vectors import Vector, fma, load, reinterpret, store
+from engine.kernels.cpu.vectors import Vector, reinterpret, store
 
 _TILE_TOKENS = 4
 _CHUNK_BYTES = 16 << 10  # of unpacked codes at a time, which fit the first-level cache
-_CHUNK_SCALES = _CHUNK_BYTES // 16
-_LINE = STRIP_ROWS * QUAD
+_CHUNK_SCALES = _CHUNK_BYTES // 16  # at the shortest span
+_LINE = STRIP_ROWS * QUAD  # bytes, for a quad of every row
 _SQUARE = WORDS * WORDS
+_SIGN = 0x80
 _PACE_BITS = 8  # after the point
 
 
@@ -53,21 +54,40 @@ def _unpack_unit(decoder: Decoder, codes: Bytes, row: int, last_row: int, unit: 
         for lane in range(WORDS):
             quads, line = reinterpret(columns[lane], np.uint8), 2 * lane + vector
             if decoder.bits == 8:
-                _store_nibbles(codes + 2 * line * _LINE, quads ^ 0x80)
+                _store_nibbles(codes + 2 * line * _LINE, quads ^ _SIGN)
             elif decoder.bits <= 4:
                 _store_nibbles(codes + line * _LINE, quads)
             else:
                 store(codes + line * _LINE, quads)
 
 
+@inlined
+def _unpack_chunk(decoder: Decoder, codes: Bytes, row: int, rows: int, first: int, units: int) -> None:
+    for lane in range(0, rows, WORDS):
+        for unit in range(units):
+            target = codes + unit * _unit_bytes(decoder) + lane * QUAD
+            _unpack_unit(decoder, target, row + lane, row + rows - 1, first + unit)
+
+
 @routine
 def _interleave(target: Floats, source: Matrix, count: int) -> None:
-    """A strip's floats, in whole squares."""
+    """Some columns of a strip's floats, in whole squares."""
     for row in range(0, STRIP_ROWS, WORDS):
         for first in range(0, count, WORDS):
             columns = load_transposed(corner(source, row, first).start, source.stride)
             for index in range(WORDS):
                 store(target + (first + index) * STRIP_ROWS + row, columns[index])
+
+
+@inlined
+def _read_strip_scales(decoder: Decoder, scales: Matrix, offsets: Matrix, row: int, rows: int) -> None:
+    decoder.read_scales(scales.start, offsets.start, row, rows)
+    if decoder.bits == 8:  # unpacking makes those codes unsigned
+        for at in range(rows * scales.stride):
+            offsets.start[at] -= np.float32(_SIGN) * scales.start[at]
+    # What was left in the place of missing rows might be subnormal, and so slow.
+    for at in range(rows * scales.stride, STRIP_ROWS * scales.stride):
+        scales.start[at] = offsets.start[at] = 0
 
 
 @inlined
@@ -106,36 +126,23 @@ def _multiply_chunk(
 
 @routine
 def multiply_interleaved(decoder: Decoder, panel: Panel) -> None:
-    units, unit_spans = decoder.columns // UNIT, UNIT // decoder.span
-    most, spans = even_share(units, _CHUNK_BYTES // _unit_bytes(decoder), 4), units * unit_spans
+    spans, unit_spans = decoder.columns // decoder.span, UNIT // decoder.span
+    most = even_share(spans, _CHUNK_BYTES // _unit_bytes(decoder) * unit_spans, WORDS)
     floats, num_sums = panel.scratch + _CHUNK_BYTES // 4, (panel.tokens + 1) * STRIP_ROWS
     chunk = Interleaved(pointer_to("uint8", panel.scratch), floats, floats + _CHUNK_SCALES)
     sums = chunk.offsets + _CHUNK_SCALES
-    scales, offsets = Matrix(sums + num_sums, spans), Matrix(sums + num_sums + STRIP_ROWS * spans, spans)
+    scales = Matrix(sums + num_sums, spans)
+    offsets = corner(scales, STRIP_ROWS, 0)
     for start in range(0, panel.rows, STRIP_ROWS):
         row, rows = panel.slot * decoder.rows + panel.first_row + start, min(STRIP_ROWS, panel.rows - start)
-        decoder.read_scales(scales.start, offsets.start, row, rows)
-        # Whatever lies in the lanes of missing rows might be subnormal, and so slow.
-        fill(corner(scales, rows, 0).start, (STRIP_ROWS - rows) * spans, 0.0)
-        fill(corner(offsets, rows, 0).start, (STRIP_ROWS - rows) * spans, 0.0)
+        _read_strip_scales(decoder, scales, offsets, row, rows)
         fill(sums, num_sums, 0.0)
-        for first in range(0, units, most):
-            count = min(most, units - first)
-            for index in range(0, rows, WORDS):
-                for unit in range(count):
-                    codes = chunk.codes + unit * _unit_bytes(decoder) + index * QUAD
-                    _unpack_unit(decoder, codes, row + index, row + rows - 1, first + unit)
-            _interleave(chunk.scales, corner(scales, 0, first * unit_spans), count * unit_spans)
-            _interleave(chunk.offsets, corner(offsets, 0, first * unit_spans), count * unit_spans)
-            if decoder.bits == 8:  # the codes were made unsigned
-                for at in range(0, count * unit_spans * STRIP_ROWS, WORDS):
-                    store(
-                        chunk.offsets + at,
-                        fma(load(chunk.scales + at, WORDS), -128.0, load(chunk.offsets + at, WORDS)),
-                    )
-            _multiply_chunk(
-                decoder, panel, sums, chunk, first * unit_spans, count * unit_spans, row + STRIP_ROWS
-            )
+        for first in range(0, spans, most):
+            count = min(most, spans - first)
+            _unpack_chunk(decoder, chunk.codes, row, rows, first // unit_spans, count // unit_spans)
+            _interleave(chunk.scales, corner(scales, 0, first), count)
+            _interleave(chunk.offsets, corner(offsets, 0, first), count)
+            _multiply_chunk(decoder, panel, sums, chunk, first, count, row + STRIP_ROWS)
         for token in range(panel.tokens):
             scale = read_token(decoder, panel, token).scale[0]
             rescale(corner(panel.out, token, start).start, sums + token * STRIP_ROWS, rows, scale)

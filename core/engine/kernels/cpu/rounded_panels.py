@@ -18,16 +18,13 @@ from engine.kernels.cpu.vectors import (
     Vector,
     add_lanes,
     fma,
-    lane_numbers,
     load,
-    pick_lanes,
+    load_spread,
     splat,
     store,
     to_floats,
-    where,
 )
 
-_HALF_RUN_OF_LANE = 0, 0, 1, 1, 2, 2, 3, 3
 _CELLS = 4  # of a tile
 _STRIP_SPANS = 256  # for each of up to 16 tokens: one waits on their scales, and many reuse them
 _CHUNK_BYTES = 16 << 10  # of a tile's activations at a time, which fit the first-level cache
@@ -132,18 +129,20 @@ def _add_step(decoder: Decoder, cell: _Cell, step: int, sums: Vector) -> Vector:
     if decoder.span > RUN:
         return fma(products, cell.scales[step], sums)
     if decoder.span == RUN:
-        first, second = cell.scales[2 * step], cell.scales[2 * step + 1]
-        return fma(products, where(lane_numbers(WORDS) < WORDS // 2, splat(first, WORDS), second), sums)
-    return fma(products, pick_lanes(load(cell.scales + 4 * step, 4), _HALF_RUN_OF_LANE), sums)
+        return fma(products, load_spread(cell.scales + 2 * step, 2), sums)
+    return fma(products, load_spread(cell.scales + 4 * step, 4), sums)
 
 
 @inlined
-def _finish(cell: _Cell, sums: Vector, first_span: int, end_span: int) -> float:
-    """The cell's result so far, with the offsets of these spans."""
-    for span in range(first_span, end_span, WORDS):
-        sums = fma(load(cell.offsets + span, WORDS), load(cell.x.sums + span, WORDS), sums)
+def _add_offsets(cell: _Cell, span: int, sums: Vector) -> Vector:
+    return fma(load(cell.offsets + span, WORDS), load(cell.x.sums + span, WORDS), sums)
+
+
+@inlined
+def _total(cell: _Cell, sums: Vector, is_first: bool) -> float:
+    """The cell's result so far."""
     total: float = add_lanes(sums) * cell.x.scale[0]
-    if first_span:
+    if not is_first:
         total += cell.out[0]
     return total
 
@@ -171,13 +170,15 @@ def _multiply_tiles(decoder: Decoder, panel: Panel, strip: _Strip, token: int, s
                     decoder.prefetch(a.row + height, _UNITS_AHEAD + step * tile_units + unit)
                 of_a, of_b = _add_step(decoder, a, step, of_a), _add_step(decoder, b, step, of_b)
                 of_c, of_d = _add_step(decoder, c, step, of_c), _add_step(decoder, d, step, of_d)
+            for span in range(first * step_spans, end * step_spans, WORDS):
+                of_a, of_b = _add_offsets(a, span, of_a), _add_offsets(b, span, of_b)
+                of_c, of_d = _add_offsets(c, span, of_c), _add_offsets(d, span, of_d)
             # All are read before any is written, since cells may repeat.
-            low, high = first * step_spans, end * step_spans
             a.out[0], b.out[0], c.out[0], d.out[0] = (
-                _finish(a, of_a, low, high),
-                _finish(b, of_b, low, high),
-                _finish(c, of_c, low, high),
-                _finish(d, of_d, low, high),
+                _total(a, of_a, first == 0),
+                _total(b, of_b, first == 0),
+                _total(c, of_c, first == 0),
+                _total(d, of_d, first == 0),
             )
     return tokens
 
@@ -194,12 +195,12 @@ def multiply_rounded(decoder: Decoder, panel: Panel) -> None:
         decoder.read_scales(scales, offsets, strip.first_row, strip.rows)
         # A row's last vector of offsets overhangs it, to meet zeros.
         store(offsets + strip.rows * spans, splat(0.0, WORDS))
-        token = 0
-        while token < panel.tokens:
+        left = panel.tokens
+        while left > 0:
             # Three calls, so that LLVM compiles each shape of tile.
-            if panel.tokens - token >= 4:
-                token += _multiply_tiles(decoder, panel, strip, token, _Shape(rows=1, tokens=4))
-            elif panel.tokens - token >= 2:
-                token += _multiply_tiles(decoder, panel, strip, token, _Shape(rows=2, tokens=2))
+            if left >= 4:
+                left -= _multiply_tiles(decoder, panel, strip, panel.tokens - left, _Shape(rows=1, tokens=4))
+            elif left >= 2:
+                left -= _multiply_tiles(decoder, panel, strip, panel.tokens - left, _Shape(rows=2, tokens=2))
             else:
-                token += _multiply_tiles(decoder, panel, strip, token, _Shape(rows=4, tokens=1))
+                left -= _multiply_tiles(decoder, panel, strip, panel.tokens - 1, _Shape(rows=4, tokens=1))

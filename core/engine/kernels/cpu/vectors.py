@@ -21,6 +21,7 @@ from engine.kernels.cpu.codegen import (
     call,
     fold,
     multiply_add,
+    pin,
     repeat,
     shuffle,
 )
@@ -120,6 +121,20 @@ def load(typing: Any, pointer: NumbaType, lanes: NumbaType = None) -> Lowering:
         return read(builder, pointer, arguments[0], kind.lanes)
 
     return kind(pointer, lanes or types.none), emit
+
+
+@intrinsic(prefer_literal=True)
+def load_spread(typing: Any, floats: NumbaType, count: NumbaType) -> Lowering:
+    """Two or four floats, spread over eight lanes in order."""
+    size = count.literal_value
+
+    def emit(context: Any, builder: Builder, signature: Any, arguments: Any) -> Value:
+        given = read(builder, floats, arguments[0], size)
+        # A repeating load and a shuffle within halves, where LLVM would choose a slow one across them.
+        repeated = pin(builder, shuffle(builder, given, given, [lane % size for lane in range(8)]))
+        return shuffle(builder, repeated, repeated, [lane & 4 | lane * size // 8 for lane in range(8)])
+
+    return VectorType(types.float32, 8)(floats, count), emit
 
 
 @intrinsic
