@@ -160,6 +160,8 @@ class FormatSuite(ABC):
             assert set(vars(weight)) == attributes, "apply() cached something."
             assert torch.equal(first, kept), "apply() reuses the memory of its result."
 
+    # A shared tensor may date from an engine, which loads in this mode.
+    @torch.inference_mode()
     def test_it_can_be_moved_by_its_tensors(self, subject: Subject) -> None:
         for module, weight in subject.examples():
             others = [value for name, value in vars(weight).items() if name not in ("tensors", "target")]
