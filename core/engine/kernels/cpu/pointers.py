@@ -148,8 +148,9 @@ def prefetch(typing: Any, pointer: NumbaType) -> Lowering:
 
     def emit(context: Any, builder: Builder, signature: Any, arguments: Any) -> None:
         address = builder.bitcast(arguments[0], I8.as_pointer())
-        for_reading, nearest_cache, as_data = I32(0), I32(3), I32(1)
-        call(builder, "llvm.prefetch.p0", ir.VoidType(), address, for_reading, nearest_cache, as_data)
+        # The first-level cache can wait for too few lines at once to keep memory busy.
+        for_reading, second_level, as_data = I32(0), I32(2), I32(1)
+        call(builder, "llvm.prefetch.p0", ir.VoidType(), address, for_reading, second_level, as_data)
 
     return types.none(pointer), emit
 
