@@ -1,4 +1,4 @@
-"""Times the CPU kernels for GGUF's scaled types: `python benchmarks/cpu_gguf.py [--model NAME] [TYPE ...]`.
+"""Times the CPU kernels for GGUF's types: `python benchmarks/cpu_gguf.py [--model NAME] [TYPE ...]`.
 
 The figures are taken as in `cpu_packed.py`. `versus_llama_cpp.py` compares whole models.
 """
@@ -21,8 +21,6 @@ from sizes import Model
 
 from engine_gguf.block_types import BLOCK_TYPES
 from engine_gguf.dummy import set_scales
-from engine_gguf.scaled.cpu import linear
-from engine_gguf.scaled.layout import SCHEMES, Layout
 
 DISTINCT_ROWS = 64  # which repeat, to save repacking
 
@@ -35,7 +33,7 @@ def make_layer(name: str, model: Model) -> Layer:
         )
         tensors = block_type.repack(set_scales(block_type, noise, 0.02))
         repeated = {key: each[torch.arange(rows) % DISTINCT_ROWS] for key, each in tensors.items()}
-        layer.append((Layout(SCHEMES[name], rows, columns), repeated))
+        layer.append((block_type.layout(rows, columns), repeated))
     return layer
 
 
@@ -43,7 +41,7 @@ def time_type(name: str, model: Model, dtype: torch.dtype) -> None:
     """One token beside a plain read, and batches beside our dense kernel."""
     if any(columns % BLOCK_TYPES[name].columns for _, columns in model.linears):
         return
-    layers = stored_copies(make_layer(name, model))
+    layers, linear = stored_copies(make_layer(name, model)), BLOCK_TYPES[name].module("cpu").linear
     compare_with_reading(name, linear, layers)
     dense, weights = stored_dense(layers[0], dtype), sum(rows * columns for rows, columns in model.linears)
     for tokens in 16, 256:
@@ -56,4 +54,4 @@ def time_type(name: str, model: Model, dtype: torch.dtype) -> None:
 
 
 if __name__ == "__main__":
-    run_sections({name: partial(time_type, name) for name in SCHEMES}, "llama-3-8b", "bfloat16", __doc__)
+    run_sections({name: partial(time_type, name) for name in BLOCK_TYPES}, "llama-3-8b", "bfloat16", __doc__)

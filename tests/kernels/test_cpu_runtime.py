@@ -14,6 +14,7 @@ from torch.testing import assert_close
 
 import engine
 from engine.kernels import HeadNorms, Rotation, cpu, load_kernels, reference
+from engine.kernels.cpu.target import HAS_VNNI
 from tests.kernels.test_cpu_attention import make_step
 
 ROOT = Path(__file__).parents[2]
@@ -197,4 +198,13 @@ def test_a_generic_processor_gives_the_same_results():
     selection += " or (saturate and IQ4_NL) or (oracles_bits and int32)"
     run_python(
         "-m", "pytest", "-q", "-p", "no:cacheprovider", "-k", selection, *files, NUMBA_CPU_NAME="generic"
+    )
+
+
+@pytest.mark.skipif(not HAS_VNNI, reason="the other tests already do without VNNI")
+def test_a_processor_without_vnni_gives_the_same_results():
+    selection = "(saturate or (test_linear and 43 and rounded)) and (Q4_K or Q6_K or Q8_0)"
+    arguments = "-q", "-p", "no:cacheprovider", "-k", selection, "tests/kernels/test_gguf_cpu.py"
+    run_python(
+        "-m", "pytest", *arguments, NUMBA_CPU_NAME="haswell", NUMBA_CPU_FEATURES="+avx,+avx2,+f16c,+fma"
     )

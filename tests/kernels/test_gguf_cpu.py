@@ -115,12 +115,11 @@ def test_a_token_outside_the_embedding_raises(token):
 
 @pytest.mark.parametrize("name", ["Q4_K", "Q6_K"])
 @pytest.mark.parametrize("magnitude", [1e-20, 1, 1e20])
-def test_rounding_errs_by_half_a_step_of_half_a_span(name, magnitude):
+def test_rounding_errs_by_half_a_step_of_its_span(name, magnitude):
     layout = Layout(SCHEMES[name], 1, 512)
     x = magnitude * randn(20, 512) * (3 * randn(20, 512, seed=1)).exp()
-    # A multiplier serves a span's even columns, or its odd ones.
-    by_parity = x.abs().view(20, -1, layout.scheme.span // 2, 2)
-    peaks = by_parity.amax(2, keepdim=True).expand_as(by_parity).flatten(1)
+    by_span = x.abs().view(20, -1, layout.scheme.span)
+    peaks = by_span.amax(2, keepdim=True).expand_as(by_span).flatten(1)
     grain = x.abs().amax(1, keepdim=True) / 32766
     errors = (as_rounded(x, layout) - x).abs()
     assert (errors <= (peaks + 1.5 * grain) / 254 + 2**-14 * peaks).all()

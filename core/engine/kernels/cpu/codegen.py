@@ -76,9 +76,9 @@ def multiply_add(builder: Builder, a: Value, b: Value, c: Value) -> Value:
 
 
 def pin(builder: Builder, vector: Value, in_order: bool = False) -> Value:
-    """The same 32 bytes, which LLVM cannot merge into what follows. Pins `in_order` also keep their place."""
+    """The same register, which LLVM cannot merge into what follows. Pins `in_order` also keep their place."""
     if not HAS_AVX2:
         return vector
     return builder.asm(
-        ir.FunctionType(vector.type, [vector.type]), "", "=x,0", [vector], side_effect=in_order
+        ir.FunctionType(vector.type, [vector.type]), "", "=v,0", [vector], side_effect=in_order
     )

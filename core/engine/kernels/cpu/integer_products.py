@@ -1,4 +1,4 @@
-"""Operations on 32-byte integer vectors. Products add neighbours into lanes twice as wide."""
+"""Operations on integer vectors, mostly of 32 bytes. Products add neighbours into wider lanes."""
 
 from functools import partial
 from typing import Any
@@ -26,6 +26,12 @@ def _multiply_pairs(builder: Builder, left: Value, right: Value, instruction: st
 
 emit_byte_products = partial(_multiply_pairs, instruction="pmadd.ub.sw", is_signed=False)
 emit_word_products = partial(_multiply_pairs, instruction="pmadd.wd", is_signed=True)
+
+
+def emit_quad_products(builder: Builder, sums: Value, unsigned: Value, signed: Value) -> Value:
+    """Add the products of four bytes to each 32-bit sum. Needs `HAS_VNNI`."""
+    sides = (builder.bitcast(side, sums.type) for side in (unsigned, signed))
+    return call(builder, f"llvm.x86.avx512.vpdpbusd.{32 * sums.type.count}", sums.type, sums, *sides)
 
 
 @intrinsic

@@ -1,12 +1,12 @@
 """`multiply_rounded` for many tokens, rounded coarsely, and spans of up to 32 columns.
 
 Codes are unpacked once for all tokens, with a row in each lane. A whole span's products can then be added
-in 16 bits, and nothing is ever added across lanes.
+as integers, and nothing is ever added across lanes.
 """
 
 import numpy as np
 
-from engine.kernels.cpu.byte_tiles import QUAD, STRIP_ROWS, Interleaved, add_span
+from engine.kernels.cpu.byte_tiles import QUAD, STRIP_ROWS, WIDEST_CODE, Interleaved, add_span
 from engine.kernels.cpu.codegen import inlined, routine
 from engine.kernels.cpu.decoders import Decoder
 from engine.kernels.cpu.panels import Panel, even_share
@@ -30,7 +30,7 @@ _PACE_BITS = 8  # after the point
 @inlined
 def _unit_bytes(decoder: Decoder) -> int:
     """Of a strip, unpacked."""
-    return STRIP_ROWS * UNIT * (2 if decoder.bits == 8 else 1)
+    return STRIP_ROWS * UNIT * (2 if decoder.bits > WIDEST_CODE else 1)
 
 
 @inlined
@@ -54,7 +54,9 @@ def _unpack_unit(decoder: Decoder, codes: Bytes, row: int, last_row: int, unit: 
         for lane in range(WORDS):
             quads, line = reinterpret(columns[lane], np.uint8), 2 * lane + vector
             if decoder.bits == 8:
-                _store_nibbles(codes + 2 * line * _LINE, quads ^ _SIGN)
+                quads ^= _SIGN
+            if decoder.bits > WIDEST_CODE:
+                _store_nibbles(codes + 2 * line * _LINE, quads)
             elif decoder.bits <= 4:
                 _store_nibbles(codes + line * _LINE, quads)
             else:

@@ -41,7 +41,7 @@ class Panel(NamedTuple):
 
 def panel_scratch(columns: int) -> int:
     """Room for a block and a tile's weights, rounded up and padded, or for the scales of a strip of rows."""
-    return 2 * _BLOCK_FLOATS + 5 * columns
+    return 2 * _BLOCK_FLOATS + 10 * columns
 
 
 @decoder_method()

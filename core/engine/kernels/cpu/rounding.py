@@ -40,7 +40,7 @@ RUN, UNIT = 32, 64
 WORDS = 8  # of a run, and floats in a vector
 _HALF = WORDS // 2
 _LOWER_HALF, _UPPER_HALF = (0, 1, 2, 3), (4, 5, 6, 7)
-_OTHER_PAIR, _OTHER_HALF = (2, 3, 0, 1, 6, 7, 4, 5), _UPPER_HALF + _LOWER_HALF
+_OTHER_WORD, _OTHER_PAIR, _OTHER_HALF = (tuple(word ^ bit for word in range(WORDS)) for bit in (1, 2, 4))
 _VALUES_PER_WORKER = 1 << 14
 _LARGEST_BYTE, _LARGEST_MULTIPLIER = 127, (1 << 15) - 2
 _TINY = 1e-30  # keeps the inverse of a scale finite
@@ -75,7 +75,7 @@ class _Format(NamedTuple):
 def round_activations(x: Tensor, span: int, order: ColumnOrder, is_coarse: bool = False) -> Tensor:
     """`x` must have whole steps. A token with NaN or infinity gets a scale that is not finite.
 
-    `is_coarse` gives the even words of a span in a run one multiplier, and the odd words another.
+    `is_coarse` gives all words of a span in a run the same multiplier.
     """
     (tokens, columns), step = x.shape, max(span, UNIT)
     steps, spans = columns // step, columns // span
@@ -146,6 +146,7 @@ def _round_token(out: RoundedRow, x: Floats, columns: int, form: _Format) -> Non
             if size > UNIT:
                 peaks = maximum(peaks, _word_peaks(first + UNIT, order))
             if is_coarse:
+                peaks = maximum(peaks, pick_lanes(peaks, _OTHER_WORD))
                 peaks = maximum(peaks, pick_lanes(peaks, _OTHER_PAIR))
                 if span >= RUN:
                     peaks = maximum(peaks, pick_lanes(peaks, _OTHER_HALF))

@@ -10,5 +10,6 @@ LANES = 16 if "avx512f" in FEATURES else 8 if "avx" in FEATURES else 4  # float3
 REGISTERS = 32 if IS_ARM or "avx512f" in FEATURES else 16
 CONVERTS_FLOAT16 = IS_ARM or "f16c" in FEATURES
 HAS_AVX2 = "avx2" in FEATURES
+HAS_VNNI = ("avx512vnni" if LANES == 16 else "avxvnni") in FEATURES  # at the width of a register
 MULTIPLIES_BFLOAT16 = not FEATURES.isdisjoint({"amx-bf16", "avx512bf16"})
 CACHE_LINE = 64
