@@ -16,6 +16,7 @@ from engine.kernels.cpu.codegen import (
     NumbaType,
     Value,
     multiply_add,
+    pin,
     shuffle,
 )
 from engine.kernels.cpu.pointers import read, write
@@ -65,7 +66,9 @@ def _multiply_into(tile: NumbaType, left: NumbaType, right: NumbaType, left_lane
 
         cells = [(row, column) for row in range(len(grid)) for column in range(len(grid[0]))]
         for row, column in cells if len(grid) > len(grid[0]) else sorted(cells, key=lambda cell: cell[1]):
-            grid[row][column] = multiply_add(builder, operand(0, row), operand(1, column), grid[row][column])
+            total = multiply_add(builder, operand(0, row), operand(1, column), grid[row][column])
+            # In the order that LLVM gives them, AVX-512's larger tile does not fit the registers.
+            grid[row][column] = pin(builder, total, in_order=True) if LANES == 16 else total
         return _pack(context, builder, tile, grid)
 
     return tile(tile, left, types.int64, right, types.int64), emit
