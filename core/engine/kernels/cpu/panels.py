@@ -1,6 +1,6 @@
 """One thread's part of a linear layer: a block of tokens times a *panel* of the weight's rows.
 
-Every batch size adds a result's terms in the same order, so a token does not depend on the rest of its batch.
+`multiply_decoded` adds a result's terms in one order, so a token does not depend on the rest of its batch.
 """
 
 from typing import NamedTuple
@@ -40,7 +40,10 @@ class Panel(NamedTuple):
 
 
 def panel_scratch(columns: int) -> int:
-    """Room for a block and a tile's weights, rounded up and padded, or for the scales of a strip of rows."""
+    """Room for a block and a tile's weights, rounded up and padded, or for the scales of a strip of rows.
+
+    Those take up to ten floats for each of the `columns` that `round_activations` gives.
+    """
     return 2 * _BLOCK_FLOATS + 10 * columns
 
 
