@@ -1,6 +1,4 @@
 import multiprocessing
-import os
-import warnings
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import contextmanager
 from functools import partial
@@ -10,12 +8,7 @@ import torch
 
 from engine.kernels import PagedCache, load_kernels
 from tests.kernels.batches import copy_to
-
-
-def _start_interpreter():
-    os.environ["TRITON_INTERPRET"] = "1"
-    # NumPy warns about the infinities that kernels compute on purpose.
-    warnings.simplefilter("ignore", RuntimeWarning)
+from tests.support.interpreter import start_interpreter
 
 
 @contextmanager
@@ -66,7 +59,7 @@ class TritonKernels:
 @pytest.fixture(scope="session")
 def interpret():
     """Triton chooses between compiling and interpreting when it is imported, so this takes a process."""
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), _start_interpreter) as pool:
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), start_interpreter) as pool:
         yield lambda *args: pool.submit(_run, "cpu", *args).result()
 
 

@@ -1,6 +1,5 @@
 """Every family against transformers: past windows and RoPE's original length, chunked, batched and cached."""
 
-import os
 import subprocess
 import sys
 
@@ -103,6 +102,8 @@ def test_the_reference_kernels(family, device, tmp_path):
 def test_the_triton_kernels_in_the_interpreter(tmp_path):
     pytest.importorskip("triton")
     script = f"""
+from tests.support.interpreter import start_interpreter
+start_interpreter()
 from tests.support.families import tiny_family
 from tests.support.reference import assert_matches
 from tests.support.tiny import generate, open_engine, random_prompts, scored
@@ -110,4 +111,4 @@ tiny = tiny_family({str(tmp_path)!r}, "qwen3_moe", num_hidden_layers=2, num_expe
 with open_engine(tiny.path, kernels="triton", async_scheduling=True, max_num_batched_tokens=24) as llm:
     assert_matches(tiny.model, generate(llm, random_prompts(3, 37), scored(3, temperature=1, top_p=0.9)))
 """
-    subprocess.run([sys.executable, "-c", script], env=os.environ | {"TRITON_INTERPRET": "1"}, check=True)
+    subprocess.run([sys.executable, "-c", script], check=True)
