@@ -37,13 +37,13 @@ def stored_type(kernels):
 @pytest.fixture
 def launched(monkeypatch):
     """The constants of each launch of the CUDA kernel."""
-    seen, launch = [], lookup._KERNEL.launch
+    seen, launch = [], CudaKernel.launch
 
-    def record(constants, *arguments, **options):
+    def record(kernel, constants, *arguments, **options):
         seen.append(constants)
-        launch(constants, *arguments, **options)
+        launch(kernel, constants, *arguments, **options)
 
-    monkeypatch.setattr(lookup._KERNEL, "launch", record)
+    monkeypatch.setattr(CudaKernel, "launch", record)
     return seen
 
 
