@@ -8,6 +8,8 @@ from pathlib import Path
 
 import pytest
 
+from tests.support.paths import python_path_with
+
 ROOT = Path(__file__).parent.parent
 
 
@@ -57,7 +59,7 @@ def test_an_installed_engine_runs_outside_the_checkout(source, checkout, tiny, t
     assert (site / "engine" / "py.typed").exists()
     assert list(site.glob("engine-*.dist-info/licenses/LICENSE"))
 
-    elsewhere = {"cwd": tmp_path, "env": os.environ | {"PYTHONPATH": str(site)}}
+    elsewhere = {"cwd": tmp_path, "env": os.environ | {"PYTHONPATH": python_path_with(site)}}
     for package in ("engine", "engine_aqlm", "engine_awq", "engine_gguf", "engine_gptq"):
         origin = call(sys.executable, "-c", f"import {package}; print({package}.__file__)", **elsewhere)
         assert origin.startswith(str(site))

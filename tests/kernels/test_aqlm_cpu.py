@@ -21,6 +21,7 @@ from tests.kernels.test_cpu_integers import (
     threads,
 )
 from tests.kernels.test_cpu_runtime import run_python
+from tests.support.paths import python_path_with
 
 EXACTNESS = pytest.mark.parametrize("exact", [True, False], ids=["exact", "inexact"])
 # Codebooks, bits and group size. The last two have the largest codebooks for tables, and larger ones.
@@ -138,7 +139,8 @@ def test_the_disk_cache_serves_until_the_plugin_or_the_toolkit_changes(tmp_path)
         shutil.copytree(source, tmp_path / source.name, ignore=shutil.ignore_patterns("__pycache__"))
 
     def compiles():
-        return int(run_python("-c", COUNT_COMPILATIONS, PYTHONPATH=str(tmp_path), NUMBA_CACHE_DIR="")) > 0
+        path = python_path_with(tmp_path)
+        return int(run_python("-c", COUNT_COMPILATIONS, PYTHONPATH=path, NUMBA_CACHE_DIR="")) > 0
 
     assert compiles()
     assert not compiles()

@@ -16,6 +16,7 @@ import engine
 from engine.kernels import HeadNorms, Rotation, cpu, load_kernels, reference
 from engine.kernels.cpu.target import HAS_VNNI
 from tests.kernels.test_cpu_attention import make_step
+from tests.support.paths import python_path_with
 
 ROOT = Path(__file__).parents[2]
 COUNT_COMPILATIONS = """
@@ -170,7 +171,7 @@ def test_the_disk_cache_serves_a_second_process_until_any_source_changes(tmp_pat
     (package / "kernels/cpu/__pycache__").touch()
 
     def compiles(cache_home):
-        places = {"PYTHONPATH": tmp_path, "XDG_CACHE_HOME": cache_home, "HOME": cache_home}
+        places = {"PYTHONPATH": python_path_with(tmp_path), "XDG_CACHE_HOME": cache_home, "HOME": cache_home}
         variables = {name: str(path) for name, path in places.items()}
         return int(run_python("-c", COUNT_COMPILATIONS, NUMBA_CACHE_DIR="", **variables)) > 0
 
