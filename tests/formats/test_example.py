@@ -15,7 +15,7 @@ EXAMPLE = ROOT / "examples" / "rounded"
 
 
 def test_its_tile_decoder_passes_the_kit_in_tritons_interpreter():
-    pytest.importorskip("triton")
+    pytest.importorskip("triton", minversion="3.7")  # older interpreters fail with NumPy 2.4
     chosen = "cpu-triton and (padding_rows or serve_as_experts)"
     command = [sys.executable, "-m", "pytest", "-q", EXAMPLE, "-k", chosen]
     result = subprocess.run(

@@ -9,6 +9,7 @@ def start_interpreter():
     os.environ["TRITON_INTERPRET"] = "1"
     # NumPy warns about the infinities that kernels compute on purpose.
     warnings.simplefilter("ignore", RuntimeWarning)
+    from triton.language import tensor
     from triton.runtime import interpreter
 
     # Outside debug mode, the overflow check is computed and its verdict dropped.
@@ -22,6 +23,8 @@ def start_interpreter():
         if function.__module__ not in patched_for:
             patched_for.add(function.__module__)
             patch_language(function)
+            # Triton 3.6 calls `int` on an array of one element, which NumPy refuses since 2.4.
+            tensor.__index__ = lambda scalar: int(scalar.handle.data.item())
         return SimpleNamespace(restore=lambda: None)
 
     interpreter._patch_lang = patch_for_good
