@@ -5,6 +5,8 @@ import torch
 from engine.kernels.integers import IntLayout, pad_columns
 from engine.kernels.packing import pack_codes
 from engine_aqlm.layout import Layout, Scheme
+from engine_gguf.grids import layout as grids
+from engine_gguf.grids.repack import repack as repack_grids
 from engine_gguf.scaled import layout as scaled
 from engine_gguf.scaled.repack import repack
 from tests.support.ggml import random_blocks
@@ -67,6 +69,12 @@ def random_scaled(type_name, rows, columns, seed=0):
     """In one of GGUF's types that have a code for each weight."""
     stored, matrix = random_blocks(type_name, rows, columns, seed)
     return scaled.Layout(scaled.SCHEMES[type_name], rows, columns), repack(type_name, stored), matrix
+
+
+def random_grids(type_name, rows, columns, seed=0):
+    """In one of GGUF's types that have an index for several weights."""
+    stored, matrix = random_blocks(type_name, rows, columns, seed)
+    return grids.Layout(grids.SCHEMES[type_name], rows, columns), repack_grids(type_name, stored), matrix
 
 
 def stack_of(make, num_slots, *arguments, **options):

@@ -54,7 +54,7 @@ def by_pair(x, routing, slots, tensors, rows, linear):
     experts = routing.experts.flatten()
     chosen = experts if slots is None else slots[experts].where(experts >= 0, -1)
     x, out = x.repeat_interleave(len(experts) // len(x), 0), torch.zeros(len(experts), rows)
-    for slot in range(len(tensors["codes"])):
+    for slot in range(len(tensors["scales"])):
         out[chosen == slot] = linear(x[chosen == slot], {name: each[slot] for name, each in tensors.items()})
     return out
 

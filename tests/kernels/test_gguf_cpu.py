@@ -49,12 +49,14 @@ def make_identity(span, columns):
     return Layout(SCHEMES[name], columns, columns), repack(name, torch.cat(fields, 2).flatten(1))
 
 
-def as_rounded(x, layout):
+def rounded_by_span(x, span):
     """What the kernels make of `x`, read back through an identity matrix with the same span."""
-    if layout.columns % 64 or layout.scheme.span > 32:
-        return x
-    padded = functional.pad(x, (0, -layout.columns % 256))
-    return cpu.linear(padded, *make_identity(layout.scheme.span, padded.shape[1]), False)[:, : layout.columns]
+    padded = functional.pad(x, (0, -x.shape[1] % 256))
+    return cpu.linear(padded, *make_identity(min(span, 32), padded.shape[1]), False)[:, : x.shape[1]]
+
+
+def as_rounded(x, layout):
+    return x if layout.columns % 64 else rounded_by_span(x, layout.scheme.span)
 
 
 def check_linear(layout, tensors, matrix, exact):

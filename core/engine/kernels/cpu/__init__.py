@@ -9,9 +9,9 @@ from engine.kernels.cpu.codegen import inlined, routine
 from engine.kernels.cpu.decoders import Constant
 from engine.kernels.cpu.dense import grouped_linear, linear
 from engine.kernels.cpu.grouped_matmul import decoded_grouped_linear
-from engine.kernels.cpu.integer_products import look_up_bytes
+from engine.kernels.cpu.integer_products import gather, look_up_bytes, negate_bytes
 from engine.kernels.cpu.integers import int_grouped_linear, int_linear
-from engine.kernels.cpu.interleaved_panels import multiply_interleaved
+from engine.kernels.cpu.interleaved_panels import multiply_coarse
 from engine.kernels.cpu.lookup import decoded_lookup
 from engine.kernels.cpu.matmul import decoded_linear
 from engine.kernels.cpu.panels import CHUNK, PANEL_ROWS, ROWS_AHEAD, Panel, multiply_decoded
@@ -39,10 +39,12 @@ from engine.kernels.cpu.vectors import (
     Vector,
     fma,
     join,
+    lane,
     lane_numbers,
     load,
     pick_lanes,
     reinterpret,
+    splat,
     store,
     to_floats,
     to_integers,
@@ -76,11 +78,13 @@ __all__ = [
     "draw",
     "fma",
     "gated_activation",
+    "gather",
     "grouped_linear",
     "inlined",
     "int_grouped_linear",
     "int_linear",
     "join",
+    "lane",
     "lane_numbers",
     "linear",
     "load",
@@ -88,9 +92,10 @@ __all__ = [
     "look_up_bytes",
     "mix_experts",
     "multiply",
+    "multiply_coarse",
     "multiply_decoded",
-    "multiply_interleaved",
     "multiply_rounded",
+    "negate_bytes",
     "pick_lanes",
     "pointer_to",
     "prefetch",
@@ -101,6 +106,7 @@ __all__ = [
     "round_activations",
     "route",
     "routine",
+    "splat",
     "store",
     "store_weight",
     "to_floats",

@@ -7,7 +7,18 @@ from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic
 
-from engine.kernels.cpu.codegen import I32, Builder, Lowering, NumbaType, Value, call, shuffle
+from engine.kernels.cpu.codegen import (
+    I1,
+    I32,
+    I64,
+    Builder,
+    Lowering,
+    NumbaType,
+    Value,
+    call,
+    constant,
+    shuffle,
+)
 from engine.kernels.cpu.target import HAS_AVX2
 from engine.kernels.cpu.vectors import VectorType
 
@@ -76,3 +87,36 @@ def look_up_bytes(typing: Any, table: NumbaType, indices: NumbaType) -> Lowering
         return found
 
     return _BYTES(VectorType(types.uint8, 16), _BYTES), emit
+
+
+@intrinsic
+def gather(typing: Any, table: NumbaType, indices: NumbaType) -> Lowering:
+    """From a table of integers, by a multiple of four uint16. Processors' own gathers are slower."""
+    result = VectorType(table.element.in_registers, indices.lanes)
+
+    def emit(context: Any, builder: Builder, signature: Any, arguments: Any) -> Value:
+        fours = builder.bitcast(arguments[1], ir.VectorType(I64, indices.lanes // 4))
+        found = context.get_value_type(result)(ir.Undefined)
+        for first in range(0, indices.lanes, 4):
+            # Hidden from LLVM, which would take each index out of the vector by itself.
+            four = builder.extract_element(fours, I32(first // 4))
+            four = builder.asm(ir.FunctionType(I64, [I64]), "", "=r,0", [four], side_effect=False)
+            for part in range(4):
+                index = builder.and_(builder.lshr(four, I64(16 * part)), I64(0xFFFF))
+                entry = builder.load(builder.gep(arguments[0], [index]))
+                found = builder.insert_element(found, entry, I32(first + part))
+        return found
+
+    return result(table, VectorType(types.uint16, indices.lanes)), emit
+
+
+@intrinsic
+def negate_bytes(typing: Any, values: NumbaType, signs: NumbaType) -> Lowering:
+    """Of 64 bytes, those whose bit is set."""
+    kind = VectorType(types.uint8, 64)
+
+    def emit(context: Any, builder: Builder, signature: Any, arguments: Any) -> Value:
+        given, mask = arguments[0], builder.bitcast(arguments[1], ir.VectorType(I1, kind.lanes))
+        return builder.select(mask, builder.sub(constant(given.type, 0), given), given)
+
+    return kind(kind, types.int64), emit

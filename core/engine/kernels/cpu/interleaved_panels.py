@@ -12,13 +12,14 @@ from engine.kernels.cpu.decoders import Decoder
 from engine.kernels.cpu.panels import Panel, even_share
 from engine.kernels.cpu.pointers import Bytes, Floats, local_floats, pointer_to
 from engine.kernels.cpu.products import Matrix, corner
-from engine.kernels.cpu.rounded_panels import line_units, read_token
+from engine.kernels.cpu.rounded_panels import line_units, multiply_rounded, read_token
 from engine.kernels.cpu.rounding import UNIT, WORDS, RoundedRow
 from engine.kernels.cpu.tiles import load_transposed
 from engine.kernels.cpu.vector_math import fill, rescale
 from engine.kernels.cpu.vectors import Vector, reinterpret, store
 
 _TILE_TOKENS = 4
+_FEW_TOKENS = 2  # which do not repay the unpacking
 _CHUNK_BYTES = 16 << 10  # of unpacked codes at a time, which fit the first-level cache
 _CHUNK_SCALES = _CHUNK_BYTES // 16  # at the shortest span
 _LINE = STRIP_ROWS * QUAD  # bytes, for a quad of every row
@@ -127,7 +128,7 @@ def _multiply_chunk(
 
 
 @routine
-def multiply_interleaved(decoder: Decoder, panel: Panel) -> None:
+def _multiply_interleaved(decoder: Decoder, panel: Panel) -> None:
     spans, unit_spans = decoder.columns // decoder.span, UNIT // decoder.span
     most = even_share(spans, _CHUNK_BYTES // _unit_bytes(decoder) * unit_spans, WORDS)
     floats, num_sums = panel.scratch + _CHUNK_BYTES // 4, (panel.tokens + 1) * STRIP_ROWS
@@ -148,3 +149,12 @@ def multiply_interleaved(decoder: Decoder, panel: Panel) -> None:
         for token in range(panel.tokens):
             scale = read_token(decoder, panel, token).scale[0]
             rescale(corner(panel.out, token, start).start, sums + token * STRIP_ROWS, rows, scale)
+
+
+@inlined
+def multiply_coarse(decoder: Decoder, panel: Panel) -> None:
+    """For any number of tokens, in the faster way."""
+    if panel.tokens <= _FEW_TOKENS:
+        multiply_rounded(decoder, panel)
+    else:
+        _multiply_interleaved(decoder, panel)

@@ -18,8 +18,7 @@ from engine.kernels.cpu import (
     inlined,
     join,
     local_floats,
-    multiply_interleaved,
-    multiply_rounded,
+    multiply_coarse,
     pick_lanes,
     reinterpret,
     store,
@@ -33,7 +32,6 @@ _GROUP = 16
 _MOST_SPANS = CHUNK // _GROUP
 _LOWER_WORDS, _UPPER_WORDS = tuple(range(8)), tuple(range(8, 16))
 _FIRST_HALVES, _SECOND_HALVES = (0, 4, 2, 6), (1, 5, 3, 7)  # of each group, in a unit's 64-bit lanes
-_FEW_TOKENS = 2
 
 # How `read_codes` lays a run out, by span.
 COLUMN_ORDERS = {
@@ -59,10 +57,11 @@ class ExactDecoder(NamedTuple):
     block_shift: int
     scale_type: int
     has_offsets: int
+    has_factors: int
 
     def decode(self, out: Floats, slot: int, row: int, first: int, count: int) -> None:
         start, ahead = (slot * self.rows + row) * self.columns + first, ROWS_AHEAD * self.columns
-        shift = 4 if self.span == 16 else 5 if self.span == 32 else 8
+        shift = 4 if self.span == _GROUP else 5
         scales, offsets = local_floats(_MOST_SPANS), local_floats(_MOST_SPANS)
         stretch = Stretch(start >> shift, count >> shift, ahead >> shift)
         read_spans(_scales_of(self, 0), stretch, scales, offsets)
@@ -86,10 +85,7 @@ class RoundedDecoder(ExactDecoder):
     span: Constant
 
     def multiply(self, panel: Panel) -> None:
-        if panel.tokens <= _FEW_TOKENS:
-            multiply_rounded(self, panel)
-        else:
-            multiply_interleaved(self, panel)
+        multiply_coarse(self, panel)
 
     def prefetch(self, row: int, unit: int) -> None:
         prefetch_unit(_codes_from(self, row * self.columns), unit)
@@ -119,9 +115,8 @@ def _codes_from(decoder: ExactDecoder, weight: int) -> Codes:
 
 @inlined
 def _scales_of(decoder: ExactDecoder, zero: int) -> Scales:
-    return Scales(
-        decoder.scales, decoder.factors, decoder.scale_type, decoder.has_offsets, decoder.block_shift, zero
-    )
+    form = decoder.scale_type, decoder.has_offsets, decoder.has_factors, decoder.block_shift, zero
+    return Scales(decoder.scales, decoder.factors, *form)
 
 
 @inlined

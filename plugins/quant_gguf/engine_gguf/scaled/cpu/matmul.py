@@ -45,9 +45,9 @@ def lookup(token_ids: Tensor, layout: Layout, tensors: Tensors, dtype: torch.dty
 def _prepare(x: Tensor, decoder: ExactDecoder, exact: bool) -> tuple[Tensor, ExactDecoder]:
     """The fastest decoder that will do, and the activations as it takes them."""
     address(x, torch.float32, (x.shape[0], decoder.columns))
-    order = COLUMN_ORDERS.get(decoder.span)
-    if exact or order is None or decoder.columns % UNIT:
+    if exact or decoder.columns % UNIT:
         return x, decoder
+    order = COLUMN_ORDERS[decoder.span]
     return round_activations(x, decoder.span, order, is_coarse=True), RoundedDecoder(*decoder)
 
 
@@ -84,11 +84,10 @@ def _describe(scheme: Scheme) -> tuple[int, ...]:
         if bits > _MOST_UNSIGNED_BITS:
             bits, zero = 8, 0
     table = _in_memory(tuple(value + zero for value in scheme.table)).buffer_info()[0]
-    block_shift, scale_type = (
-        (scheme.block // scheme.span).bit_length() - 1,
-        SCALE_TYPES.index(scheme.scale_type),
-    )
-    return table, scheme.bits, bits, zero, scheme.span, block_shift, scale_type, scheme.has_offsets
+    span = min(scheme.span, max(COLUMN_ORDERS))
+    block_shift, scale_type = (scheme.block // span).bit_length() - 1, SCALE_TYPES.index(scheme.scale_type)
+    flags = scheme.has_offsets, scheme.has_factors
+    return table, scheme.bits, bits, zero, span, block_shift, scale_type, *flags
 
 
 @cache

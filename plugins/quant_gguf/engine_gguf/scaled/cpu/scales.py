@@ -14,6 +14,7 @@ from engine.kernels.cpu import (
     prefetch_range,
     reinterpret,
     routine,
+    splat,
     store,
     to_floats,
     to_integers,
@@ -31,6 +32,7 @@ class Scales(NamedTuple):
     factors: Bytes
     scale_type: int
     has_offsets: int
+    has_factors: int
     block_shift: int  # from a span's index to its block's
     zero: int
 
@@ -48,6 +50,8 @@ def read_spans(given: Scales, stretch: Stretch, scales: Floats, offsets: Floats)
     """Such that a weight is `code * scale + offset`."""
     if not given.block_shift:
         _read_plain(given, stretch, scales, offsets)
+    elif not given.has_factors:
+        _read_repeated(given, stretch, scales, offsets)
     elif not given.has_offsets:
         _read_factors(given, stretch, scales, offsets)
     elif given.block_shift == 3:
@@ -76,6 +80,18 @@ def _read_plain(given: Scales, stretch: Stretch, scales: Floats, offsets: Floats
             byte = given.scales[first + span]
             scale = _widen_e8m0(byte) if given.scale_type == _E8M0 else _widen_e4m3(byte)
             scales[span], offsets[span] = scale, -zero * scale
+
+
+@inlined
+def _read_repeated(given: Scales, stretch: Stretch, scales: Floats, offsets: Floats) -> None:
+    """Eight times a block."""
+    (first, size, ahead), zero = stretch, np.float32(given.zero)
+    halves = pointer_to("float16", given.scales) + (first >> 3)
+    prefetch_range(halves + (ahead >> 3), size >> 3)
+    for block in range(size >> 3):
+        scale = splat(halves[block], _LANES)
+        store(scales + block * _LANES, scale)
+        store(offsets + block * _LANES, scale * -zero)
 
 
 @inlined

@@ -1,0 +1,90 @@
+"""Checks the tensors, and hands the toolkit a decoder for them."""
+
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from engine.kernels import Routing, Tensors
+from engine.kernels.cpu import (
+    address,
+    decoded_grouped_linear,
+    decoded_linear,
+    decoded_lookup,
+    round_activations,
+)
+from engine_gguf.grids.cpu.decoders import COLUMN_ORDER, ExactDecoder, RoundedDecoder
+from engine_gguf.grids.cpu.pickers import make_pickers, span_of
+from engine_gguf.grids.layout import BLOCK, Layout, Scheme
+from engine_gguf.grids.tables import grid_on
+
+_STORED = torch.float16
+_SHIFTS_IN_ONE = 8
+_NARROW_BITS = 5
+
+
+def linear(x: Tensor, layout: Layout, tensors: Tensors, exact: bool) -> Tensor:
+    x, decoder = _prepare(x, _make_decoder(layout, tensors), exact)
+    return decoded_linear(x, decoder, (layout.rows, x.shape[1]), _STORED)
+
+
+def grouped_linear(
+    x: Tensor, layout: Layout, tensors: Tensors, slots: Tensor | None, routing: Routing, exact: bool
+) -> Tensor:
+    """Every tensor has a leading axis of slots."""
+    num_slots = len(tensors["fields"])
+    x, decoder = _prepare(x, _make_decoder(layout, tensors, num_slots), exact)
+    return decoded_grouped_linear(x, decoder, (num_slots, layout.rows, x.shape[1]), _STORED, slots, routing)
+
+
+def lookup(token_ids: Tensor, layout: Layout, tensors: Tensors, dtype: torch.dtype) -> Tensor:
+    shape = layout.rows, layout.columns
+    return decoded_lookup(token_ids, _make_decoder(layout, tensors), shape, _STORED).to(dtype)
+
+
+def _prepare(x: Tensor, decoder: ExactDecoder, exact: bool) -> tuple[Tensor, ExactDecoder]:
+    """The fastest decoder that will do, and the activations as it takes them."""
+    address(x, torch.float32, (x.shape[0], decoder.columns))
+    if exact:
+        return x, decoder
+    return round_activations(x, decoder.span, COLUMN_ORDER, is_coarse=True), RoundedDecoder(*decoder)
+
+
+def _make_decoder(layout: Layout, tensors: Tensors, *stack: int) -> ExactDecoder:
+    if layout.columns % BLOCK:
+        raise ValueError(f"{layout.columns} columns are not whole blocks")
+    scheme, blocks = layout.scheme, (*stack, layout.rows, layout.columns // BLOCK)
+    fields = address(tensors["fields"], torch.uint8, (*blocks, scheme.block_bytes))
+    scales = address(tensors["scales"], _STORED, blocks)
+    return ExactDecoder(fields, scales, layout.rows, layout.columns, **_describe(scheme))
+
+
+@cache
+def _describe(scheme: Scheme) -> dict[str, Any]:
+    """A decoder's other fields."""
+    pickers, entries = _tables(scheme)
+    peak = int(entries.abs().max())
+    # Narrow codes multiply faster, if they are unsigned.
+    bits, zero = (_NARROW_BITS, peak) if 2 * peak < 1 << _NARROW_BITS else (8, 0)
+    return {
+        "block_bytes": scheme.block_bytes,
+        "pickers": pickers.data_ptr(),
+        "entries": entries.data_ptr(),
+        "entry_columns": scheme.low_indices.columns,
+        "has_signs": int(scheme.signs.width > 0),
+        "parity_signs": int.from_bytes(b"\x80" * 8, signed=True) if scheme.signs.width == 7 else 0,
+        "gain": 1 / scheme.divisor / (_SHIFTS_IN_ONE if scheme.shifts.width else 1),
+        "bits": bits,
+        "zero": zero,
+        "span": span_of(scheme),
+    }
+
+
+@cache
+def _tables(scheme: Scheme) -> tuple[Tensor, Tensor]:
+    """Never freed, because a recording may hold their addresses. A shift is an index's highest bit."""
+    entries = grid_on(torch.device("cpu"), scheme.grid)
+    if scheme.shifts.width:
+        entries = torch.cat([_SHIFTS_IN_ONE * entries + 1, _SHIFTS_IN_ONE * entries - 1])
+    return make_pickers(scheme), entries
