@@ -6,7 +6,9 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
+from numpy.lib import NumpyVersion
 
 from engine.plugin import hooks, traits
 
@@ -15,7 +17,8 @@ EXAMPLE = ROOT / "examples" / "rounded"
 
 
 def test_its_tile_decoder_passes_the_kit_in_tritons_interpreter():
-    pytest.importorskip("triton", minversion="3.7")  # older interpreters fail with NumPy 2.4
+    # Triton 3.6's interpreter fails with a recent NumPy.
+    pytest.importorskip("triton", minversion="3.7" if NumpyVersion(np.__version__) >= "2.4.0" else None)
     chosen = "cpu-triton and (padding_rows or serve_as_experts)"
     command = [sys.executable, "-m", "pytest", "-q", EXAMPLE, "-k", chosen]
     result = subprocess.run(

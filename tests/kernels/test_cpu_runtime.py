@@ -197,7 +197,7 @@ def test_a_generic_processor_gives_the_same_results():
     )
     files = [f"tests/kernels/test_{part}.py" for part in parts]
     selection = "(float16 and not bfloat16) or test_norms or overflow or test_gated or (sampling and plain)"
-    selection += " or (saturate and IQ4_NL) or (oracles_bits and (int32 or grids))"
+    selection += " or (saturate and (IQ4_NL or IQ2_XXS)) or (oracles_bits and (int32 or grids))"
     run_python(
         "-m", "pytest", "-q", "-p", "no:cacheprovider", "-k", selection, *files, NUMBA_CPU_NAME="generic"
     )
@@ -205,7 +205,7 @@ def test_a_generic_processor_gives_the_same_results():
 
 @pytest.mark.skipif(not HAS_VNNI, reason="the other tests already do without VNNI")
 def test_a_processor_without_vnni_gives_the_same_results():
-    selection = "(saturate or (test_linear and 43 and rounded)) and (Q4_K or Q6_K or Q8_0 or IQ3_XXS)"
+    selection = "(saturate or (test_linear and 43 and rounded)) and (Q4_K or Q6_K or Q8_0 or IQ3_S)"
     files = "tests/kernels/test_gguf_cpu.py", "tests/kernels/test_gguf_grids_cpu.py"
     arguments = "-q", "-p", "no:cacheprovider", "-k", selection, *files
     run_python(

@@ -1,8 +1,13 @@
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+
 import pytest
 import torch
 from torch.testing import assert_close
 
-from engine_gguf.grids import cpu
+from engine_gguf.grids import cpu, reference
+from engine_gguf.grids.cpu import matmul
 from engine_gguf.grids.layout import SCHEMES, Layout
 from tests.kernels.batches import randn
 from tests.kernels.packed import random_grids, stack_of
@@ -48,10 +53,13 @@ def test_lookup_gives_the_oracles_bits(name):
 
 @EVERY_TYPE
 def test_the_largest_products_do_not_saturate(name):
-    """Each token has the signs of one row."""
-    layout, tensors, matrix = random_grids(name, 6, 2304)
-    x = matrix.sign()
-    for tokens in slice(1), slice(2), slice(6):
+    layout, tensors, _ = random_grids(name, 256, 256)
+    # Blocks of one repeated byte, among which are those with the largest entry all along.
+    tensors["fields"][:] = torch.arange(256, dtype=torch.uint8)[:, None, None]
+    if name == "TQ1_0":  # its indices stop at 3**8
+        tensors["fields"][..., 32:] = 0
+    x, matrix = torch.tensor([[1.0], [-1.0]]).repeat(3, 256), reference.dequantize(layout, tensors)
+    for tokens in slice(0, 1), slice(1, 2), slice(2), slice(6):
         expected = x[tokens] @ matrix.T
         assert_close(cpu.linear(x[tokens], layout, tensors, False), expected, atol=1e-5, rtol=1.5 / 32766)
 
@@ -91,3 +99,13 @@ def test_a_part_of_a_block_raises():
     layout, tensors, _ = random_grids("IQ3_S", 4, 256)
     with pytest.raises(ValueError, match="whole blocks"):
         cpu.linear(randn(1, 320), Layout(layout.scheme, 4, 320), tensors, True)
+
+
+def test_threads_that_meet_a_type_together_get_the_same_tables(monkeypatch):
+    """Or one of them reads tables that the other's have replaced and freed."""
+    together, make_pickers = threading.Barrier(2, timeout=60), matmul.make_pickers
+    monkeypatch.setattr(matmul, "make_pickers", lambda scheme: (together.wait(), make_pickers(scheme))[1])
+    unmet = replace(SCHEMES["IQ1_S"], divisor=3)
+    with ThreadPoolExecutor(2) as pool:
+        first, second = pool.map(matmul._describe, [unmet, unmet])
+    assert first == second

@@ -26,7 +26,7 @@ matrix. With this method alone, nothing is rounded and a token's result does not
 
 `multiply(self, panel: Panel)` is optional, and replaces the toolkit's product. It may hand some panels back
 to `multiply_decoded`, say those with many tokens. Otherwise the toolkit only ever copies rows of `x`, so they
-may hold anything, such as what `round_activations` gives for `multiply_rounded`.
+may hold anything, such as what `round_activations` gives for `multiply_rounded` or `multiply_coarse`.
 """
 
 

@@ -153,7 +153,7 @@ def _multiply_interleaved(decoder: Decoder, panel: Panel) -> None:
 
 @inlined
 def multiply_coarse(decoder: Decoder, panel: Panel) -> None:
-    """For any number of tokens, in the faster way."""
+    """`multiply_rounded`, but faster for many tokens. They must be rounded coarsely, in spans of up to 32."""
     if panel.tokens <= _FEW_TOKENS:
         multiply_rounded(decoder, panel)
     else:

@@ -5,6 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from engine.kernels.cpu import (
+    CHUNK,
     ROWS_AHEAD,
     UNIT,
     Bytes,
@@ -16,7 +17,6 @@ from engine.kernels.cpu import (
     Stored,
     Vector,
     inlined,
-    lane,
     load,
     local_floats,
     multiply_coarse,
@@ -32,8 +32,9 @@ from engine_gguf.grids.cpu.codes import Grid, read_unit
 from engine_gguf.grids.cpu.pickers import BLOCK_UNITS, FACTORS, LANES, OCTETS, pick, pickers_of
 from engine_gguf.grids.layout import BLOCK
 
-_UNIT_FLOATS = UNIT // 4
-_FIRST_TWO, _FIRST_FOUR = (0, 1), (0, 1, 2, 3)
+_GROUP = 16  # columns, the shortest span
+_CHUNK_WORDS, _CHUNK_GROUPS = CHUNK // 4, CHUNK // _GROUP
+_FIRST_TWO, _FIRST_FOUR, _TWO_TWICE = (0, 1), (0, 1, 2, 3), (0, 0, 1, 1)
 
 # How `read_codes` lays a run out: the halves of each octet take turns.
 COLUMN_ORDER = ColumnOrder(high_byte=4, second_vector=8, upper_words=16)
@@ -61,14 +62,21 @@ class ExactDecoder(NamedTuple):
 
     def decode(self, out: Floats, slot: int, row: int, first: int, count: int) -> None:
         start = ((slot * self.rows + row) * self.columns + first) // UNIT
-        codes, shift = pointer_to("uint8", local_floats(_UNIT_FLOATS)), 4 if self.span == 16 else 5
-        for unit in range(start, start + count // UNIT):
+        codes, scales = pointer_to("uint8", local_floats(_CHUNK_WORDS)), local_floats(_CHUNK_GROUPS)
+        # In two passes, so that the look-ups of many units overlap.
+        for index in range(count // UNIT):
+            unit = start + index
             _prefetch_unit(self, unit + ROWS_AHEAD * self.columns // UNIT)
-            store(codes, _read_unit(self, unit))
-            scales = _read_factors(self, unit // BLOCK_UNITS, unit) * _read_scale(self, unit // BLOCK_UNITS)
-            for index in range(LANES):
-                column, values = OCTETS[index], reinterpret(load(codes + 8 * index, 8), np.int8)
-                store(out + (unit - start) * UNIT + column, to_floats(values) * lane(scales, column >> shift))
+            store(codes + index * UNIT, _read_unit(self, unit))
+            found = _read_factors(self, unit // BLOCK_UNITS, unit) * _read_scale(self, unit // BLOCK_UNITS)
+            by_group = (
+                pick_lanes(found, _FIRST_FOUR) if self.span == _GROUP else pick_lanes(found, _TWO_TWICE)
+            )
+            store(scales + index * (UNIT // _GROUP), by_group)
+        for at in range(0, count, UNIT):
+            for octet in range(LANES):
+                column, values = at + OCTETS[octet], reinterpret(load(codes + at + 8 * octet, 8), np.int8)
+                store(out + column, to_floats(values) * scales[column // _GROUP])
 
 
 class RoundedDecoder(ExactDecoder):
@@ -84,6 +92,7 @@ class RoundedDecoder(ExactDecoder):
         _prefetch_unit(self, row * (self.columns // UNIT) + unit)
 
     def read_codes(self, row: int, unit: int) -> tuple[Vector, Vector]:
+        # Counted in blocks, so that LLVM sees that a tile's rows share their pickers.
         codes = pick_lanes(_read_unit(self, row * (self.columns // BLOCK) * BLOCK_UNITS + unit), _IN_TURNS)
         if self.bits < 8:
             codes += self.zero
@@ -97,7 +106,7 @@ class RoundedDecoder(ExactDecoder):
             for unit in range(BLOCK_UNITS):
                 found = _read_factors(self, first + block, unit) * scale
                 at = (block * BLOCK_UNITS + unit) * (UNIT // self.span)
-                if self.span == 16:
+                if self.span == _GROUP:
                     store(scales + at, pick_lanes(found, _FIRST_FOUR))
                 else:
                     store(scales + at, pick_lanes(found, _FIRST_TWO))

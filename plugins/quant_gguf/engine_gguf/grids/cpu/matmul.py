@@ -22,6 +22,8 @@ from engine_gguf.grids.tables import grid_on
 _STORED = torch.float16
 _SHIFTS_IN_ONE = 8
 _NARROW_BITS = 5
+# Never freed or replaced, as a cache's entry may be: decoders and recordings hold only their addresses.
+_TABLES: dict[Scheme, tuple[Tensor, Tensor]] = {}
 
 
 def linear(x: Tensor, layout: Layout, tensors: Tensors, exact: bool) -> Tensor:
@@ -63,7 +65,7 @@ def _make_decoder(layout: Layout, tensors: Tensors, *stack: int) -> ExactDecoder
 @cache
 def _describe(scheme: Scheme) -> dict[str, Any]:
     """A decoder's other fields."""
-    pickers, entries = _tables(scheme)
+    pickers, entries = _TABLES.setdefault(scheme, (make_pickers(scheme), _make_entries(scheme)))
     peak = int(entries.abs().max())
     # Narrow codes multiply faster, if they are unsigned.
     bits, zero = (_NARROW_BITS, peak) if 2 * peak < 1 << _NARROW_BITS else (8, 0)
@@ -81,10 +83,7 @@ def _describe(scheme: Scheme) -> dict[str, Any]:
     }
 
 
-@cache
-def _tables(scheme: Scheme) -> tuple[Tensor, Tensor]:
-    """Never freed, because a recording may hold their addresses. A shift is an index's highest bit."""
-    entries = grid_on(torch.device("cpu"), scheme.grid)
-    if scheme.shifts.width:
-        entries = torch.cat([_SHIFTS_IN_ONE * entries + 1, _SHIFTS_IN_ONE * entries - 1])
-    return make_pickers(scheme), entries
+def _make_entries(scheme: Scheme) -> Tensor:
+    """A shift becomes the highest bit of an index."""
+    grid = grid_on(torch.device("cpu"), scheme.grid)
+    return torch.cat([_SHIFTS_IN_ONE * grid + 1, _SHIFTS_IN_ONE * grid - 1]) if scheme.shifts.width else grid

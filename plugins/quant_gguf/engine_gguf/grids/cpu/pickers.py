@@ -33,7 +33,7 @@ def make_pickers(scheme: Scheme) -> Tensor:
         (low, octets, 0),
         (high, octets, low.width),
         (signs, octets, 0) if signs.width else (shifts, octets, low.width + high.width),
-        (factors, spans, 1),
+        (factors, spans, 1),  # doubled
         (low, octets + 4, 0),
         (high, octets + 4, low.width),
     ]

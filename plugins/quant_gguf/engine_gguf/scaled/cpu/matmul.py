@@ -21,6 +21,8 @@ from engine_gguf.scaled.layout import Layout, Scheme
 
 _STORED = torch.float16
 _MOST_UNSIGNED_BITS = 6
+# Never freed or replaced, as a cache's entry may be: decoders and recordings hold only their addresses.
+_TABLES: dict[Scheme, "array[int]"] = {}
 
 
 def linear(x: Tensor, layout: Layout, tensors: Tensors, exact: bool) -> Tensor:
@@ -83,14 +85,8 @@ def _describe(scheme: Scheme) -> tuple[int, ...]:
         bits = (max(scheme.table) + zero).bit_length()
         if bits > _MOST_UNSIGNED_BITS:
             bits, zero = 8, 0
-    table = _in_memory(tuple(value + zero for value in scheme.table)).buffer_info()[0]
+    table = _TABLES.setdefault(scheme, array("b", [value + zero for value in scheme.table])).buffer_info()[0]
     span = min(scheme.span, max(COLUMN_ORDERS))
     block_shift, scale_type = (scheme.block // span).bit_length() - 1, SCALE_TYPES.index(scheme.scale_type)
     flags = scheme.has_offsets, scheme.has_factors
     return table, scheme.bits, bits, zero, span, block_shift, scale_type, *flags
-
-
-@cache
-def _in_memory(table: tuple[int, ...]) -> "array[int]":
-    """Never freed, because a recording may hold the address."""
-    return array("b", table)

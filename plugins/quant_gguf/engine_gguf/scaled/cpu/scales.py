@@ -84,7 +84,7 @@ def _read_plain(given: Scales, stretch: Stretch, scales: Floats, offsets: Floats
 
 @inlined
 def _read_repeated(given: Scales, stretch: Stretch, scales: Floats, offsets: Floats) -> None:
-    """Eight times a block."""
+    """TQ2_0's: one float16 for eight spans."""
     (first, size, ahead), zero = stretch, np.float32(given.zero)
     halves = pointer_to("float16", given.scales) + (first >> 3)
     prefetch_range(halves + (ahead >> 3), size >> 3)
