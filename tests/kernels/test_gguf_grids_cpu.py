@@ -2,6 +2,7 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
+import numpy as np
 import pytest
 import torch
 from torch.testing import assert_close
@@ -51,11 +52,20 @@ def test_lookup_gives_the_oracles_bits(name):
         assert torch.equal(cpu.lookup(ids, layout, all_fenced(tensors), torch.float32), matrix[ids])
 
 
+def sign_bits(scheme):
+    """A block in which only they are set."""
+    signs, items = scheme.signs, np.arange(32)[:, None]
+    bits = np.zeros(8 * scheme.block_bytes, bool)
+    bits[signs.first_bit + items * signs.stride + items // 4 * signs.gap + np.arange(signs.width)] = True
+    return torch.from_numpy(np.packbits(bits, bitorder="little"))
+
+
 @EVERY_TYPE
 def test_the_largest_products_do_not_saturate(name):
-    layout, tensors, _ = random_grids(name, 256, 256)
-    # Blocks of one repeated byte, among which are those with the largest entry all along.
-    tensors["fields"][:] = torch.arange(256, dtype=torch.uint8)[:, None, None]
+    layout, tensors, _ = random_grids(name, 512, 256)
+    # Blocks of one repeated byte, which repeat an entry: all positive, then all negative.
+    repeated, signs = torch.arange(256, dtype=torch.uint8)[:, None, None], sign_bits(layout.scheme)
+    tensors["fields"] = torch.cat([repeated & ~signs, repeated | signs])
     if name == "TQ1_0":  # its indices stop at 3**8
         tensors["fields"][..., 32:] = 0
     x, matrix = torch.tensor([[1.0], [-1.0]]).repeat(3, 256), reference.dequantize(layout, tensors)
