@@ -8,7 +8,7 @@ import torch
 from torch.testing import assert_close
 
 from engine_gguf.grids import cpu, reference
-from engine_gguf.grids.cpu import matmul
+from engine_gguf.grids.cpu import binding
 from engine_gguf.grids.layout import SCHEMES, Layout
 from tests.kernels.batches import randn
 from tests.kernels.packed import random_grids, stack_of
@@ -56,7 +56,7 @@ def sign_bits(scheme):
     """A block in which only they are set."""
     signs, items = scheme.signs, np.arange(32)[:, None]
     bits = np.zeros(8 * scheme.block_bytes, bool)
-    bits[signs.first_bit + items * signs.stride + items // 4 * signs.gap + np.arange(signs.width)] = True
+    bits[signs.first_bits(items) + np.arange(signs.width)] = True
     return torch.from_numpy(np.packbits(bits, bitorder="little"))
 
 
@@ -113,9 +113,9 @@ def test_a_part_of_a_block_raises():
 
 def test_threads_that_meet_a_type_together_get_the_same_tables(monkeypatch):
     """Or one of them reads tables that the other's have replaced and freed."""
-    together, make_pickers = threading.Barrier(2, timeout=60), matmul.make_pickers
-    monkeypatch.setattr(matmul, "make_pickers", lambda scheme: (together.wait(), make_pickers(scheme))[1])
+    together, make_pickers = threading.Barrier(2, timeout=60), binding.make_pickers
+    monkeypatch.setattr(binding, "make_pickers", lambda scheme: (together.wait(), make_pickers(scheme))[1])
     unmet = replace(SCHEMES["IQ1_S"], divisor=3)
     with ThreadPoolExecutor(2) as pool:
-        first, second = pool.map(matmul._describe, [unmet, unmet])
+        first, second = pool.map(binding._describe, [unmet, unmet])
     assert first == second

@@ -9,7 +9,7 @@ or eight neighbouring weights from the type's grid, and a shift is an eighth up 
 """
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 BLOCK = 256
 
@@ -25,6 +25,10 @@ class Field(NamedTuple):
     """The bits from an item to the next."""
     gap: int = 0
     """The further bits after every fourth."""
+
+    def first_bits(self, items: Any) -> Any:
+        """Where each of an array or tensor of items starts."""
+        return self.first_bit + items * self.stride + items // 4 * self.gap
 
 
 _ABSENT = Field()

@@ -25,6 +25,6 @@ def dequantize(layout: Layout, tensors: Tensors) -> Tensor:
 def _read(blocks: Tensor, field: Field) -> Tensor:
     """int32 `[rows, blocks, items]`. A missing field has one item, of zero."""
     items = torch.arange(BLOCK // field.columns, dtype=torch.int32, device=blocks.device)
-    bits = field.first_bit + items * field.stride + items // 4 * field.gap
+    bits: Tensor = field.first_bits(items)
     first, last = bits // 8, (bits + max(field.width - 1, 0)) // 8
     return (blocks[..., first].int() | blocks[..., last].int() << 8) >> bits % 8 & (1 << field.width) - 1

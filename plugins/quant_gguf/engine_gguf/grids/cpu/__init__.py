@@ -1,5 +1,8 @@
 """GGUF's grid types on a CPU."""
 
-from engine_gguf.grids.cpu.matmul import grouped_linear, linear, lookup
+from engine_gguf.cpu_products import Products
+from engine_gguf.grids.cpu.binding import make_decoder
+from engine_gguf.grids.cpu.decoders import COLUMN_ORDERS, RoundedDecoder
 
-__all__ = ["grouped_linear", "linear", "lookup"]
+_products = Products(make_decoder, RoundedDecoder, COLUMN_ORDERS)
+linear, grouped_linear, lookup = _products.linear, _products.grouped_linear, _products.lookup

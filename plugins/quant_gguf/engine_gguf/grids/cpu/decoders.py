@@ -36,8 +36,8 @@ _GROUP = 16  # columns, the shortest span
 _CHUNK_WORDS, _CHUNK_GROUPS = CHUNK // 4, CHUNK // _GROUP
 _FIRST_TWO, _FIRST_FOUR, _TWO_TWICE = (0, 1), (0, 1, 2, 3), (0, 0, 1, 1)
 
-# How `read_codes` lays a run out: the halves of each octet take turns.
-COLUMN_ORDER = ColumnOrder(high_byte=4, second_vector=8, upper_words=16)
+# How `read_codes` lays a run out, for either span: the halves of each octet take turns.
+COLUMN_ORDERS = dict.fromkeys((16, 32), ColumnOrder(high_byte=4, second_vector=8, upper_words=16))
 _IN_TURNS = tuple(octet + column for octet in range(0, UNIT, 8) for column in (0, 4, 1, 5, 2, 6, 3, 7))
 _FIRST_VECTOR, _SECOND_VECTOR = tuple(range(32)), tuple(range(32, 64))
 

@@ -45,8 +45,7 @@ def make_pickers(scheme: Scheme) -> Tensor:
 
 
 def _make_picker(scheme: Scheme, field: Field, columns: np.ndarray, place: int) -> list[np.ndarray]:
-    items = columns // field.columns
-    bits = field.first_bit + items * field.stride + items // 4 * field.gap
+    bits = field.first_bits(columns // field.columns)
     start = min(bits[0] // 8, scheme.block_bytes - _WINDOW)  # never past the tensor's end
     first, last = bits // 8 - start, (bits + max(field.width - 1, 0)) // 8 - start
     # The two bytes go to the top of the lane, so that every place is a shift to the right.

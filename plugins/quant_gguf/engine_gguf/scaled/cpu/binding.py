@@ -1,65 +1,29 @@
-"""Checks the tensors, and hands the toolkit a decoder for them."""
+"""Checks the tensors, and makes a decoder for them."""
 
 from array import array
 from functools import cache
 
 import torch
-from torch import Tensor
 
-from engine.kernels import Routing, Tensors
-from engine.kernels.cpu import (
-    UNIT,
-    address,
-    decoded_grouped_linear,
-    decoded_linear,
-    decoded_lookup,
-    round_activations,
-)
-from engine_gguf.scaled.cpu.decoders import COLUMN_ORDERS, ExactDecoder, RoundedDecoder
+from engine.kernels import Tensors
+from engine.kernels.cpu import UNIT, address
+from engine_gguf.cpu_products import STORED
+from engine_gguf.scaled.cpu.decoders import COLUMN_ORDERS, ExactDecoder
 from engine_gguf.scaled.cpu.scales import SCALE_TYPES
 from engine_gguf.scaled.layout import Layout, Scheme
 
-_STORED = torch.float16
 _MOST_UNSIGNED_BITS = 6
 # Never freed or replaced, as a cache's entry may be: decoders and recordings hold only their addresses.
 _TABLES: dict[Scheme, "array[int]"] = {}
 
 
-def linear(x: Tensor, layout: Layout, tensors: Tensors, exact: bool) -> Tensor:
-    x, decoder = _prepare(x, _make_decoder(layout, tensors), exact)
-    return decoded_linear(x, decoder, (layout.rows, x.shape[1]), _STORED)
-
-
-def grouped_linear(
-    x: Tensor, layout: Layout, tensors: Tensors, slots: Tensor | None, routing: Routing, exact: bool
-) -> Tensor:
-    """Every tensor has a leading axis of slots."""
-    num_slots = tensors["codes"].shape[0]
-    x, decoder = _prepare(x, _make_decoder(layout, tensors, num_slots), exact)
-    return decoded_grouped_linear(x, decoder, (num_slots, layout.rows, x.shape[1]), _STORED, slots, routing)
-
-
-def lookup(token_ids: Tensor, layout: Layout, tensors: Tensors, dtype: torch.dtype) -> Tensor:
-    shape = layout.rows, layout.columns
-    return decoded_lookup(token_ids, _make_decoder(layout, tensors), shape, _STORED).to(dtype)
-
-
-def _prepare(x: Tensor, decoder: ExactDecoder, exact: bool) -> tuple[Tensor, ExactDecoder]:
-    """The fastest decoder that will do, and the activations as it takes them."""
-    address(x, torch.float32, (x.shape[0], decoder.columns))
-    if exact or decoder.columns % UNIT:
-        return x, decoder
-    order = COLUMN_ORDERS[decoder.span]
-    return round_activations(x, decoder.span, order, is_coarse=True), RoundedDecoder(*decoder)
-
-
-def _make_decoder(layout: Layout, tensors: Tensors, *stack: int) -> ExactDecoder:
+def make_decoder(layout: Layout, tensors: Tensors, *stack: int) -> ExactDecoder:
     scheme, columns, rows = layout.scheme, layout.columns, (*stack, layout.rows)
     if columns % max(scheme.block, UNIT // 2):
         raise ValueError(f"{columns} columns are not whole blocks")
     pair, scale_dtype = (
         (2,) if scheme.has_offsets else (),
-        _STORED if scheme.scale_type == "float16" else torch.uint8,
+        STORED if scheme.scale_type == "float16" else torch.uint8,
     )
     codes = address(tensors["codes"], torch.int16, (*rows, columns * scheme.low_bits // 16))
     scales = address(tensors["scales"], scale_dtype, (*rows, columns // scheme.block, *pair))

@@ -1,4 +1,4 @@
-"""Checks the tensors, and hands the toolkit a decoder for them."""
+"""Checks the tensors, and makes a decoder for them."""
 
 from functools import cache
 from typing import Any
@@ -6,59 +6,26 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from engine.kernels import Routing, Tensors
-from engine.kernels.cpu import (
-    address,
-    decoded_grouped_linear,
-    decoded_linear,
-    decoded_lookup,
-    round_activations,
-)
-from engine_gguf.grids.cpu.decoders import COLUMN_ORDER, ExactDecoder, RoundedDecoder
+from engine.kernels import Tensors
+from engine.kernels.cpu import address
+from engine_gguf.cpu_products import STORED
+from engine_gguf.grids.cpu.decoders import ExactDecoder
 from engine_gguf.grids.cpu.pickers import make_pickers, span_of
 from engine_gguf.grids.layout import BLOCK, Layout, Scheme
 from engine_gguf.grids.tables import grid_on
 
-_STORED = torch.float16
 _SHIFTS_IN_ONE = 8
 _NARROW_BITS = 5
 # Never freed or replaced, as a cache's entry may be: decoders and recordings hold only their addresses.
 _TABLES: dict[Scheme, tuple[Tensor, Tensor]] = {}
 
 
-def linear(x: Tensor, layout: Layout, tensors: Tensors, exact: bool) -> Tensor:
-    x, decoder = _prepare(x, _make_decoder(layout, tensors), exact)
-    return decoded_linear(x, decoder, (layout.rows, x.shape[1]), _STORED)
-
-
-def grouped_linear(
-    x: Tensor, layout: Layout, tensors: Tensors, slots: Tensor | None, routing: Routing, exact: bool
-) -> Tensor:
-    """Every tensor has a leading axis of slots."""
-    num_slots = len(tensors["fields"])
-    x, decoder = _prepare(x, _make_decoder(layout, tensors, num_slots), exact)
-    return decoded_grouped_linear(x, decoder, (num_slots, layout.rows, x.shape[1]), _STORED, slots, routing)
-
-
-def lookup(token_ids: Tensor, layout: Layout, tensors: Tensors, dtype: torch.dtype) -> Tensor:
-    shape = layout.rows, layout.columns
-    return decoded_lookup(token_ids, _make_decoder(layout, tensors), shape, _STORED).to(dtype)
-
-
-def _prepare(x: Tensor, decoder: ExactDecoder, exact: bool) -> tuple[Tensor, ExactDecoder]:
-    """The fastest decoder that will do, and the activations as it takes them."""
-    address(x, torch.float32, (x.shape[0], decoder.columns))
-    if exact:
-        return x, decoder
-    return round_activations(x, decoder.span, COLUMN_ORDER, is_coarse=True), RoundedDecoder(*decoder)
-
-
-def _make_decoder(layout: Layout, tensors: Tensors, *stack: int) -> ExactDecoder:
+def make_decoder(layout: Layout, tensors: Tensors, *stack: int) -> ExactDecoder:
     if layout.columns % BLOCK:
         raise ValueError(f"{layout.columns} columns are not whole blocks")
     scheme, blocks = layout.scheme, (*stack, layout.rows, layout.columns // BLOCK)
     fields = address(tensors["fields"], torch.uint8, (*blocks, scheme.block_bytes))
-    scales = address(tensors["scales"], _STORED, blocks)
+    scales = address(tensors["scales"], STORED, blocks)
     return ExactDecoder(fields, scales, layout.rows, layout.columns, **_describe(scheme))
 
 
