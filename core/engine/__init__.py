@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from engine.api.outputs import CompletionOutput, Logprob, RequestOutput
     from engine.api.prompts import TextPrompt, TokensPrompt
     from engine.api.sampling_params import RequestOutputKind, SamplingParams
+    from engine.plugin.adapters import LoRARequest
     from engine.plugin.plan import Plan
 
 __version__ = "0.1.0"
@@ -30,6 +31,7 @@ __all__ = [
     "CompletionOutput",
     "EngineError",
     "InsufficientMemoryError",
+    "LoRARequest",
     "Logprob",
     "OptionError",
     "Plan",
@@ -49,6 +51,7 @@ _HOMES = {
     "AsyncLLM": "api.async_llm",
     "CompletionOutput": "api.outputs",
     "LLM": "api.llm",
+    "LoRARequest": "plugin.adapters",
     "Logprob": "api.outputs",
     "Plan": "plugin.plan",
     "RequestOutput": "api.outputs",

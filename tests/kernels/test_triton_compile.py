@@ -7,6 +7,8 @@ import pytest
 import torch
 
 from engine.kernels import HeadNorms, PagedCache, Rotation, TokenLayout, load_kernels
+from engine_lora import kernels as lora
+from engine_lora.kernels.operands import FIELDS, Bank, Rows
 from tests.kernels.batches import Heads, tf32_allowed
 from tests.kernels.packed import random_integers
 from tests.kernels.test_triton_decoded import sum_linear
@@ -177,6 +179,23 @@ def test_the_next_power_of_two_reaches_the_same_variants_of_integers(card):
 
     for power in range(1, 12):
         assert variants(2 ** (power - 1) + 1) == variants(2**power)
+
+
+@pytest.mark.parametrize(
+    ("card", "dtype"), [(86, torch.float32), (89, torch.float16), (90, torch.bfloat16)], indirect=["card"]
+)
+def test_adapters_fit(card, dtype):
+    kernels = lora.load_kernels("triton")
+    values, table = empty(2, 1 << 20, dtype=dtype), empty(2, 99, FIELDS, dtype=torch.int64)
+    bank = Bank(values, table, 0, 14336, (4096, 1024), 64)
+    for tokens in 1, 64, 2048:
+        x = empty(tokens, bank.inputs, dtype=dtype)
+        routing = load_kernels("triton").route(empty(tokens, 8, dtype=dtype), 2, True, empty_layout(tokens))
+        tiled = Rows(empty(tokens), empty(9), empty(9, kernels.tile_rows(tokens)))
+        for rows in tiled, Rows(empty(tokens), routing=routing):
+            out = empty(rows.num_rows, sum(bank.widths), dtype=dtype)
+            kernels.expand(out, kernels.shrink(x, bank, rows), bank, rows)
+    assert_fits(card)
 
 
 def test_float32_stays_exact_when_torch_allows_tf32(card):

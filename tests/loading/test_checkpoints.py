@@ -14,8 +14,8 @@ from engine import LLM, CheckpointError, OptionError, RequestError, UnsupportedE
 from engine.loading import checkpoints
 from engine.loading.core_plugin import create_host
 from engine.loading.planner import draw_up
-from engine.loading.weight_files import SafetensorsFile
 from engine.plugin import Settings
+from engine.plugin.weight_files import SafetensorsFile
 from tests.support.reference import assert_matches
 from tests.support.tensors import WEIGHTS, change_tensors, read_tensors
 from tests.support.tiny import TinyModel, generate, open_engine, random_prompts, scored, tokens_of

@@ -10,9 +10,9 @@ from transformers import LlamaConfig
 from engine import PluginError, UnsupportedError
 from engine.loading.checkpoints import StoredCheckpoint
 from engine.loading.dense import DenseSpec
-from engine.loading.files import Folder
 from engine.models.llama import Llama
 from engine.plugin import Architecture, Format, Requirement, Wrapper, traits
+from engine.plugin.files import Folder
 from tests.support.plugins import int8
 from tests.support.plugins.inline import feature, plugin
 from tests.support.reference import assert_matches, largest_error

@@ -2,27 +2,32 @@
 
 import itertools
 import random
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 from engine.api.codec import Codec
 from engine.api.prompts import ParsedPrompt, check_text, parse_prompt
 from engine.api.recipe import Recipe, Vocabulary
-from engine.api.request import Request
+from engine.api.request import Request, Tickets
 from engine.api.sampling_params import RequestOutputKind, SamplingParams
-from engine.errors import RequestError
-from engine.plugin import CoreOptions, Plan
+from engine.errors import RequestError, suggest
+from engine.plugin import CoreOptions, Plan, RequestHandler
 
 ParamsPerPrompt: TypeAlias = SamplingParams | Sequence[SamplingParams] | None
 
 
 class Admission:
     def __init__(
-        self, plan: Plan, options: CoreOptions, vocabulary: Vocabulary, defaults: SamplingParams
+        self,
+        plan: Plan,
+        options: CoreOptions,
+        vocabulary: Vocabulary,
+        defaults: SamplingParams,
+        handlers: Sequence[RequestHandler[Any, Any]],
     ) -> None:
         self._plan, self._options, self._vocabulary = plan, options, vocabulary
-        self.defaults = defaults
+        self.defaults, self._handlers = defaults, handlers
         self._seeds = random.Random(options.seed)
         self._ids = itertools.count()
 
@@ -40,11 +45,10 @@ class Admission:
         params: ParamsPerPrompt,
         *,
         default_kind: RequestOutputKind | None,
-        lora_request: object = None,
+        plugin_arguments: Mapping[str, object] | None = None,
     ) -> list[Request]:
         """A request for every prompt, or an error and none. With no default kind, only ends are reported."""
-        if any(lora_request) if isinstance(lora_request, list | tuple) else lora_request is not None:
-            raise RequestError("lora_request is not supported: no installed plugin serves adapters.")
+        arguments = self._spread(plugin_arguments or {}, len(prompts))
         recipes = self._recipes(params, len(prompts), default_kind)
         parsed = []
         for index, prompt in enumerate(prompts):
@@ -59,7 +63,10 @@ class Admission:
         for index, prompt in enumerate(parsed):
             with _naming(index, len(prompts)):
                 self._check_tokens(prompt.token_ids or [])
-        return [self._request(index, *pair) for index, pair in enumerate(zip(parsed, recipes, strict=True))]
+        # Last, because a handler may read files.
+        tickets = [self._tickets(arguments, index, len(prompts)) for index in range(len(prompts))]
+        parts = zip(parsed, recipes, tickets, strict=True)
+        return [self._request(index, *each) for index, each in enumerate(parts)]
 
     def tokenize_chat(self, text: str) -> list[int]:
         """A chat template has put in whatever special tokens belong there."""
@@ -71,6 +78,30 @@ class Admission:
         limit = self._plan.max_model_len
         if len(text) > 8 * limit and len(text) > self.codec.longest_token * limit:
             raise self._too_long(f"{len(text):,} characters")
+
+    def _spread(self, arguments: Mapping[str, object], count: int) -> dict[str, Sequence[object]]:
+        """Each argument's value for each prompt."""
+        spread: dict[str, Sequence[object]] = {}
+        known = [handler.argument for handler in self._handlers]
+        for name, given in arguments.items():
+            spread[name] = values = given if isinstance(given, list | tuple) else [given] * count
+            if name not in known and any(value is not None for value in values):
+                hint = suggest(name, known) or " `engine plugins` lists the installed ones."
+                raise RequestError(f"Neither the engine nor any of its plugins takes {name}.{hint}")
+            if len(values) != count:
+                raise RequestError(
+                    f"There are {count} prompts but {len(values)} of {name}. Give one, or one each."
+                )
+        return spread
+
+    def _tickets(self, arguments: Mapping[str, Sequence[object]], index: int, count: int) -> Tickets:
+        tickets = {}
+        for handler in self._handlers:
+            values = arguments.get(handler.argument)
+            with _naming(index, count):
+                if ticket := handler.admit(values[index] if values else None):
+                    tickets[handler] = ticket
+        return tickets
 
     def _recipes(
         self, params: ParamsPerPrompt, count: int, default_kind: RequestOutputKind | None
@@ -126,9 +157,9 @@ class Admission:
             f"but the prompt has {size}. Shorten it{way_out}."
         )
 
-    def _request(self, index: int, prompt: ParsedPrompt, recipe: Recipe) -> Request:
+    def _request(self, index: int, prompt: ParsedPrompt, recipe: Recipe, tickets: Tickets) -> Request:
         seed = self._seeds.getrandbits(64) if recipe.params.seed is None else recipe.params.seed
-        return Request(str(next(self._ids)), index, prompt, recipe, seed, self._plan.max_model_len)
+        return Request(str(next(self._ids)), index, prompt, recipe, tickets, seed, self._plan.max_model_len)
 
 
 @contextmanager

@@ -19,6 +19,7 @@ from engine.api.prompts import Prompt, as_batch
 from engine.api.request import News, Request
 from engine.api.sampling_params import RequestOutputKind, SamplingParams
 from engine.errors import EngineError, RequestError
+from engine.plugin import LoRARequest
 
 _LONG_TEXT_CHARACTERS = 2000
 
@@ -40,14 +41,16 @@ class AsyncLLM(BaseLLM):
         sampling_params: SamplingParams | None = None,
         request_id: str | None = None,
         *,
-        lora_request: object = None,
+        lora_request: LoRARequest | None = None,
+        **plugin_arguments: object,
     ) -> AsyncGenerator[RequestOutput, None]:
         """Outputs as they come. Closing the generator, or cancelling its task, aborts the request."""
         call = _Call(request_id)
         self._calls.add(call)
         is_finished = False
         try:
-            call.request = request = await self._admit(prompt, sampling_params, lora_request)
+            arguments = {"lora_request": lora_request, **plugin_arguments}
+            call.request = request = await self._admit(prompt, sampling_params, arguments)
             call.request_id = request.request_id = request.request_id if request_id is None else request_id
             request.sink = mailbox = _Mailbox(keeps_all=request.recipe.kind == RequestOutputKind.DELTA)
             self._stepper.submit(request)
@@ -89,7 +92,9 @@ class AsyncLLM(BaseLLM):
     async def __aexit__(self, *exception: object) -> None:
         await asyncio.to_thread(self.close)
 
-    async def _admit(self, prompt: object, params: SamplingParams | None, lora_request: object) -> Request:
+    async def _admit(
+        self, prompt: object, params: SamplingParams | None, arguments: dict[str, object]
+    ) -> Request:
         if len(batch := as_batch(prompt)) != 1:
             raise RequestError(
                 "AsyncLLM.generate takes one prompt. Call it for each, and gather the results."
@@ -99,12 +104,13 @@ class AsyncLLM(BaseLLM):
             batch,
             params,
             default_kind=RequestOutputKind.CUMULATIVE,
-            lora_request=lora_request,
+            plugin_arguments=arguments,
         )
-        # A long text is tokenized in another thread, so that the other streams go on meanwhile.
+        # Tokenizing a long text takes time, and so may a plugin. The other streams go on meanwhile.
         text = batch[0].get("prompt") if isinstance(batch[0], dict) else batch[0]
         is_long = isinstance(text, str) and len(text) >= _LONG_TEXT_CHARACTERS
-        return (await asyncio.to_thread(admit) if is_long else admit())[0]
+        is_slow = is_long or any(value is not None for value in arguments.values())
+        return (await asyncio.to_thread(admit) if is_slow else admit())[0]
 
 
 @dataclass(eq=False)

@@ -25,7 +25,7 @@ from engine.loading.planner import Blueprint, draw_up
 from engine.loading.tokenizers import load_tokenizer
 from engine.parallel.process_worker import ProcessWorker
 from engine.parallel.worker import LocalWorker, Worker
-from engine.plugin import Plan, Settings
+from engine.plugin import Plan, RequestHandler, Settings
 
 logger = logging.getLogger(__name__)
 CLOSED = "This engine has been closed. Create a new one."
@@ -44,6 +44,7 @@ class Front:
         eos_ids = find_eos_ids(published, blueprint.checkpoint.config, tokenizer, vocab_size)
         vocabulary = Vocabulary(vocab_size, eos_ids, None if tokenizer is None else Codec(tokenizer))
         defaults = read_defaults(published, options.generation_config)
+        handlers = _request_handlers(blueprint)
 
         blueprint.checkpoint.fetch()
         is_local = (options.distributed_executor_backend or default_backend) == "uni"
@@ -55,8 +56,8 @@ class Front:
             self._close_worker()
             raise
         _announce(blueprint, self.plan)
-        self.admission = Admission(self.plan, options, vocabulary, defaults)
-        self.loop = Loop(worker, self.plan, options, vocab_size)
+        self.admission = Admission(self.plan, options, vocabulary, defaults, handlers)
+        self.loop = Loop(worker, self.plan, options, vocab_size, handlers)
         self._turns = Turns()
         self._is_closed = False
 
@@ -126,6 +127,15 @@ def _load_tokenizer(blueprint: Blueprint) -> PreTrainedTokenizerBase | None:
     if template:
         tokenizer.chat_template = template
     return tokenizer
+
+
+def _request_handlers(blueprint: Blueprint) -> list[RequestHandler[Any, Any]]:
+    host = blueprint.host
+    with host.hooks() as hooks:
+        handlers = hooks.engine_handle_requests(
+            outline=blueprint.outline, plan=blueprint.plan, settings=blueprint.settings, hooks=host.hooks
+        )
+    return sorted(handlers, key=lambda handler: handler.feature)
 
 
 def _announce(blueprint: Blueprint, plan: Plan) -> None:

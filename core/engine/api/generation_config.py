@@ -7,8 +7,8 @@ from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
 from engine.api.sampling_params import SamplingParams
 from engine.errors import CheckpointError, OptionError, RequestError
-from engine.loading.files import Folder
 from engine.plugin import Checkpoint
+from engine.plugin.files import Folder
 from engine.plugin.options import user_path
 
 _FILENAME = "generation_config.json"

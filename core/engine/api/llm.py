@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable, Generator, Mapping, Sequence
 from contextlib import closing
-from typing import Any, Self
+from typing import Any, Self, TypeAlias
 
 from engine.api.admission import ParamsPerPrompt
 from engine.api.base import BaseLLM
@@ -13,6 +13,9 @@ from engine.api.outputs import RequestOutput
 from engine.api.progress import with_progress
 from engine.api.prompts import Prompts, as_batch
 from engine.api.sampling_params import RequestOutputKind
+from engine.plugin import LoRARequest
+
+AdapterPerPrompt: TypeAlias = LoRARequest | Sequence[LoRARequest | None] | None
 
 
 class LLM(BaseLLM):
@@ -32,12 +35,16 @@ class LLM(BaseLLM):
         sampling_params: ParamsPerPrompt = None,
         *,
         use_tqdm: bool | Callable[..., Any] = True,
-        lora_request: object = None,
+        lora_request: AdapterPerPrompt = None,
+        **plugin_arguments: object,
     ) -> list[RequestOutput]:
-        """One output per prompt, in order. A bad prompt raises `RequestError` before anything runs."""
-        batch = as_batch(prompts)
+        """One output per prompt, in order. A bad prompt raises `RequestError` before anything runs.
+
+        Like `lora_request`, a plugin's argument is one value for all prompts, or a list with one for each.
+        """
+        batch, arguments = as_batch(prompts), {"lora_request": lora_request, **plugin_arguments}
         requests = self._front.admission.admit(
-            batch, sampling_params, default_kind=None, lora_request=lora_request
+            batch, sampling_params, default_kind=None, plugin_arguments=arguments
         )
         with closing(self._front.run(requests)) as outputs:
             return sorted(
@@ -50,12 +57,13 @@ class LLM(BaseLLM):
         sampling_params: ParamsPerPrompt = None,
         *,
         use_tqdm: bool | Callable[..., Any] = True,
-        lora_request: object = None,
+        lora_request: AdapterPerPrompt = None,
         chat_template: str | None = None,
         add_generation_prompt: bool | None = None,
         continue_final_message: bool = False,
         tools: Sequence[Any] | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
+        **plugin_arguments: object,
     ) -> list[RequestOutput]:
         """`generate`, for one conversation or a list of them."""
         prompts = [
@@ -69,17 +77,24 @@ class LLM(BaseLLM):
             )
             for conversation in as_conversations(messages)
         ]
-        return self.generate(prompts, sampling_params, use_tqdm=use_tqdm, lora_request=lora_request)
+        return self.generate(
+            prompts, sampling_params, use_tqdm=use_tqdm, lora_request=lora_request, **plugin_arguments
+        )
 
     def stream(
-        self, prompts: Prompts, sampling_params: ParamsPerPrompt = None, *, lora_request: object = None
+        self,
+        prompts: Prompts,
+        sampling_params: ParamsPerPrompt = None,
+        *,
+        lora_request: AdapterPerPrompt = None,
+        **plugin_arguments: object,
     ) -> Generator[RequestOutput, None, None]:
         """Outputs holding only what is new, as it comes. Closing the stream aborts what is unfinished."""
         requests = self._front.admission.admit(
             as_batch(prompts),
             sampling_params,
             default_kind=RequestOutputKind.DELTA,
-            lora_request=lora_request,
+            plugin_arguments={"lora_request": lora_request, **plugin_arguments},
         )
         return self._front.run(requests)
 

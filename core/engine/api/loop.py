@@ -2,16 +2,18 @@
 
 import logging
 from collections import deque
-from collections.abc import Callable, Iterable
-from typing import TypeAlias
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, TypeAlias
 
+from engine.api.gates import Gates
+from engine.api.outputs import FinishReason
 from engine.api.request import NOT_FINITE, Choice, News, Request
 from engine.api.sampling_params import RequestOutputKind
 from engine.api.steps import StepInFlight, build_step
 from engine.errors import EngineError
 from engine.loading.capabilities import PREFIX_CACHING
 from engine.parallel.worker import Worker
-from engine.plugin import CoreOptions, Plan
+from engine.plugin import CoreOptions, Plan, RequestHandler
 from engine.runtime.messages import FAILED_TOKEN
 from engine.scheduling.kv_manager import KVManager
 from engine.scheduling.scheduler import Scheduler
@@ -23,8 +25,15 @@ Deliveries: TypeAlias = list[tuple[Request, News]]
 class Loop:
     """`submit`, `abort` and `reset_prefix_cache` are safe from any thread, and act at the next step."""
 
-    def __init__(self, worker: Worker, plan: Plan, options: CoreOptions, vocab_size: int) -> None:
-        self.worker = worker
+    def __init__(
+        self,
+        worker: Worker,
+        plan: Plan,
+        options: CoreOptions,
+        vocab_size: int,
+        handlers: Sequence[RequestHandler[Any, Any]],
+    ) -> None:
+        self.worker, self._gates = worker, Gates(handlers)
         self._plan, self._vocab_size = plan, vocab_size
         self._overlaps = (
             plan.device != "cpu" if options.async_scheduling is None else options.async_scheduling
@@ -50,9 +59,10 @@ class Loop:
     def step(self) -> Deliveries:
         """If this raises, `fail_all` must follow."""
         self._read_inbox()
+        self._pass_gates()
         # Launching a step before reading the last one's tokens keeps the device busy while the host works.
         if schedule := self.scheduler.schedule():
-            self.worker.forward(build_step(schedule))
+            self.worker.forward(build_step(schedule, self._gates.describe(schedule.sequences)))
         self._record()
         if schedule:
             self._in_flight = StepInFlight(schedule, self._vocab_size)
@@ -61,9 +71,10 @@ class Loop:
             self._record()
 
         deliveries: Deliveries = [(request, request.take_output()) for request in self._with_news]
-        self._requests.difference_update(
-            [request for request in self._with_news if not request.num_unfinished]
-        )
+        for request in self._with_news:
+            if not request.num_unfinished:
+                self._requests.discard(request)
+                self._gates.leave(request)
         self._with_news.clear()
         return deliveries
 
@@ -72,6 +83,7 @@ class Loop:
         self._read_inbox()
         deliveries: Deliveries = [(request, error) for request in self._requests]
         self._requests.clear()
+        self._gates.reset()
         self._start_afresh()
         return deliveries
 
@@ -94,16 +106,27 @@ class Loop:
     def _add(self, requests: Iterable[Request]) -> None:
         for request in requests:
             self._requests.add(request)
-            for choice in request.choices:
-                self.scheduler.add(choice)
+            self._gates.enter(request)
+
+    def _pass_gates(self) -> None:
+        for request, error in self._gates.take_passed():
+            if error:
+                self._end(request, "error", str(error))
+            else:
+                for choice in request.choices:
+                    self.scheduler.add(choice)
 
     def _abort(self, requests: Iterable[Request]) -> None:
         for request in self._requests.intersection(requests):
-            for choice in request.choices:
-                if not choice.finished:
-                    choice.end("abort")
-                    self.scheduler.finish(choice)
-            self._with_news[request] = None
+            self._end(request, "abort")
+
+    def _end(self, request: Request, reason: FinishReason, stop_reason: str | None = None) -> None:
+        for choice in request.choices:
+            if not choice.finished:
+                choice.end(reason, stop_reason)
+                self.scheduler.finish(choice)
+        self._gates.leave(request)
+        self._with_news[request] = None
 
     def _record(self) -> None:
         if (step := self._in_flight) is None:

@@ -1,8 +1,8 @@
 """All the state of a request, and of each completion that it asks for."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping
 from hashlib import blake2b
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 from engine.api.logit_edits import TokenHistory
 from engine.api.outputs import CompletionOutput, FinishReason, PositionLogprobs, RequestOutput
@@ -11,10 +11,12 @@ from engine.api.recipe import Recipe
 from engine.api.sampling_params import RequestOutputKind
 from engine.api.text_stream import TextStream
 from engine.errors import EngineError
+from engine.plugin import RequestHandler, Ticket
 from engine.runtime.messages import FAILED_TOKEN
 from engine.scheduling.sequence import Sequence
 
 News: TypeAlias = RequestOutput | EngineError
+Tickets: TypeAlias = Mapping[RequestHandler[Any, Any], Ticket]
 NOT_FINITE = "The model's logits are not finite. If it overflows float16, use dtype='bfloat16' or 'float32'."
 ALL_BANNED = "bad_words and min_tokens ruled out every allowed token. Allow more, or ban fewer."
 
@@ -29,6 +31,7 @@ class Request:
         prompt_index: int,
         prompt: ParsedPrompt,
         recipe: Recipe,
+        tickets: Tickets,
         seed: int,
         max_model_len: int,
     ) -> None:
@@ -39,7 +42,8 @@ class Request:
         if recipe.num_prompt_logprobs is not None:
             self.prompt_logprobs = [None]
         max_len = min(len(prompt.token_ids) + (recipe.params.max_tokens or max_model_len), max_model_len)
-        self.choices = [Choice(self, index, max_len, prompt.salt, seed) for index in range(recipe.params.n)]
+        self.tickets, salt = tickets, _salt_of(tickets.values()) + prompt.salt
+        self.choices = [Choice(self, index, max_len, salt, seed) for index in range(recipe.params.n)]
         self.num_unfinished = len(self.choices)
 
     def take_output(self) -> RequestOutput:
@@ -59,6 +63,11 @@ class Request:
             num_cached_tokens=self.choices[0].num_cached_tokens or 0,
             prompt_index=self.prompt_index,
         )
+
+
+def _salt_of(tickets: Iterable[Ticket]) -> bytes:
+    # No text has this byte in UTF-8, so no cache_salt can pass for a ticket's.
+    return b"".join([b"\xff" + blake2b(ticket.salt).digest() for ticket in tickets if ticket.salt])
 
 
 class Choice(Sequence):

@@ -1,6 +1,6 @@
 """Translates a schedule into the worker's messages, and the worker's scores back into logprobs."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,7 +14,7 @@ from engine.runtime.messages import FAILED_TOKEN, KNOBS, Edits, Sampled, Samplin
 from engine.scheduling.scheduler import Schedule
 
 
-def build_step(schedule: Schedule[Choice]) -> Step:
+def build_step(schedule: Schedule[Choice], feature_data: Mapping[str, object]) -> Step:
     pages: list[Ints] = []
     table_starts: list[Ints] = []
     offset = 0
@@ -33,6 +33,7 @@ def build_step(schedule: Schedule[Choice]) -> Step:
         known_lengths=np.array(schedule.known_lengths, np.int32),
         pages=np.concatenate(pages),
         table_starts=np.array(table_starts),
+        feature_data=feature_data,
     )
 
 

@@ -59,9 +59,9 @@ def benchmark(
     }
 
 
-def generate_exactly(llm: LLM, prompts: list[list[int]], num_tokens: int) -> None:
+def generate_exactly(llm: LLM, prompts: list[list[int]], num_tokens: int, **arguments: Any) -> None:
     params = SamplingParams(temperature=1, max_tokens=num_tokens, ignore_eos=True)
-    for output in llm.generate(prompts, params, use_tqdm=False):
+    for output in llm.generate(prompts, params, use_tqdm=False, **arguments):
         if len((completion := output.outputs[0]).token_ids) != num_tokens:
             why = completion.stop_reason or "Raise max_model_len, or shorten the workload."
             raise EngineError(

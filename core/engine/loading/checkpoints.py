@@ -12,10 +12,10 @@ import torch
 from transformers import PreTrainedTokenizerBase
 
 from engine.errors import CheckpointError
-from engine.loading.files import Files, HubRepository, UnreachableError
 from engine.loading.tokenizers import load_tokenizer
-from engine.loading.weight_files import PickleFile, SafetensorsFile, WeightFile
 from engine.plugin import Checkpoint, CoreOptions, Index, TensorInfo
+from engine.plugin.files import Files, HubRepository, UnreachableError
+from engine.plugin.weight_files import PickleFile, SafetensorsFile, WeightFile
 
 logger = logging.getLogger(__name__)
 _PARALLEL_REQUESTS = 8

@@ -7,9 +7,9 @@ from typing import Any
 from transformers import CONFIG_MAPPING, PreTrainedConfig
 
 from engine.errors import CheckpointError, OptionError, suggest
-from engine.loading.files import CONFIG
 from engine.loading.rope_spellings import ROPE_ENTRIES, merge_rope
 from engine.plugin import Checkpoint
+from engine.plugin.files import CONFIG
 from engine.plugin.host import PluginHost
 
 _TEXT, _QUANTIZATION = "text_config", "quantization_config"

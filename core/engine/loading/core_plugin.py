@@ -41,7 +41,7 @@ def engine_architectures() -> Iterable[Architecture]:
 def engine_open_checkpoint(settings: Settings) -> Checkpoint:
     from engine.loading.checkpoints import FILE_KINDS, StoredCheckpoint
     from engine.loading.dummy import DummyCheckpoint
-    from engine.loading.files import locate
+    from engine.plugin.files import locate
 
     options = settings.core
     if options.load_format not in (*FILE_KINDS, "dummy"):

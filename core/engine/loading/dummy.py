@@ -7,8 +7,8 @@ import torch
 from transformers import PreTrainedConfig
 
 from engine.loading.checkpoints import HuggingFaceCheckpoint
-from engine.loading.files import Files
 from engine.plugin import CoreOptions, Index, TensorInfo
+from engine.plugin.files import Files
 
 # Random layers make a sequence's tokens alike, and so send all to the same experts, unless drowned out.
 _ROUTED_EMBEDDING_GAIN = 1000

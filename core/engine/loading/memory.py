@@ -1,4 +1,4 @@
-"""Gives out memory in order: weights, activations, and the rest to the KV cache."""
+"""Gives out memory in order: weights, reservations, activations, and the rest to the KV cache."""
 
 from bisect import bisect_right
 from dataclasses import replace
@@ -20,7 +20,7 @@ def size_kv_cache(plan: Plan, options: CoreOptions, total_bytes: int, free_bytes
     setting, num_blocks = _explicit_size(plan, options)
     share = 1 if setting or plan.device == "cpu" else options.gpu_memory_utilization
     budget_bytes = int(min(share * total_bytes, max(share, _MOST_OF_FREE) * free_bytes))
-    spare_bytes = budget_bytes - plan.weight_bytes - plan.activation_bytes
+    spare_bytes = budget_bytes - plan.fixed_bytes - plan.activation_bytes
     needed_blocks = plan.blocks_needed(options.max_model_len or 2)
     if not setting:
         kv_bytes = min(_CPU_KV_BYTES, spare_bytes // 2) if plan.device == "cpu" else spare_bytes
@@ -59,16 +59,19 @@ def _explicit_size(plan: Plan, options: CoreOptions) -> tuple[str | None, int]:
 
 
 def _explain_shortfall(plan: Plan, budget_bytes: int, setting: str | None) -> str:
-    fitting_blocks = (budget_bytes - plan.weight_bytes - plan.activation_bytes) // plan.block_bytes
+    fitting_blocks = (budget_bytes - plan.fixed_bytes - plan.activation_bytes) // plan.block_bytes
     if fitting_blocks > 0:
         num_tokens = fitting_blocks * plan.block_size if setting else _longest_sequence(plan, fitting_blocks)
         fix = f"lower {setting or 'max_model_len'} ({num_tokens} tokens would fit)"
-    elif plan.weight_bytes < budget_bytes:
+    elif plan.fixed_bytes < budget_bytes:
         fix = "lower max_num_batched_tokens and max_num_seqs"
     else:
         fix = "use a smaller model"
+    if plan.reserved and plan.weight_bytes < budget_bytes:
+        fix += f", or lower the limits of {' and '.join(plan.reserved)}"
+    reserved = "".join(f"{format_bytes(nbytes)} for {name}, " for name, nbytes in plan.reserved.items())
     return (
-        f"{plan.model} needs {format_bytes(plan.weight_bytes)} for weights, "
+        f"{plan.model} needs {format_bytes(plan.weight_bytes)} for weights, {reserved}"
         f"{format_bytes(plan.activation_bytes)} for activations and {format_bytes(plan.kv_bytes)} for the KV "
         f"cache, but {format_bytes(max(budget_bytes, 0))} is available on {plan.device}. To run, {fix}"
     )

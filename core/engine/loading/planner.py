@@ -3,7 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -23,8 +23,10 @@ from engine.plugin import (
     CoreOptions,
     Feature,
     Model,
+    Outline,
     Plan,
     Settings,
+    SiteOutline,
     Target,
 )
 from engine.plugin.capabilities import negotiate
@@ -46,6 +48,7 @@ class Blueprint:
     architecture: Architecture
     model: Model
     paging: Paging
+    outline: Outline
 
 
 def draw_up(host: PluginHost, settings: Settings) -> Blueprint:
@@ -79,6 +82,7 @@ def draw_up(host: PluginHost, settings: Settings) -> Blueprint:
         dtype=hardware.components[1].name,
         kernels=hardware.target.kernel_set,
         formats=_weight_bytes(skeleton, hardware.target),
+        reserved={},
         features=tuple(part.name for part in agreement.active if isinstance(part, Feature)),
         fallbacks={name: str(conflict) for name, conflict in agreement.fallbacks.items()},
         max_num_seqs=max_num_seqs,
@@ -95,10 +99,15 @@ def draw_up(host: PluginHost, settings: Settings) -> Blueprint:
         cache_groups=paging.groups,
         kv_stale_after=_stale_after(skeleton),
     )
+    sites = tuple(SiteOutline(site.kind, site.modules, site.tied_to) for site in skeleton.sites)
+    outline = Outline(architecture, checkpoint.config, sites, hardware.target)
+    unsized = replace(unsized, reserved=_reservations(host, outline, unsized, settings))
     plan = size_kv_cache(unsized, options, hardware.memory_bytes, hardware.memory_bytes)
     with host.hooks() as hooks:
         _refuse(hooks.engine_check_plan(plan=plan, settings=settings))
-    return Blueprint(plan, host, settings, checkpoint, hardware.target, skeleton, architecture, model, paging)
+    return Blueprint(
+        plan, host, settings, checkpoint, hardware.target, skeleton, architecture, model, paging, outline
+    )
 
 
 def _build(architecture: Architecture, checkpoint: Checkpoint, skeleton: Skeleton) -> Model:
@@ -125,6 +134,12 @@ def _wanted_features(host: PluginHost, settings: Settings) -> list[Component]:
     for feature in wanted:
         host.provider("feature", feature.name).check_available()
     return wanted
+
+
+def _reservations(host: PluginHost, outline: Outline, plan: Plan, settings: Settings) -> dict[str, int]:
+    with host.hooks() as hooks:
+        answers = hooks.engine_reserve_memory(outline=outline, plan=plan, settings=settings, hooks=host.hooks)
+    return {name: nbytes for answer in answers for name, nbytes in answer.items() if name in plan.features}
 
 
 def _context_limit(options: CoreOptions, model: Model) -> int:

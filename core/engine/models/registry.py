@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import pkgutil
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from engine.errors import PluginError, UnsupportedError
 from engine.plugin import Architecture, Model, ModelBuilder, traits
@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from transformers import PreTrainedConfig
 
 
-def _family(model_type: str, source: str, *class_names: str, overflows_float16: bool = False) -> Architecture:
+def _family(model_type: str, source: str, *class_names: str, **facts: Any) -> Architecture:
     def build(config: PreTrainedConfig, builder: ModelBuilder) -> Model:
         model: Model = pkgutil.resolve_name(f"engine.models.{source}")(config, builder)
         return model
@@ -22,20 +22,34 @@ def _family(model_type: str, source: str, *class_names: str, overflows_float16: 
         name=model_type,
         class_names=class_names,
         traits=frozenset({traits.GRAPH_SAFE, traits.REPLAY_SAFE, traits.PREFIX_SAFE}),
-        overflows_float16=overflows_float16,
         build=build,
+        **facts,
     )
 
 
 _GEMMA3_CLASSES = ("Gemma3ForConditionalGeneration", "Gemma3ForCausalLM")
+_GEMMA3 = {
+    "overflows_float16": True,
+    "spellings": (
+        (r"^(model\.language_model|language_model\.model)\.", "model."),
+        (r"^language_model\.(?=lm_head)|^model\.(?=vision_tower|multi_modal_projector)", ""),
+    ),
+    "unused_parts": ("vision_tower", "multi_modal_projector"),
+}
+_MIXTRAL_SPELLINGS = (
+    (r"\.block_sparse_moe\.", ".mlp."),
+    (r"\.w1$", ".gate_proj"),
+    (r"\.w2$", ".down_proj"),
+    (r"\.w3$", ".up_proj"),
+)
 ARCHITECTURES = (
     _family("gemma", "gemma:Gemma", "GemmaForCausalLM"),
     _family("gemma2", "gemma2:Gemma2", "Gemma2ForCausalLM", overflows_float16=True),
-    _family("gemma3", "gemma3:Gemma3Multimodal", *_GEMMA3_CLASSES, overflows_float16=True),
-    _family("gemma3_text", "gemma3:Gemma3", "Gemma3ForCausalLM", overflows_float16=True),
+    _family("gemma3", "gemma3:Gemma3Multimodal", *_GEMMA3_CLASSES, **_GEMMA3),
+    _family("gemma3_text", "gemma3:Gemma3", "Gemma3ForCausalLM", **_GEMMA3),
     _family("llama", "llama:Llama", "LlamaForCausalLM", "LLaMAForCausalLM"),
     _family("mistral", "mistral:Mistral", "MistralForCausalLM"),
-    _family("mixtral", "mixtral:Mixtral", "MixtralForCausalLM"),
+    _family("mixtral", "mixtral:Mixtral", "MixtralForCausalLM", spellings=_MIXTRAL_SPELLINGS),
     _family("phi3", "phi3:Phi3", "Phi3ForCausalLM"),
     _family("qwen2", "qwen2:Qwen2", "Qwen2ForCausalLM"),
     _family("qwen3", "qwen3:Qwen3", "Qwen3ForCausalLM"),

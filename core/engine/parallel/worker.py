@@ -2,6 +2,7 @@
 
 import gc
 import traceback
+from contextlib import ExitStack
 from typing import Protocol
 
 import torch
@@ -37,10 +38,11 @@ class LocalWorker:
     def __init__(self, blueprint: Blueprint) -> None:
         self._blueprint = blueprint
         self._device = blueprint.target.device
+        self._cleanup = ExitStack()
 
     def wait_ready(self) -> Plan:
         try:
-            self.runner, plan = start_runner(self._blueprint)
+            self.runner, plan = start_runner(self._blueprint, self._cleanup)
         except torch.OutOfMemoryError as error:
             traceback.clear_frames(error.__traceback__)
             raise InsufficientMemoryError(
@@ -63,6 +65,7 @@ class LocalWorker:
             return
         if self._device.type == "cuda":
             torch.cuda.synchronize(self._device)
+        self._cleanup.close()
         # A kept exception's traceback can still reach these objects, so they are emptied, not only dropped.
         self._blueprint.skeleton.clear()
         if hasattr(self, "runner"):

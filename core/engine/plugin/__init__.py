@@ -1,14 +1,17 @@
 """The plugin API: hooks, the contracts at which features meet, and capabilities. It does not import torch."""
 
-from engine.errors import CheckpointError, EngineError, UnsupportedError
+from engine.errors import CheckpointError, EngineError, RequestError, UnsupportedError, abridge
 from engine.plugin import traits
+from engine.plugin.adapters import Adapter, LoRARequest, LowRankUpdate
 from engine.plugin.batch import Batch
 from engine.plugin.capabilities import Component, Feature, Format, Requirement
 from engine.plugin.checkpoint import Checkpoint, Index, TensorInfo
 from engine.plugin.core_options import CoreOptions
-from engine.plugin.hooks import API_VERSION, PluginInfo, hookimpl
+from engine.plugin.handlers import RequestHandler, StepHandler, StepRows, Ticket
+from engine.plugin.hooks import API_VERSION, Hooks, PluginInfo, hookimpl
 from engine.plugin.models import Architecture, Model, ModelBuilder, Slot
 from engine.plugin.options import Options
+from engine.plugin.outline import Outline, SiteOutline
 from engine.plugin.plan import Plan
 from engine.plugin.quantization import QuantizationConfig
 from engine.plugin.settings import Settings
@@ -17,6 +20,7 @@ from engine.plugin.weights import ExpertStack, Module, Shard, Target, Weight, We
 
 __all__ = [
     "API_VERSION",
+    "Adapter",
     "Apply",
     "Architecture",
     "Batch",
@@ -29,28 +33,39 @@ __all__ = [
     "Feature",
     "Format",
     "Forward",
+    "Hooks",
     "Index",
+    "LoRARequest",
+    "LowRankUpdate",
     "Model",
     "ModelBuilder",
     "Module",
     "Options",
+    "Outline",
     "Plan",
     "PluginInfo",
     "QuantizationConfig",
+    "RequestError",
+    "RequestHandler",
     "Requirement",
     "Segment",
     "Settings",
     "Shard",
     "Site",
+    "SiteOutline",
     "Slot",
     "Stage",
     "State",
+    "StepHandler",
+    "StepRows",
     "Target",
     "TensorInfo",
+    "Ticket",
     "UnsupportedError",
     "Weight",
     "WeightSpec",
     "Wrapper",
+    "abridge",
     "hookimpl",
     "traits",
 ]

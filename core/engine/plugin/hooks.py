@@ -9,16 +9,20 @@ cache's size; that can shorten `max_model_len`, but never lengthen it.
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import pluggy
 
+from engine.plugin.adapters import Adapter
 from engine.plugin.capabilities import Component
 from engine.plugin.checkpoint import Checkpoint
+from engine.plugin.handlers import RequestHandler, StepHandler
 from engine.plugin.models import Architecture
 from engine.plugin.options import Options
+from engine.plugin.outline import Outline
 from engine.plugin.plan import Plan
 from engine.plugin.settings import Settings
 from engine.plugin.sites import Site, Stage, State, Wrapper
@@ -30,6 +34,8 @@ if TYPE_CHECKING:
 API_VERSION = 1
 hookspec = pluggy.HookspecMarker("engine")
 hookimpl = pluggy.HookimplMarker("engine")
+Hooks: TypeAlias = Callable[[], AbstractContextManager[pluggy.HookRelay]]
+"""Lets a plugin call hooks itself: `with hooks() as call: call.engine_read_adapter(...)`."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -74,8 +80,32 @@ def engine_load_weight(module: Module, checkpoint: Checkpoint, settings: Setting
 
 
 @hookspec
+def engine_reserve_memory(
+    outline: Outline, plan: Plan, settings: Settings, hooks: Hooks
+) -> Mapping[str, int] | None:
+    """Both. The device's bytes that each of the plugin's features will hold. The plan has no KV cache yet."""
+
+
+@hookspec
 def engine_check_plan(plan: Plan, settings: Settings) -> str | None:
     """Both. Veto the plan before any weight is read, by returning the reason and the setting to change."""
+
+
+@hookspec
+def engine_handle_requests(
+    outline: Outline, plan: Plan, settings: Settings, hooks: Hooks
+) -> RequestHandler[Any, Any] | None:
+    """Front. Take part in admitting requests. It is called before any weight is read."""
+
+
+@hookspec
+def engine_handle_steps(outline: Outline, plan: Plan, settings: Settings) -> StepHandler[Any] | None:
+    """Worker. Prepare each step for the plugin's wrappers. It is called before anything is wrapped."""
+
+
+@hookspec(firstresult=True)
+def engine_read_adapter(reference: str, outline: Outline, settings: Settings) -> Adapter | None:
+    """Both, and also while serving. Read an adapter, if it is this plugin's kind of file."""
 
 
 @hookspec

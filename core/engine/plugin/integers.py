@@ -28,6 +28,9 @@ class IntWeight(Weight):
     def dequantize(self) -> Tensor:
         return packing.dequantize(self.layout, self.tensors).to(self.target.compute_dtype)
 
+    def lookup(self, token_ids: Tensor) -> Tensor:
+        return packing.dequantize(self.layout, self.tensors, token_ids).to(self.target.compute_dtype)
+
     def apply(self, x: Tensor) -> Tensor:
         return self.target.kernels.int_linear(x, self.layout, self.tensors, self.target.exact)
 

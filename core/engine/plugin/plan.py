@@ -18,6 +18,8 @@ class Plan:
     kernels: str
     formats: Mapping[str, int]
     """The bytes of weights in each format."""
+    reserved: Mapping[str, int]
+    """The bytes that features hold on the device."""
     features: tuple[str, ...]
     fallbacks: Mapping[str, str]
     """Features that were wanted but switched off, with the reasons."""
@@ -40,6 +42,11 @@ class Plan:
     @property
     def weight_bytes(self) -> int:
         return sum(self.formats.values())
+
+    @property
+    def fixed_bytes(self) -> int:
+        """Weights and reservations."""
+        return self.weight_bytes + sum(self.reserved.values())
 
     @property
     def kv_bytes(self) -> int:
@@ -75,6 +82,7 @@ class Plan:
             ("Model", f"{self.model} ({self.architecture})"),
             ("Device", f"{self.device}, {self.dtype}, {self.kernels} kernels"),
             ("Weights", formats),
+            *(("Reserved", f"{name} {format_bytes(nbytes)}") for name, nbytes in self.reserved.items()),
             ("Activations", format_bytes(self.activation_bytes)),
             ("KV cache", f"{format_bytes(self.kv_bytes)}: {self.kv_tokens:,} tokens"),
             *(

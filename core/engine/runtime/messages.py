@@ -1,6 +1,7 @@
 """The plain data that passes between the front and a worker. A step is a `Step`, then a `Sampling`."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import TypeAlias
 
 import numpy as np
@@ -31,6 +32,8 @@ class Step:
     """All page tables, end to end. A sequence has one for each page of a block, in each cache group."""
     table_starts: Ints
     """`[tables, sequences]`: where in `pages` a table's block 0 is, or would be."""
+    feature_data: Mapping[str, object] = field(default_factory=dict)
+    """For each feature's `StepHandler`."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,6 +1,8 @@
 """Runs steps on one device. It holds weights and caches, and knows nothing of requests."""
 
+import itertools
 from functools import partial
+from typing import Any, TypeAlias
 
 import numpy as np
 import torch
@@ -9,25 +11,30 @@ from torch import Tensor
 from engine.kernels import PagedCache
 from engine.loading.pipeline import load_model
 from engine.loading.planner import Blueprint
-from engine.plugin import Batch
+from engine.plugin import Batch, StepHandler, StepRows
 from engine.runtime.graphs import Graph, make_capturer, shape_for
 from engine.runtime.messages import Sampled, Sampling, Step
 from engine.runtime.sampler import PendingSamples, Sampler
 from engine.runtime.staging import Shape, Staging
 from engine.runtime.torch_state import isolated
 
+Variant: TypeAlias = tuple[int, ...]
+"""That of each step handler."""
+
 
 class Runner:
     """`forward` and `sample` only launch work, so the next forward may come before `collect`."""
 
-    def __init__(self, blueprint: Blueprint) -> None:
+    def __init__(self, blueprint: Blueprint, handlers: list[StepHandler[Any]]) -> None:
         self.target = blueprint.target
         self.pool: list[tuple[Tensor, Tensor]] = []
+        self._handlers = handlers
+        self.variants = list(itertools.product(*(range(handler.num_variants) for handler in handlers)))
         self._model_forward = load_model(blueprint)
         self._plan, self._paging = blueprint.plan, blueprint.paging
         self._staging = Staging(blueprint.plan, blueprint.model.vocab_size, self.target.device)
         self._sampler = Sampler(blueprint.model, self.target, blueprint.settings.core.logprobs_mode)
-        self._graphs: dict[Shape, tuple[Graph, Batch]] = {}
+        self._graphs: dict[Shape, dict[Variant, tuple[Graph, Batch]]] = {}
         self._unsampled: tuple[Tensor, Batch] | None = None
         self._pending = PendingSamples()
 
@@ -40,18 +47,21 @@ class Runner:
 
     def capture_graphs(self, shapes: list[Shape]) -> None:
         capture, nothing = make_capturer(self.target.device), np.empty(0, np.int32)
-        for shape in sorted(shapes, reverse=True):
-            self._staging.fill(Step(nothing, nothing, nothing, nothing, nothing, nothing), shape)
+        empty = Step(nothing, nothing, nothing, nothing, nothing, nothing)
+        self._graphs = {shape: {} for shape in sorted(shapes)}
+        for shape, variant in itertools.product(reversed(self._graphs), reversed(self.variants)):
+            self._prepare(empty, self._staging.fill(empty, shape), variant)
             token_ids, batch = self._bind(shape)
-            self._graphs[shape] = capture(partial(self._run, token_ids, batch)), batch
-        self._graphs = {shape: self._graphs[shape] for shape in sorted(shapes)}
+            self._graphs[shape][variant] = capture(partial(self._run, token_ids, batch)), batch
 
-    def forward(self, step: Step) -> None:
+    def forward(self, step: Step, rehearsed: Variant | None = None) -> None:
+        """A made-up step says which variant it rehearses."""
         with isolated(self.target):
             padded = shape_for(step, self._graphs)
             shape = self._staging.fill(step, padded)
+            variant = self._prepare(step, shape, rehearsed)
             if padded:
-                graph, batch = self._graphs[padded]
+                graph, batch = self._graphs[padded][variant]
                 graph.replay()
                 self._unsampled = graph.output, batch
             else:
@@ -69,6 +79,17 @@ class Runner:
     def collect(self) -> Sampled:
         """Wait for the results of the last `sample`."""
         return self._pending.wait()
+
+    def _prepare(self, step: Step, shape: Shape, rehearsed: Variant | None) -> Variant:
+        staging = self._staging
+        rows = StepRows(
+            step.lengths, shape.num_tokens, lambda: staging.resolve(staging.view(shape).token_ids)
+        )
+        if rehearsed is None:
+            return tuple([each.prepare(step.feature_data.get(each.feature), rows) for each in self._handlers])
+        for handler, variant in zip(self._handlers, rehearsed, strict=True):
+            handler.rehearse(variant, rows)
+        return rehearsed
 
     def _bind(self, shape: Shape) -> tuple[Tensor, Batch]:
         inputs = self._staging.view(shape)

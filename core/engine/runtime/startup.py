@@ -1,13 +1,15 @@
 """A worker's start-up: load the weights, measure, allocate the KV pool, capture graphs."""
 
 import logging
+from contextlib import ExitStack
 from dataclasses import replace
+from typing import Any
 
 import torch
 
 from engine.loading.memory import size_kv_cache
 from engine.loading.planner import Blueprint
-from engine.plugin import Plan
+from engine.plugin import Plan, StepHandler
 from engine.plugin.plan import format_bytes
 from engine.runtime.graphs import graph_shapes
 from engine.runtime.runner import Runner
@@ -21,12 +23,15 @@ _MARGIN_BYTES = 256 * 2**20
 _GRAPH_BYTES_PER_SITE = 24 * 2**10
 
 
-def start_runner(blueprint: Blueprint) -> tuple[Runner, Plan]:
-    """A runner that is ready for requests, and the plan with measured memory in place of estimates."""
+def start_runner(blueprint: Blueprint, cleanup: ExitStack) -> tuple[Runner, Plan]:
+    """A runner that is ready for requests, and the plan with measured memory in place of estimates.
+
+    Whatever must be closed goes onto `cleanup`, even if the start fails.
+    """
     with isolated(blueprint.target):
         if blueprint.target.device.type == "cuda":
-            return _start_on_gpu(blueprint)
-        runner = _load(blueprint)
+            return _start_on_gpu(blueprint, cleanup)
+        runner = _load(blueprint, cleanup)
         warm_up(runner, blueprint.plan)
         runner.allocate_pool(blueprint.plan.num_blocks)
         if shapes := graph_shapes(blueprint.plan):
@@ -34,15 +39,26 @@ def start_runner(blueprint: Blueprint) -> tuple[Runner, Plan]:
         return runner, blueprint.plan
 
 
-def _load(blueprint: Blueprint) -> Runner:
+def _load(blueprint: Blueprint, cleanup: ExitStack) -> Runner:
     # Formats and libraries create tensors of their own while loading, and expect the usual default.
     with torch.device("cpu"):
-        runner = Runner(blueprint)
+        runner = Runner(blueprint, _start_handlers(blueprint, cleanup))
     runner.allocate_pool(1)
     return runner
 
 
-def _start_on_gpu(blueprint: Blueprint) -> tuple[Runner, Plan]:
+def _start_handlers(blueprint: Blueprint, cleanup: ExitStack) -> list[StepHandler[Any]]:
+    plan = blueprint.plan
+    with blueprint.host.hooks() as hooks:
+        handlers = hooks.engine_handle_steps(
+            outline=blueprint.outline, plan=plan, settings=blueprint.settings
+        )
+    for handler in handlers:
+        cleanup.callback(handler.close)
+    return [handler for handler in handlers if handler.feature in plan.features]
+
+
+def _start_on_gpu(blueprint: Blueprint, cleanup: ExitStack) -> tuple[Runner, Plan]:
     plan, options = blueprint.plan, blueprint.settings.core
     torch.cuda.empty_cache()
     free_bytes, total_bytes = torch.cuda.mem_get_info()
@@ -54,7 +70,7 @@ def _start_on_gpu(blueprint: Blueprint) -> tuple[Runner, Plan]:
         )
 
     reserved_before = torch.cuda.memory_reserved()
-    runner = _load(blueprint)
+    runner = _load(blueprint, cleanup)
     torch.cuda.empty_cache()
     reserved_loaded = torch.cuda.memory_reserved()
     warm_up(runner, plan)
@@ -66,8 +82,10 @@ def _start_on_gpu(blueprint: Blueprint) -> tuple[Runner, Plan]:
     if shapes:
         step_bytes = torch.cuda.memory_reserved() - reserved_loaded
         taken_bytes += step_bytes * shapes[-1].num_tokens // plan.max_num_batched_tokens
-        taken_bytes += len(shapes) * len(blueprint.skeleton.sites) * _GRAPH_BYTES_PER_SITE
-    measured = replace(plan, activation_bytes=taken_bytes + _MARGIN_BYTES - plan.weight_bytes)
+        taken_bytes += (
+            len(shapes) * len(runner.variants) * len(blueprint.skeleton.sites) * _GRAPH_BYTES_PER_SITE
+        )
+    measured = replace(plan, activation_bytes=taken_bytes + _MARGIN_BYTES - plan.fixed_bytes)
     plan = size_kv_cache(measured, options, total_bytes, free_bytes)
 
     torch.cuda.empty_cache()

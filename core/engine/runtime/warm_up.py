@@ -1,7 +1,7 @@
 """Made-up steps that compile every kernel, and reach the peak of memory, before any request does."""
 
-from collections.abc import Iterator
-from typing import NamedTuple
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 from tqdm.auto import tqdm
@@ -9,28 +9,34 @@ from tqdm.auto import tqdm
 from engine.kernels.layout import SHORT_RUN_TOKENS
 from engine.plugin import Plan
 from engine.runtime.messages import KNOBS, Cells, Edits, Sampling, Scoring, Step
-from engine.runtime.runner import Runner
+from engine.runtime.runner import Runner, Variant
 
+_Filters: TypeAlias = tuple[float, int, float]
 # min_p, top_k and top_p, in each combination that has a kernel of its own.
 _FILTERS = ((0.0, 0, 1.0), (0.1, 0, 1.0), (0.0, 2, 1.0), (0.0, 0, 0.5), (0.0, 2, 0.5))
 
 
 class _Rehearsal(NamedTuple):
     lengths: list[int]
-    filters: tuple[float, int, float] = _FILTERS[0]
+    filters: _Filters = _FILTERS[0]
     scored: bool = False
 
 
 def warm_up(runner: Runner, plan: Plan) -> None:
     """Every sequence uses page 0 alone, so a pool of one block will do."""
     label = "Preparing kernels (slow only the first time)"
-    for rehearsal in tqdm(list(_rehearsals(plan)), label, leave=False, disable=None):
-        _rehearse(runner, plan, rehearsal)
+    first, *others = runner.variants
+    rehearsals = [(rehearsal, first) for rehearsal in _rehearsals(plan)]
+    # Variants differ in the model alone, so one filter will do for them.
+    rehearsals += [(each, other) for other in others for each in _rehearsals(plan, _FILTERS[-1:])]
+    for rehearsal, variant in tqdm(rehearsals, label, leave=False, disable=None):
+        _rehearse(runner, plan, rehearsal, variant)
 
 
 def reserve_step_memory(runner: Runner, plan: Plan) -> None:
     """Leave the allocator holding what the fullest step needs, lest another program take it."""
-    _rehearse(runner, plan, _fullest_step(plan))
+    for variant in runner.variants:
+        _rehearse(runner, plan, _fullest_step(plan), variant)
 
 
 def _fullest_step(plan: Plan) -> _Rehearsal:
@@ -41,7 +47,7 @@ def _fullest_step(plan: Plan) -> _Rehearsal:
     )
 
 
-def _rehearsals(plan: Plan) -> Iterator[_Rehearsal]:
+def _rehearsals(plan: Plan, all_filters: Sequence[_Filters] = _FILTERS[1:]) -> Iterator[_Rehearsal]:
     max_sequences, max_tokens = plan.max_num_seqs, plan.max_num_batched_tokens
     if plan.device == "cpu":
         yield _Rehearsal([1], _FILTERS[-1])
@@ -49,7 +55,7 @@ def _rehearsals(plan: Plan) -> Iterator[_Rehearsal]:
         return
     yield _fullest_step(plan)
     for num_sequences in _doublings(max_sequences):
-        yield from (_Rehearsal([1] * num_sequences, filters) for filters in _FILTERS[1:])
+        yield from (_Rehearsal([1] * num_sequences, filters) for filters in all_filters)
     yield from (_Rehearsal([num_tokens]) for num_tokens in _doublings(max_tokens))
 
 
@@ -57,12 +63,12 @@ def _doublings(limit: int) -> list[int]:
     return [*(1 << power for power in range((limit - 1).bit_length())), limit]
 
 
-def _rehearse(runner: Runner, plan: Plan, rehearsal: _Rehearsal) -> None:
+def _rehearse(runner: Runner, plan: Plan, rehearsal: _Rehearsal, variant: Variant) -> None:
     lengths, filters, scored = rehearsal
     runs, zeros = np.array(lengths, np.int32), np.zeros(len(lengths), np.int32)
     pages = np.zeros(-(-max(lengths) // plan.block_size), np.int32)
     table_starts = np.tile(zeros, (plan.pages_per_block, 1))
-    runner.forward(Step(np.zeros(sum(lengths), np.int32), zeros, runs, runs, pages, table_starts))
+    runner.forward(Step(np.zeros(sum(lengths), np.int32), zeros, runs, runs, pages, table_starts), variant)
 
     knobs = np.zeros(len(lengths), KNOBS)
     knobs["temperature"], (knobs["min_p"], knobs["top_k"], knobs["top_p"]) = 1, filters

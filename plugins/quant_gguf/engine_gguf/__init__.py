@@ -2,9 +2,9 @@
 
 from collections.abc import Generator
 
-from engine.plugin import Checkpoint, Module, PluginInfo, Settings, WeightSpec, hookimpl
+from engine.plugin import Adapter, Checkpoint, Module, Outline, PluginInfo, Settings, WeightSpec, hookimpl
 from engine_gguf.container.choice import has_suffix
-from engine_gguf.container.locate import locate
+from engine_gguf.container.locate import locate, locate_adapter
 from engine_gguf.declarations import BLOCKS_PREFIX, GGUF, DummyConfig, GgufFiles
 
 
@@ -12,7 +12,7 @@ from engine_gguf.declarations import BLOCKS_PREFIX, GGUF, DummyConfig, GgufFiles
 def engine_plugin_info() -> PluginInfo:
     return PluginInfo(
         api_version=1,
-        summary="GGUF: llama.cpp's files, with their config and tokenizer",
+        summary="GGUF: llama.cpp's files, with their config and tokenizer, and its adapters",
         provides=(GGUF,),
         needs_modules=("gguf",),
         pip_requirement="engine[gguf]",
@@ -28,6 +28,16 @@ def engine_open_checkpoint(settings: Settings) -> Checkpoint | None:
 
     kind = RandomCheckpoint if settings.core.load_format == "dummy" else GgufCheckpoint
     return kind(read_headers(location))
+
+
+@hookimpl
+def engine_read_adapter(reference: str, outline: Outline, settings: Settings) -> Adapter | None:
+    if (location := locate_adapter(reference, settings.core.download_dir)) is None:
+        return None
+    from engine_gguf.adapter import read_adapter
+    from engine_gguf.container.split_sets import read_headers
+
+    return read_adapter(read_headers(location), outline)
 
 
 @hookimpl

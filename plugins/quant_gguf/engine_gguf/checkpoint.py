@@ -17,7 +17,7 @@ from engine_gguf.contents import Contents
 from engine_gguf.declarations import GgufFiles
 from engine_gguf.dummy import invent
 from engine_gguf.hyperparameters import Hyperparameters
-from engine_gguf.names import Names
+from engine_gguf.names import Counts, Names
 from engine_gguf.rope import ROPE_TENSORS
 from engine_gguf.views import View, views_of
 
@@ -36,7 +36,9 @@ class GgufCheckpoint(GgufFiles):
         self._contents = Contents(
             self.name, architecture, sizes, {each.name: each for each in header.tensors}
         )
-        self._names = Names(architecture, sizes)
+        self._names = Names(
+            architecture, Counts(sizes.attention__head_count, sizes.kv_heads, sizes.expert_count)
+        )
 
     def read_json(self, filename: str) -> dict[str, Any] | None:
         metadata = self._header.metadata

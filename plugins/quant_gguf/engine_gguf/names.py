@@ -4,8 +4,6 @@ import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from engine_gguf.hyperparameters import Hyperparameters
-
 _TOP = {"token_embd": "model.embed_tokens", "output_norm": "model.norm", "output": "lm_head"}
 _ATTENTION = {
     "attn_norm": "input_layernorm",
@@ -51,9 +49,15 @@ class Piece(NamedTuple):
     """If not 0, it has this many heads, in each of which the features that RoPE pairs are neighbours."""
 
 
+class Counts(NamedTuple):
+    heads: int
+    kv_heads: int
+    experts: int
+
+
 class Names:
-    def __init__(self, architecture: str, sizes: Hyperparameters) -> None:
-        self._architecture, self._sizes = architecture, sizes
+    def __init__(self, architecture: str, counts: Counts) -> None:
+        self._architecture, self._counts = architecture, counts
         self._in_layer = _ATTENTION | _MLP | _EXCEPTIONS.get(architecture, {})
 
     def pieces(self, stem: str) -> list[Piece]:
@@ -72,7 +76,7 @@ class Names:
         return next((stem for stem in stems if module in (each.module for each in self.pieces(stem))), module)
 
     def _pieces_in_layer(self, part: str) -> Iterator[Piece]:
-        heads = {"attn_q": self._sizes.attention__head_count, "attn_k": self._sizes.kv_heads}
+        heads = {"attn_q": self._counts.heads, "attn_k": self._counts.kv_heads}
         paired = heads if self._architecture == "llama" else {}
         if part in self._in_layer:
             yield Piece(self._in_layer[part], paired_heads=paired.get(part, 0))
@@ -85,9 +89,7 @@ class Names:
         elif (match := _OF_EXPERTS.fullmatch(part)) and self._architecture in _EXPERTS:
             parent, projections = _EXPERTS[self._architecture]
             halves = [projections[each] for each in match[1].split("_")]
-            experts = (
-                {None: match[2]} if match[2] else {each: each for each in range(self._sizes.expert_count)}
-            )
+            experts = {None: match[2]} if match[2] else {each: each for each in range(self._counts.experts)}
             for place, expert in experts.items():
                 for half, projection in enumerate(halves):
                     yield Piece(f"{parent}.{expert}.{projection}", place, half, half + 1, len(halves))

@@ -35,9 +35,14 @@ class View:
         self.stored.file.read_into(data.numpy().data, self.offset + rows.start * row_bytes)
         tensor = data.view(info.dtype).view(len(rows), *info.shape[1:])
         if self.paired_heads:
-            tensor = tensor.unflatten(0, (self.paired_heads, -1, 2)).transpose(1, 2).flatten(0, 2)
+            tensor = unpaired(tensor, self.paired_heads)
         part = tensor[first, *others]
         return part if part.numel() == tensor.numel() else part.clone(memory_format=torch.contiguous_format)
+
+
+def unpaired(rows: Tensor, num_heads: int) -> Tensor:
+    """From llama.cpp's order of q and k to that of Hugging Face."""
+    return torch.unflatten(rows, 0, (num_heads, -1, 2)).transpose(1, 2).flatten(0, 2)
 
 
 def views_of(stored: StoredTensor, names: Names) -> Iterator[View]:

@@ -29,9 +29,13 @@ class BlockWeight(Weight):
         return _concatenate(matrices, 0).to(self.target.compute_dtype)
 
     def lookup(self, token_ids: Tensor) -> Tensor:
-        # Only projections are joined.
-        ((part, own),) = self._split(self.tensors)
-        return part.lookup(own, token_ids, self.target)
+        (first, tensors), *others = self._split(self.tensors)
+        start = first.rows
+        found = first.lookup(tensors, token_ids.clamp(max=start - 1) if others else token_ids, self.target)
+        for part, own in others:
+            rows = part.lookup(own, (token_ids - start).clamp(0, part.rows - 1), self.target)
+            found, start = rows.where(token_ids[:, None] >= start, found), start + part.rows
+        return found
 
     def apply(self, x: Tensor) -> Tensor:
         return _concatenate([part.apply(own, x, self.target) for part, own in self._split(self.tensors)], 1)

@@ -55,6 +55,13 @@ def await_inputs(OVERLAP: tl.constexpr) -> None:
 
 
 @triton.jit
+def start_next(OVERLAP: tl.constexpr) -> None:
+    """A program that reads what no kernel writes, before `await_inputs`, need not hold up the next."""
+    if OVERLAP:
+        gdc_launch_dependents()
+
+
+@triton.jit
 def prefetch(pointers: tl.tensor) -> None:
     """Starts to fill the L2 cache, which later writes also pass through: this may precede `await_inputs`."""
     tl.inline_asm_elementwise("prefetch.global.L2 [$1];", "=r,l", [pointers], tl.int32, is_pure=False, pack=1)

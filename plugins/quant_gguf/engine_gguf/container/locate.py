@@ -51,6 +51,13 @@ def locate(options: CoreOptions) -> Location | None:
     return None
 
 
+def locate_adapter(reference: str, download_dir: str | None) -> Location | None:
+    """As for a model, except that a folder's PEFT files come first."""
+    if isfile(user_path(reference) / "adapter_config.json"):
+        return None
+    return locate(CoreOptions.model_validate({"model": reference, "download_dir": download_dir}))
+
+
 def _locate_on_hub(match: re.Match[str], must_be_ours: bool, options: CoreOptions) -> Location | None:
     name, tag = match["repository"], match["path"] or match["tag"]
     # Any other model is spared a request.

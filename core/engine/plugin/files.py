@@ -1,4 +1,4 @@
-"""A model's files, in a folder or on the Hugging Face hub."""
+"""The files of a model or of an adapter, in a folder or on the Hugging Face hub."""
 
 import json
 from abc import ABC, abstractmethod
@@ -11,9 +11,9 @@ import huggingface_hub as hub
 from huggingface_hub import errors as hub_errors
 
 from engine.errors import CheckpointError, first_line
-from engine.loading.weight_files import SafetensorsFile, describe_safetensor
-from engine.plugin import TensorInfo
+from engine.plugin.checkpoint import TensorInfo
 from engine.plugin.options import user_path
+from engine.plugin.weight_files import SafetensorsFile, describe_safetensor
 
 CONFIG = "config.json"
 
@@ -71,10 +71,12 @@ class Folder(Files):
 
 
 class HubRepository(Files):
-    def __init__(self, name: str, revision: str | None, cache_dir: str | None) -> None:
+    def __init__(
+        self, name: str, revision: str | None, cache_dir: str | None, config_name: str = CONFIG
+    ) -> None:
         super().__init__(name)
-        self.revision, self.cache_dir = revision, cache_dir
-        if (config := self.find(CONFIG)) is None:
+        self.revision, self.cache_dir, self._config_name = revision, cache_dir, config_name
+        if (config := self.find(config_name)) is None:
             raise self._not_found()
         # Pinned to one commit, all files belong together, and cached ones need no further request.
         self.revision, self._snapshot = config.parent.name, Folder(config.parent)
@@ -142,8 +144,8 @@ class HubRepository(Files):
     def _not_found(self) -> CheckpointError:
         at = f" at revision {self.revision!r}" if self.revision else ""
         return CheckpointError(
-            f"Model {self.name!r} is not a folder, and no {CONFIG} was found for it{at} on the Hugging Face "
-            "hub. Check the name; for a private model, run `hf auth login`."
+            f"{self.name!r} is not a folder, and no {self._config_name} was found for it{at} on the Hugging "
+            "Face hub. Check the name; if it is private, run `hf auth login`."
         )
 
     @contextmanager
@@ -169,14 +171,16 @@ class HubRepository(Files):
             ) from error
 
 
-def locate(reference: str, revision: str | None, cache_dir: str | None) -> Folder | HubRepository:
+def locate(
+    reference: str, revision: str | None, cache_dir: str | None, config_name: str = CONFIG
+) -> Folder | HubRepository:
     path = user_path(reference)
     if path.is_dir():
         return Folder(path)
     if path.is_file():
         raise CheckpointError(
-            f"No installed plugin opens the file {path}. Give the folder that holds {CONFIG}."
+            f"No installed plugin opens the file {path}. Give the folder that holds {config_name}."
         )
     if path.is_absolute() or reference.startswith("."):
         raise CheckpointError(f"There is no folder {path}. Check the path, or give a name on the hub.")
-    return HubRepository(reference, revision, cache_dir and str(user_path(cache_dir)))
+    return HubRepository(reference, revision, cache_dir and str(user_path(cache_dir)), config_name)

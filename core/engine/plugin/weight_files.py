@@ -13,7 +13,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from engine.errors import CheckpointError, first_line
-from engine.plugin import Index, TensorInfo
+from engine.plugin.checkpoint import Index, TensorInfo
 
 _LFS_POINTER, _ZIP, _PICKLE = b"version https://git-lfs", b"PK", b"\x80"
 _RESAVE = "Save the model again with save_pretrained."

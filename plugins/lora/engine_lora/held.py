@@ -1,0 +1,68 @@
+"""An adapter as the worker holds it in host memory, ready to be copied into a slot."""
+
+from contextlib import suppress
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from engine.plugin import Module
+from engine_lora.base_weights import BaseWeights
+from engine_lora.kernels.operands import DOWN, GAIN, RANK, UP
+from engine_lora.layout import Layout, shape_of
+from engine_lora.messages import PackedAdapter, Raw
+
+# A power of two, to which torch rounds locked memory up.
+_PIECE_BYTES = 1 << 26
+
+
+@dataclass(frozen=True, eq=False)
+class HeldAdapter:
+    table: NDArray[np.int64]
+    values: list[Tensor]
+    """In pieces, as is the head."""
+    embedding: Tensor | None
+    head: list[Tensor] | None
+
+
+def hold(adapter: PackedAdapter, layout: Layout, base: BaseWeights) -> HeldAdapter:
+    modules, dtype, device = list(layout.entries), layout.target.dtype, layout.target.device
+    replacements: dict[Module, Tensor] = {}
+    for entry, raw in adapter.replacements.items():
+        module = modules[entry]
+        # PEFT also saves an embedding or a head that it has only adapted.
+        if not base.equal(module, matrix := _typed(raw, dtype).view(module.rows, module.columns)):
+            replacements[module] = matrix
+
+    # The front's own arrays, if it shares this process.
+    values = _typed(adapter.values.copy() if adapter.magnitudes else adapter.values, dtype)
+    for entry, magnitudes in adapter.magnitudes.items():
+        module, (outputs, inputs) = modules[entry], shape_of(modules[entry])
+        rank, down, up, gain = adapter.table[entry, [RANK, DOWN, UP, GAIN]].tolist()
+        factors = values[down:][: rank * inputs].view(rank, -1), values[up:][: rank * outputs].view(rank, -1)
+        lengths = base.updated_lengths(module, replacements.get(module), *factors)
+        values[gain:][:outputs] = (torch.from_numpy(magnitudes) / lengths).where(lengths > 0, 1) - 1
+
+    head = replacements.get(layout.head)
+    return HeldAdapter(
+        adapter.table,
+        _locked_pieces(values, device),
+        replacements.get(layout.embedding),
+        None if head is None else _locked_pieces(head, device),
+    )
+
+
+def _typed(raw: Raw, dtype: torch.dtype) -> Tensor:
+    return torch.from_numpy(raw).view(dtype) if len(raw) else torch.empty(0, dtype=dtype, device="cpu")
+
+
+def _locked_pieces(tensor: Tensor, device: torch.device) -> list[Tensor]:
+    """A GPU reads locked memory several times as fast, but the system may have none to give."""
+    if device.type == "cpu" or not len(tensor):
+        return [tensor]
+    pieces = tensor.split(max(_PIECE_BYTES // tensor[0].nbytes, 1))
+    with suppress(RuntimeError):
+        return [piece.pin_memory() for piece in pieces]
+    return list(pieces)

@@ -1,0 +1,108 @@
+"""Embeddings and heads that adapters have saved whole. They are too large to reserve for every slot."""
+
+import logging
+from collections.abc import Callable, Mapping
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from engine.kernels.layout import Ints
+from engine_lora.held import HeldAdapter
+from engine_lora.layout import Layout
+
+logger = logging.getLogger(__name__)
+
+
+class SavedEmbeddings:
+    """They stay on the host, from where each step's rows are fetched before the forward."""
+
+    def __init__(self, layout: Layout, max_rows: int) -> None:
+        device, self._dtype = layout.target.device, layout.target.compute_dtype
+        self._rows = torch.empty(max_rows, layout.embedding.columns, dtype=self._dtype, device=device)
+        self._is_replaced = torch.zeros(max_rows, 1, dtype=torch.bool, device=device)
+        self._is_clear = True
+
+    @staticmethod
+    def nbytes(layout: Layout, max_rows: int) -> int:
+        return max_rows * (layout.embedding.columns * layout.target.compute_dtype.itemsize + 1)
+
+    def prepare(
+        self, adapters: Mapping[int, HeldAdapter], slots: Ints, read_token_ids: Callable[[], Tensor]
+    ) -> None:
+        matrices = {slot: each.embedding for slot, each in adapters.items() if each.embedding is not None}
+        if not self._is_clear:
+            self._is_replaced.zero_()
+        self._is_clear = not matrices
+        if not matrices:
+            return
+        # This waits for the last step's samples.
+        token_ids, device = read_token_ids().cpu(), self._rows.device
+        for slot, matrix in matrices.items():
+            rows = torch.from_numpy(np.flatnonzero(slots == slot))
+            found, places = matrix.index_select(0, token_ids[rows]).to(device, self._dtype), rows.to(device)
+            self._rows.index_copy_(0, places, found)
+            self._is_replaced.index_fill_(0, places, True)
+
+    def apply(self, embedded: Tensor) -> Tensor:
+        return torch.where(self._is_replaced[: len(embedded)], self._rows[: len(embedded)], embedded)
+
+
+class SavedHeads:
+    """The head runs outside graphs, so one that has no room on the GPU can pass through it piece by piece."""
+
+    def __init__(self, layout: Layout, count: int) -> None:
+        self._target = target = layout.target
+        shape = self._count(layout, count), layout.head.rows, layout.head.columns
+        self._rooms = torch.empty(shape, dtype=target.dtype, device=target.device)
+        self._tenants: list[HeldAdapter | None] = [None] * len(self._rooms)
+        self._in_step: dict[int, list[Tensor]] = {}
+        self._has_warned = target.device.type == "cpu"
+
+    @classmethod
+    def nbytes(cls, layout: Layout, count: int) -> int:
+        return (
+            cls._count(layout, count) * layout.head.rows * layout.head.columns * layout.target.dtype.itemsize
+        )
+
+    def prepare(self, adapters: Mapping[int, HeldAdapter]) -> None:
+        self._in_step = {
+            slot: self._house(each, each.head, adapters) for slot, each in adapters.items() if each.head
+        }
+
+    def evict(self, adapter: HeldAdapter) -> None:
+        self._tenants = [None if tenant is adapter else tenant for tenant in self._tenants]
+
+    def apply(self, logits: Tensor, x: Tensor, slots: Tensor) -> None:
+        target = self._target
+        for slot, pieces in self._in_step.items():
+            is_own = (slots == slot)[:, None]
+            for piece, part in zip(pieces, logits.split([len(each) for each in pieces], 1), strict=True):
+                own = target.kernels.linear(x, piece.to(target.device, non_blocking=True), target.exact)
+                torch.where(is_own, own, part, out=part)
+
+    def _house(
+        self, adapter: HeldAdapter, pieces: list[Tensor], in_step: Mapping[int, HeldAdapter]
+    ) -> list[Tensor]:
+        is_housed = adapter in self._tenants
+        spare = [room for room, tenant in enumerate(self._tenants) if tenant not in in_step.values()]
+        if not (is_housed or spare):
+            if not self._has_warned:
+                self._has_warned = True
+                logger.warning(
+                    "An adapter's saved head is copied to the GPU at every step, which is slow. To keep it "
+                    "there, raise max_lora_heads (now %d).",
+                    len(self._rooms),
+                )
+            return pieces
+        room = self._tenants.index(adapter) if is_housed else min(spare, key=lambda n: bool(self._tenants[n]))
+        housed = list(self._rooms[room].split([len(piece) for piece in pieces]))
+        if not is_housed:
+            self._tenants[room] = adapter
+            for place, piece in zip(housed, pieces, strict=True):
+                place.copy_(piece, non_blocking=True)
+        return housed
+
+    @staticmethod
+    def _count(layout: Layout, count: int) -> int:
+        return 0 if layout.target.device.type == "cpu" else count

@@ -1,0 +1,98 @@
+"""The front's side: admits each request's adapter, finds it a slot, and tells the worker."""
+
+import numbers
+import os
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from engine.plugin import Hooks, LoRARequest, RequestError, RequestHandler, Settings, Ticket
+from engine_lora.layout import Layout
+from engine_lora.library import Library, Source
+from engine_lora.messages import AdapterStep, PackedAdapter, Placement
+from engine_lora.options import LORA, LoraOptions
+from engine_lora.packing import pack
+from engine_lora.reading import opened
+from engine_lora.slots import Slots
+
+
+@dataclass(eq=False)
+class AdapterTicket(Ticket):
+    source: Source
+    slot: int = -1
+
+
+class AdapterRequests(RequestHandler[AdapterTicket, AdapterStep]):
+    feature, argument = LORA.name, "lora_request"
+    _slots: Slots[AdapterTicket]
+    _placements: dict[int, Placement]
+    # Only to keep them known to the library.
+    _residents: dict[int, Source]
+
+    def __init__(self, layout: Layout, settings: Settings, hooks: Hooks) -> None:
+        def read(reference: str) -> PackedAdapter:
+            with opened(reference, layout.outline, settings, hooks) as adapter:
+                return pack(adapter, layout)
+
+        options = self._options = settings[LoraOptions]
+        self._library = Library(options.max_cpu_loras or options.max_loras, read)
+        self._default = self._library.open(0, options.lora) if options.lora else None
+        self.reset()
+
+    def admit(self, value: object) -> AdapterTicket | None:
+        source = self._default if value is None else self._library.open(*_identify(value))
+        return AdapterTicket(source.digest, source) if source else None
+
+    def submit(self, ticket: AdapterTicket) -> bool:
+        self._slots.request(ticket.source.digest, ticket)
+        return False
+
+    def take_ready(self) -> Iterator[tuple[AdapterTicket, RequestError | None]]:
+        for tickets, slot, is_new in self._slots.grant():
+            source, failure = tickets[0].source, None
+            if is_new:
+                try:
+                    self._placements[slot], self._residents[slot] = self._library.fetch(source), source
+                except RequestError as error:
+                    self._slots.vacate(source.digest)
+                    failure = error
+            for ticket in tickets:
+                ticket.slot = slot
+                yield ticket, failure
+
+    def describe(self, tickets: Sequence[AdapterTicket | None]) -> AdapterStep:
+        placements, self._placements = self._placements, {}
+        kept = self._library.hand_over({each.digest for each in placements.values()}) if placements else None
+        slots = np.array([ticket.slot if ticket else -1 for ticket in tickets], np.int32)
+        return AdapterStep(slots, placements, kept)
+
+    def release(self, ticket: AdapterTicket) -> None:
+        self._slots.release(ticket.source.digest, ticket)
+        self._library.touch(ticket.source)
+
+    def reset(self) -> None:
+        self._slots, self._placements, self._residents = Slots(self._options.max_loras), {}, {}
+        self._library.forget_workers()
+
+
+class NoAdapters(RequestHandler[Ticket, None]):
+    """Stands in while LoRA is off, to say how to switch it on."""
+
+    feature, argument = AdapterRequests.feature, AdapterRequests.argument
+
+    def admit(self, value: object) -> None:
+        if value is not None:
+            raise RequestError("lora_request needs an engine that was created with enable_lora=True.")
+
+
+def _identify(request: object) -> tuple[int, str]:
+    if not isinstance(request, LoRARequest):
+        raise RequestError(f"lora_request should be a LoRARequest(name, id, path), not {request!r:.60}.")
+    number, path = request.lora_int_id, request.lora_path
+    if not isinstance(number, numbers.Integral) or number < 1:
+        raise RequestError(f"lora_int_id should be a positive integer, not {number!r:.60}.")
+    reference = os.fspath(path) if isinstance(path, os.PathLike) else path
+    if not (isinstance(reference, str) and reference):
+        raise RequestError(f"lora_path should be a folder, a file or a name on the hub, not {path!r:.60}.")
+    return int(number), reference
