@@ -10,7 +10,7 @@ from functools import partial
 
 import numpy as np
 import torch
-from gpu_timing import randn, run_sections, time_linears
+from gpu_timing import microseconds, randn, route_at_random, run_sections, time_linears
 from sizes import Model
 from torch import Tensor
 
@@ -43,9 +43,7 @@ def assign(tokens: int) -> Rows:
 
 
 def adapted(base: Callable[[Tensor], Tensor], bank: Bank, rows: Rows, x: Tensor) -> Tensor:
-    shrunk, out = lora.shrink(x, bank, rows), base(x)
-    lora.expand(out, shrunk, bank, rows)
-    return out
+    return lora.adapt(partial(base, x), x, bank, rows)
 
 
 def time_layer(model: Model, tokens: int, rank: int, max_rank: int) -> float:
@@ -67,5 +65,24 @@ def ranks(model: Model) -> None:
         print(f"{tokens:6} {base:7.1f}  |", *(f"{time_layer(model, tokens, *c) - base:7.1f}" for c in cases))
 
 
+def time_experts(model: Model, tokens: int) -> float:
+    """Without the base products."""
+    rows, calls = Rows(assign(tokens).slots, routing=route_at_random(model, tokens)), []
+    for inputs, widths in 2 * [(model.hidden, (model.mlp, model.mlp)), (model.mlp, (model.hidden,))]:
+        x, out = (
+            randn(tokens if len(widths) == 2 else rows.num_rows, inputs),
+            randn(rows.num_rows, sum(widths)),
+        )
+        calls.append(
+            partial(lora.adapt, out.detach, x, random_bank(inputs, widths, 16, 16, model.experts), rows)
+        )
+    return 2 * microseconds(calls)
+
+
+def experts(model: Model) -> None:
+    for tokens in (1, 8, 64, 512, 2048) if model.experts else ():
+        print(f"{tokens:5} tokens {time_experts(model, tokens):7.1f} us a layer")
+
+
 if __name__ == "__main__":
-    run_sections("Time the GPU kernels of adapters.", ranks)
+    run_sections("Time the GPU kernels of adapters.", ranks, experts)

@@ -37,7 +37,8 @@ class Case:
 CASES = [
     Case("linear", 1, 1100, (300, 7), (35,)),
     Case("linear", 1, 8, (5,), (2,)),
-    Case("linear", 2),
+    Case("linear", 7),
+    Case("linear", 9),
     Case("linear", 53, 1030, (530, 33)),
     Case("linear", 19, ranks=(256, 17)),
     Case("linear", 530, 264, (136,)),
@@ -88,7 +89,7 @@ def run(kernel_set, case, values, table, slots, x, out, logits):
         routing = load_kernels(kernel_set).route(logits, case.top_k, True, copy_to(device, layout))
     if case.kind in ("head", "grouped"):
         rows = Rows(rows.slots, routing=routing)
-    kernels.expand(out, kernels.shrink(x, bank, rows), bank, rows)
+    out = kernels.adapt(lambda: out, x, bank, rows)
     return out, routing.experts.flatten() if routing else torch.zeros_like(rows.slots)
 
 

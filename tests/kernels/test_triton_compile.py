@@ -193,8 +193,7 @@ def test_adapters_fit(card, dtype):
         routing = load_kernels("triton").route(empty(tokens, 8, dtype=dtype), 2, True, empty_layout(tokens))
         tiled = Rows(empty(tokens), empty(9), empty(9, kernels.tile_rows(tokens)))
         for rows in tiled, Rows(empty(tokens), routing=routing):
-            out = empty(rows.num_rows, sum(bank.widths), dtype=dtype)
-            kernels.expand(out, kernels.shrink(x, bank, rows), bank, rows)
+            kernels.adapt(empty(rows.num_rows, sum(bank.widths), dtype=dtype).clone, x, bank, rows)
     assert_fits(card)
 
 

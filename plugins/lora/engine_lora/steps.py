@@ -112,13 +112,11 @@ class AdapterSteps(StepHandler[AdapterStep]):
         elif kind == "head":
             assert batch.output_rows is not None
             rows = Rows(rows.slots.index_select(0, batch.output_rows))
-        # First, so that a GPU can already fetch the base weights meanwhile.
-        shrunk = self._kernels.shrink(x.contiguous(), bank, rows) if self._is_site_used[number] else None
-        out = inner(x, batch).contiguous()
-        if kind == "embedding":
-            out = self._embeddings.apply(out)
-        elif kind == "head":
-            self._heads.apply(out, x, rows.slots)
-        if shrunk is not None:
-            self._kernels.expand(out, shrunk, bank, rows)
-        return out
+
+        def base() -> Tensor:
+            out = inner(x, batch).contiguous()
+            if kind == "head":
+                self._heads.apply(out, x, rows.slots)
+            return self._embeddings.apply(out) if kind == "embedding" else out
+
+        return self._kernels.adapt(base, x.contiguous(), bank, rows) if self._is_site_used[number] else base()

@@ -1,6 +1,7 @@
-"""Two products that add every row's own adapter to a site's output, for each of the engine's kernel sets."""
+"""The products that add every row's own adapter to a site's output, for each of the engine's kernel sets."""
 
 import importlib
+from collections.abc import Callable
 from typing import Protocol, cast
 
 from torch import Tensor
@@ -16,11 +17,11 @@ class Kernels(Protocol):
     def tile_rows(self, num_rows: int) -> int:
         """The width of `Rows.tiles`, at most 128."""
 
-    def shrink(self, x: Tensor, bank: Bank, rows: Rows) -> Tensor:
-        """Each row times its `down` matrices, in a form that only `expand` reads. `x` may be token ids."""
+    def adapt(self, base: Callable[[], Tensor], x: Tensor, bank: Bank, rows: Rows) -> Tensor:
+        """Each segment of each row as `(base() + x @ down.T @ up + bias) * (1 + gain)`, in `base()`'s memory.
 
-    def expand(self, out: Tensor, shrunk: Tensor, bank: Bank, rows: Rows) -> None:
-        """Make each segment of each row `(out + shrunk @ up + bias) * (1 + gain)`, in place."""
+        `x` may be token ids. `base` is called once, at the moment that suits the device.
+        """
 
 
 def load_kernels(name: str) -> Kernels:

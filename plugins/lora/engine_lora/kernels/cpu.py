@@ -1,5 +1,6 @@
 """The products in Numba. A task takes part of a tile, run by run of the rows that share an adapter."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -65,25 +66,24 @@ def tile_rows(num_rows: int) -> int:
     return min(num_rows, _TILE_ROWS)
 
 
-def shrink(x: Tensor, bank: Bank, rows: Rows) -> Tensor:
-    is_lookup, segments, num_rows, tiles = x.dim() == 1, len(bank.widths), rows.num_rows, _tiles_of(rows)
+def adapt(base: Callable[[], Tensor], x: Tensor, bank: Bank, rows: Rows) -> Tensor:
+    site, tiles, num_rows, outputs = _site_of(bank), _tiles_of(rows), rows.num_rows, sum(bank.widths)
+    is_lookup, num_tiles = x.dim() == 1, -(-num_rows // tiles.size)
+    options = {"stored": bank.values.dtype, "scratch": _TILE_ROWS * _STRIDE}
     source = address(x, torch.int32) if is_lookup else address(x, torch.float32, (len(x), bank.inputs))
-    shrunk = x.new_empty((tiles.length, segments, bank.max_rank), dtype=torch.float32)
-    workers = count_workers(segments * num_rows * x[0].numel(), _COLUMNS_PER_WORKER)
-    parts = -(-workers // (segments * -(-num_rows // tiles.size)))
+    shrunk = x.new_empty((tiles.length, site.segments, bank.max_rank), dtype=torch.float32)
+    workers = count_workers(site.segments * num_rows * x[0].numel(), _COLUMNS_PER_WORKER)
+    parts = -(-workers // (site.segments * num_tiles))
     call = shrunk.data_ptr(), source, is_lookup, bank.inputs, num_rows // len(x), parts
-    _shrink(workers, *_site_of(bank), *tiles, *call, stored=bank.values.dtype, scratch=_TILE_ROWS * _STRIDE)
-    return shrunk
+    _shrink(workers, *site, *tiles, *call, **options)
 
-
-def expand(out: Tensor, shrunk: Tensor, bank: Bank, rows: Rows) -> None:
-    num_rows, outputs, site, tiles = rows.num_rows, sum(bank.widths), _site_of(bank), _tiles_of(rows)
-    target = address(out, torch.float32, (num_rows, outputs))
+    target = address(out := base(), torch.float32, (num_rows, outputs))
     for segment, width in enumerate(bank.widths):
         workers = count_workers(num_rows * width, _COLUMNS_PER_WORKER)
-        call = target, outputs, shrunk.data_ptr(), segment, width, -(-workers // -(-num_rows // tiles.size))
-        _expand(workers, *site, *tiles, *call, stored=bank.values.dtype, scratch=_TILE_ROWS * _STRIDE)
+        parts = -(-workers // num_tiles)
+        _expand(workers, *site, *tiles, target, outputs, shrunk.data_ptr(), segment, width, parts, **options)
         target += width * out.itemsize
+    return out
 
 
 def _site_of(bank: Bank) -> _Site:

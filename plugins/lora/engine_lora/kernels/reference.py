@@ -1,7 +1,7 @@
 """The products in plain torch: what the tests compare with, and what runs with the torch kernels."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import torch
 from torch import Tensor
@@ -13,27 +13,20 @@ def tile_rows(num_rows: int) -> int:
     return 1
 
 
-def shrink(x: Tensor, bank: Bank, rows: Rows) -> Tensor:
-    shrunk = x.new_zeros((rows.num_rows, len(bank.widths), bank.max_rank), dtype=torch.float32)
-    for own, segment, values, entry in _groups(bank, rows):
-        down = values[entry[DOWN] :][: entry[RANK] * bank.inputs].view(-1, bank.inputs)
-        chosen = x[own // (rows.num_rows // len(x))]
-        product = chosen.float() @ down.float().T if x.dim() == 2 else down.T[chosen].float()
-        shrunk[own, segment, : entry[RANK]] = product
-    return shrunk
-
-
-def expand(out: Tensor, shrunk: Tensor, bank: Bank, rows: Rows) -> None:
+def adapt(base: Callable[[], Tensor], x: Tensor, bank: Bank, rows: Rows) -> Tensor:
+    out = base()
     parts = out.split(list(bank.widths), 1)
     for own, segment, values, entry in _groups(bank, rows):
-        width, rank = bank.widths[segment], entry[RANK]
-        up = values[entry[UP] :][: rank * width].view(rank, width)
-        result = parts[segment][own] + shrunk[own, segment, :rank] @ up.float()
+        width, rank, chosen = bank.widths[segment], entry[RANK], x[own // (rows.num_rows // len(x))]
+        down = values[entry[DOWN] :][: rank * bank.inputs].view(rank, bank.inputs).float()
+        up = values[entry[UP] :][: rank * width].view(rank, width).float()
+        result = parts[segment][own] + (chosen.float() @ down.T if x.dim() == 2 else down.T[chosen]) @ up
         if entry[BIAS] >= 0:
             result += values[entry[BIAS] :][:width]
         if entry[GAIN] >= 0:
             result += result * values[entry[GAIN] :][:width]
         parts[segment][own] = result.to(out.dtype)
+    return out
 
 
 def _groups(bank: Bank, rows: Rows) -> Iterator[tuple[Tensor, int, Tensor, list[int]]]:
