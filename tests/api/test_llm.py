@@ -79,7 +79,8 @@ def test_bad_calls(cpu_llm, tiny):
         ({"sampling_params": [scored()]}, "2 prompts but 1 SamplingParams"),
         ({"sampling_params": {"temperature": 0}}, "should be SamplingParams"),
         ({"sampling_params": changed}, "temperature"),
-        ({"lora_request": object()}, "lora_request"),
+        ({"lora_request": object()}, "enable_lora=True"),
+        ({"lora_requests": object()}, "takes lora_requests. Did you mean 'lora_request'"),
     ):
         with pytest.raises(RequestError, match=message):
             cpu_llm.generate(TEXTS, **arguments)

@@ -9,6 +9,8 @@ import pytest
 from engine import SamplingParams
 from engine.api.front import Front
 from engine.cli.main import main
+from tests.lora.helpers import tuned
+from tests.support.reference import reference_logits
 from tests.support.tiny import generate
 
 EXACT = ["--device", "cpu", "--dtype=float32", "--num_gpu_blocks_override", "64"]
@@ -93,6 +95,23 @@ def test_results_are_on_disk_as_they_finish_and_ctrl_c_keeps_them(run, tiny, tmp
     monkeypatch.setattr(Front, "step", step_until_written)
     run("generate", tiny.path, "-i", source, "-o", destination, *EXACT, *GREEDY, status=130)
     assert [record["prompt"] for record in records(destination.read_text(encoding="utf-8"))] == ["quick"]
+
+
+def test_lora_applies_to_generate_and_to_chat(run, tiny, cpu_llm, tmp_path, monkeypatch):
+    """Its rank is above what enable_lora alone makes room for."""
+    adapter, chat = tuned(tmp_path, tiny.model, r=20, lora_alpha=30), [{"role": "user", "content": "hi"}]
+    (plain,) = cpu_llm.chat(chat, PARAMS, use_tqdm=False)
+    tokens = list(plain.prompt_token_ids)
+    for _ in range(PARAMS.max_tokens):
+        tokens.append(reference_logits(adapter.model, tokens)[-1].argmax().item())
+    expected = tiny.tokenizer.decode(tokens[-PARAMS.max_tokens :], skip_special_tokens=True)
+    assert expected != plain.outputs[0].text
+
+    flags = ["--lora", tmp_path, *EXACT, *GREEDY]
+    assert run("generate", tiny.path, "--chat", "-p", "hi", *flags).out == expected + "\n"
+    monkeypatch.setattr(sys, "stdin", io.StringIO("hi\n"))
+    assert run("chat", tiny.path, *flags).out == expected + "\n"
+    assert "above max_lora_rank=8" in run("chat", tiny.path, *flags, "--max-lora-rank", 8, status=1).err
 
 
 def test_chat_keeps_the_conversation(run, tiny, cpu_llm, monkeypatch):

@@ -1,6 +1,8 @@
 """The kit must bite: each format here has one fault, and the check for it must fail."""
 
+import tempfile
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 import pytest
 import torch
@@ -190,6 +192,10 @@ FAULTS = {
         "logits_match_transformers",
         weight_with(apply=lambda self, x: 1.01 * Halved.apply(self, x)),
     ),
+    "only a few rows at once": (
+        "logits_match_peft",
+        weight_with(lookup=lambda self, ids: self.dequantize()[ids] * (torch.arange(len(ids)) < 8)[:, None]),
+    ),
     "bad dummies": ("dummy_weights_run", {"expect": invent_no_dummies}),
 }
 CHECKS = sorted(name.removeprefix("test_") for name in vars(FormatSuite) if name.startswith("test_"))
@@ -223,7 +229,8 @@ def run(check, sample, changes):
 
     sample = replace(sample, plugins=[plugin("Halved", format_, engine_load_weight=load_weight)])
     subject = Subject("halved", sample, NUMBA if check.startswith("replayable") else TORCH)
-    getattr(Suite(), f"test_{check}")(subject)
+    with tempfile.TemporaryDirectory() as folder:
+        getattr(Suite(), f"test_{check}")(subject, *([Path(folder)] if "peft" in check else []))
 
 
 @pytest.mark.parametrize("fault", FAULTS)

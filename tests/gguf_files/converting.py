@@ -17,7 +17,7 @@ from tests.support import llama_cpp
 # One process for all jobs, because its imports take longer than a tiny model does.
 _CONVERT = """
 import json, runpy, sys
-source, jobs = sys.argv[1], json.loads(sys.argv[2])
+source, script, jobs = sys.argv[1], sys.argv[2], json.loads(sys.argv[3])
 sys.path.insert(0, source)
 from conversion.base import TextModel
 # Of Qwen3-MoE it takes only byte-level tokenizers, and of those only published ones.
@@ -27,14 +27,14 @@ TextModel._set_vocab_gpt2 = lambda self: (
 )
 for job in jobs:
     sys.argv = ["convert", *job]
-    runpy.run_path(f"{source}/convert_hf_to_gguf.py", run_name="__main__")
+    runpy.run_path(f"{source}/{script}", run_name="__main__")
 """
 
 
-def convert(*jobs):
+def convert(*jobs, script="convert_hf_to_gguf.py"):
     """Each job is the converter's arguments."""
     pytest.importorskip("sentencepiece", reason="llama.cpp's converter needs it")
-    arguments = llama_cpp.source(), json.dumps([list(map(str, job)) for job in jobs])
+    arguments = llama_cpp.source(), script, json.dumps([list(map(str, job)) for job in jobs])
     done = subprocess.run([sys.executable, "-c", _CONVERT, *arguments], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr[-2000:]
 

@@ -3,17 +3,15 @@
 import io
 
 import pytest
-import torch
 
-from engine.plugin import Feature, PluginInfo, Wrapper, hookimpl
 from engine.testing import Sample, random_model
 from engine.testing.samples import load_reference
-from tests.formats.helpers import PROMPTS, assert_logits_match
+from tests.formats.helpers import assert_logits_match
 from tests.gguf_files.converting import convert, quantize, sample_of
 from tests.gguf_files.helpers import plan
+from tests.lora.helpers import assert_mixed_batch_matches, open_with_lora, tuned
 from tests.support.families import FAMILIES, WINDOW, family_config
-from tests.support.reference import assert_matches
-from tests.support.tiny import VOCAB_SIZE, generate, open_engine, scored
+from tests.support.tiny import VOCAB_SIZE
 
 sentencepiece = pytest.importorskip("sentencepiece", reason="llama.cpp's converter needs it")
 
@@ -103,36 +101,13 @@ def test_other_recipes(file_type, converted):
     assert plan(path).plan.weight_bytes < 1.05 * path.stat().st_size
 
 
-class Adapter:
-    """Adds low-rank terms to q and k, in the order of rows that a PEFT adapter has."""
-
-    feature = Feature(name="adapter", wanted=lambda settings: True)
-
-    def __init__(self, model):
-        self.updates, generator = {}, torch.Generator().manual_seed(0)
-        for name, module in model.named_modules():
-            if name.endswith(("q_proj", "k_proj")):
-                b, a = (torch.randn(size, 2, generator=generator) / 5 for size in module.weight.shape)
-                self.updates[name] = b @ a.T
-                module.weight.data += self.updates[name]
-
-    @hookimpl
-    def engine_plugin_info(self):
-        return PluginInfo(api_version=1, provides=(self.feature,))
-
-    @hookimpl
-    def engine_wrap_site(self, site):
-        modules = [segment.module for segment in site.segments]
-        if modules[0].name not in self.updates:
-            return None
-        update = torch.cat(
-            [self.updates.get(each.name, torch.zeros(each.rows, each.columns)) for each in modules]
-        )
-        return Wrapper("adapter", 0, lambda inner, x, batch: inner(x, batch) + x @ update.T)
-
-
-def test_wrappers_see_q_and_k_in_the_sources_order(converted):
+def test_a_peft_adapter_on_q_and_k(converted, tmp_path, device):
+    """The file has their rows in another order, and fewer heads in k than in q."""
     sample = sample_of(quantize(converted["llama"] / "F32.gguf", "Q8_0"), converted["llama"])
-    adapter = Adapter(model := load_reference(sample.reference))
-    with open_engine(sample.model, plugins=[adapter], skip_tokenizer_init=True) as llm:
-        assert_matches(model, generate(llm, PROMPTS, scored()))
+    base, config = load_reference(sample.reference), {"target_modules": ["q_proj", "k_proj"]}
+    adapters = (
+        tuned(tmp_path / "plain", base, **config),
+        tuned(tmp_path / "dora", base, use_dora=True, **config),
+    )
+    with open_with_lora(sample.model, device=device, **SMALL) as llm:
+        assert_mixed_batch_matches(llm, base, *adapters)

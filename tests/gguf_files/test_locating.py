@@ -1,13 +1,9 @@
 """What `model` may be: a file, a split set, a folder, or a repository on a mock of the hub."""
 
-import json
 import re
 import shutil
 import sys
-import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
-from urllib.parse import unquote, urlsplit
 
 import pytest
 from huggingface_hub import constants
@@ -18,6 +14,7 @@ from engine_gguf.container import header
 from tests.formats.helpers import assert_logits_match
 from tests.gguf_files.helpers import plan
 from tests.support import llama_cpp
+from tests.support.hub import mock_hub
 
 
 def save_split(draft, path):
@@ -165,66 +162,14 @@ def test_without_the_package_only_gguf_models_are_refused(sample, monkeypatch):
         plan(sample.model)
 
 
-class Hub(BaseHTTPRequestHandler):
-    """Serves the server's folder as the repository me/m-GGUF."""
-
-    def do_GET(self):
-        path, folder = unquote(urlsplit(self.path).path), self.server.folder
-        if re.fullmatch("/api/models/me/m-GGUF(/revision/main)?", path):
-            files = [
-                {"rfilename": str(each.relative_to(folder)), "size": each.stat().st_size}
-                for each in folder.rglob("*.gguf")
-            ]
-            return self.answer(
-                200, json.dumps({"id": "me/m-GGUF", "sha": self.server.commit, "siblings": files}).encode()
-            )
-        if not (match := re.fullmatch(r"/me/m-GGUF/resolve/\w+/(.+\.gguf)", path)):
-            return self.answer(404, b"", {"X-Error-Code": "RepoNotFound"})
-        data, headers = (
-            (folder / match[1]).read_bytes(),
-            {"X-Repo-Commit": self.server.commit, "ETag": match[1].encode().hex()},
-        )
-        if self.server.knows_ranges and (
-            wanted := re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers["Range"] or "")
-        ):
-            return self.answer(206, data[int(wanted[1]) : int(wanted[2]) + 1], headers)
-        return self.answer(200, data, headers)
-
-    def do_HEAD(self):
-        self.do_GET()
-
-    def answer(self, status, body, headers=()):
-        self.send_response(status)
-        for name, value in {"Content-Length": len(body), **dict(headers)}.items():
-            self.send_header(name, value)
-        self.end_headers()
-        if self.command == "GET":
-            self.server.bytes_sent += len(body)
-            self.wfile.write(body)
-
-    def log_message(self, *arguments):
-        pass
-
-
 @pytest.fixture
 def hub(draft, tmp_path, monkeypatch):
-    with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
-        server.folder, server.bytes_sent, server.knows_ranges = tmp_path / "hub", 0, True
-        server.commit = "a" * 40
-        (server.folder / "Q8_0").mkdir(parents=True)
+    monkeypatch.setattr(header, "_FIRST_READ_BYTES", 1024)
+    with mock_hub("me/m-GGUF", tmp_path) as server:
+        (server.folder / "Q8_0").mkdir()
         save_split(draft, server.folder / "Q8_0" / "m-Q8_0.gguf")
         draft.save(server.folder / "m-Q4_K_M.gguf")
-        endpoint = f"http://127.0.0.1:{server.server_port}"
-        monkeypatch.setattr(constants, "ENDPOINT", endpoint)
-        monkeypatch.setattr(
-            constants, "HUGGINGFACE_CO_URL_TEMPLATE", endpoint + "/{repo_id}/resolve/{revision}/{filename}"
-        )
-        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
-        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
-        monkeypatch.setattr(header, "_FIRST_READ_BYTES", 1024)
-        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         yield server
-        server.shutdown()
 
 
 @pytest.mark.parametrize(

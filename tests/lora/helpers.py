@@ -3,6 +3,7 @@
 import json
 from typing import NamedTuple
 
+import torch
 from safetensors.torch import load_file, save_file
 
 from engine import LoRARequest
@@ -30,6 +31,36 @@ class Tuned(NamedTuple):
 
 def tuned(folder, model, seed=0, **config):
     return Tuned(LoRARequest("tuned", 1, folder), write_adapter(folder, model, seed, **config))
+
+
+def adapt_each_expert(folder, model, use_dora=False):
+    """As under transformers 4, where each expert's projections and the router were modules of their own.
+
+    peft can no longer make that, so the reference has these updates merged into its weights.
+    """
+    adapter, tensors = tuned(folder, model, target_modules=["q_proj"], use_dora=use_dora), {}
+    generator = torch.Generator().manual_seed(0)
+    for name, matrix in _matrices_of_experts(adapter.model.base_model.model):
+        up, down = (torch.randn(size, 5, generator=generator) / 6 for size in matrix.shape)
+        matrix += 7 / 5 * up @ down.T
+        tensors |= {f"{name}.lora_A.weight": down.T, f"{name}.lora_B.weight": up}
+        if use_dora:
+            lengths = tensors[f"{name}.lora_magnitude_vector"] = 1 + torch.rand(len(up), generator=generator)
+            matrix *= (lengths / matrix.norm(dim=1))[:, None]
+    edit_tensors(folder, lambda others: others | tensors)
+    return adapter
+
+
+def _matrices_of_experts(model):
+    is_mixtral = model.config.model_type == "mixtral"
+    names = ("w1", "w3", "w2") if is_mixtral else ("gate_proj", "up_proj", "down_proj")
+    for number, layer in enumerate(model.model.layers):
+        if experts := getattr(layer.mlp, "experts", None):
+            stem = f"base_model.model.model.layers.{number}.{'block_sparse_moe' if is_mixtral else 'mlp'}"
+            yield f"{stem}.gate", layer.mlp.gate.weight.data
+            for expert in range(len(experts.down_proj)):
+                own = *experts.gate_up_proj.data[expert].chunk(2), experts.down_proj.data[expert]
+                yield from zip((f"{stem}.experts.{expert}.{name}" for name in names), own, strict=True)
 
 
 def open_with_lora(path, **options):

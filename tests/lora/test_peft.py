@@ -16,6 +16,7 @@ from tests.lora.helpers import (
     PROJECTIONS,
     WEIGHTS,
     Tuned,
+    adapt_each_expert,
     assert_mixed_batch_matches,
     edit_config,
     edit_tensors,
@@ -130,26 +131,27 @@ def test_experts_as_parameters(name, moe, tmp_path):
 
 
 def test_experts_as_modules(moe, tmp_path):
-    """What transformers 4 had: each projection of each expert has an A and a B, and the router too."""
     engine, model = moe
-    adapter, generator = tuned(tmp_path, model, target_modules=["q_proj"]), torch.Generator().manual_seed(0)
-    is_mixtral, tensors = model.config.model_type == "mixtral", {}
-    names = ("w1", "w3", "w2") if is_mixtral else ("gate_proj", "up_proj", "down_proj")
-    for number, layer in enumerate(adapter.model.base_model.model.model.layers):
-        if not hasattr(layer.mlp, "experts"):
-            continue
-        experts, matrices = layer.mlp.experts, {"gate": layer.mlp.gate.weight.data}
-        # Expert 0 is left alone.
-        for expert in range(1, len(experts.down_proj)):
-            own = *experts.gate_up_proj.data[expert].chunk(2), experts.down_proj.data[expert]
-            matrices |= {f"experts.{expert}.{name}": each for name, each in zip(names, own, strict=True)}
-        for name, matrix in matrices.items():
-            up, down = (torch.randn(size, 5, generator=generator) / 6 for size in matrix.shape)
-            matrix += 7 / 5 * up @ down.T
-            stem = f"base_model.model.model.layers.{number}.{'block_sparse_moe' if is_mixtral else 'mlp'}"
-            tensors |= {f"{stem}.{name}.lora_A.weight": down.T, f"{stem}.{name}.lora_B.weight": up}
-    edit_tensors(tmp_path, lambda others: others | tensors)
-    assert_mixed_batch_matches(engine, model, adapter)
+    assert_mixed_batch_matches(engine, model, adapt_each_expert(tmp_path, model))
+
+
+@pytest.mark.parametrize("version", ["0.19.0", None])
+def test_experts_from_before_peft_turned_them_upright(version, tmp_path):
+    """Its A went with the outputs and its B with the inputs. Only the version tells so of a square matrix."""
+
+    def exchange(tensors):
+        for name in [name for name in tensors if "experts" in name and "lora_A" in name]:
+            down, up = tensors[name], tensors[other := name.replace("lora_A", "lora_B")]
+            tensors[name] = up.unflatten(1, (5, -1)).permute(2, 1, 0).flatten(0, 1)
+            tensors[other] = down.unflatten(0, (-1, 5)).permute(2, 1, 0).flatten(1)
+        return tensors
+
+    model = tiny_family(tmp_path / "base", "mixtral", intermediate_size=48)
+    adapter = tuned(tmp_path / "old", model.model, target_modules=[], target_parameters=EXPERTS)
+    edit_tensors(adapter.folder, exchange)
+    edit_config(adapter.folder, peft_version=version)
+    with open_with_lora(model.path) as engine:
+        assert_mixed_batch_matches(engine, model.model, adapter)
 
 
 def _edit_as_bin(folder):

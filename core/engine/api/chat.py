@@ -15,8 +15,7 @@ Conversation: TypeAlias = Sequence[Message]
 
 def read_template(template: str) -> str:
     """A template given as text, or as the path of a file."""
-    # Unlike Path's own method, this accepts text that is too long to be a path.
-    if os.path.isfile(path := user_path(template)):  # noqa: PTH113
+    if os.path.isfile(path := user_path(template)):
         try:
             return path.read_text(encoding="utf-8-sig")
         except (OSError, UnicodeError) as error:

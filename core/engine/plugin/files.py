@@ -4,6 +4,7 @@ import json
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import contextmanager
+from os.path import isdir, isfile
 from pathlib import Path
 from typing import Any
 
@@ -64,7 +65,7 @@ class Folder(Files):
         self.path = path
 
     def find(self, filename: str) -> Path | None:
-        return self.path / filename if (self.path / filename).is_file() else None
+        return self.path / filename if isfile(self.path / filename) else None
 
     def list_names(self) -> list[str]:
         return [path.name for path in self.path.iterdir()]
@@ -175,9 +176,9 @@ def locate(
     reference: str, revision: str | None, cache_dir: str | None, config_name: str = CONFIG
 ) -> Folder | HubRepository:
     path = user_path(reference)
-    if path.is_dir():
+    if isdir(path):
         return Folder(path)
-    if path.is_file():
+    if isfile(path):
         raise CheckpointError(
             f"No installed plugin opens the file {path}. Give the folder that holds {config_name}."
         )

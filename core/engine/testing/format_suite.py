@@ -19,8 +19,10 @@ from engine.loading.capabilities import CPU_REPLAY, CUDA_GRAPHS
 from engine.loading.core_plugin import create_host
 from engine.loading.dense import DenseWeight
 from engine.loading.experts import stack_experts
-from engine.plugin import Feature, Format, Module, Requirement, Shard, TensorInfo, Weight, traits
+from engine.plugin import Feature, Format, LoRARequest, Module, Requirement, Shard, TensorInfo, Weight, traits
 from engine.runtime.graphs import make_capturer
+from engine.testing.adapters import write_adapter
+from engine.testing.logits import check_logits
 from engine.testing.probes import Meddler, Temporaries, Waits, holds_tensor
 from engine.testing.samples import Sample, load_reference
 from engine.testing.subject import Place, Subject
@@ -40,7 +42,6 @@ _PLACES = [
 ]
 # Kernels tend to change at powers of two.
 _TOKEN_COUNTS = (1, 2, 3, 8, 9, 17, 33, 70, 300, 1100)
-_LOGPROB_TOLERANCE = 2e-4
 _SPLITTING = Feature(
     name="splitting",
     requires=(Requirement(traits.SPLITTABLE, ("format",), "each rank loads a part"),),
@@ -137,9 +138,7 @@ class FormatSuite(ABC):
 
     def test_rows_are_looked_up(self, subject: Subject) -> None:
         for module, weight in subject.examples():
-            rows = torch.tensor([module.rows - 1, 0, module.rows // 2, 0], dtype=torch.int32)
-            found = weight.lookup(rows.to(subject.target.device))
-            subject.check(found, subject.matrix(module)[rows], f"lookup() of {module.name}")
+            subject.check_lookup(weight, subject.matrix(module), module.name)
 
     def test_padding_rows_leave_the_others_alone(self, subject: Subject) -> None:
         for (module, weight), num_tokens in itertools.product(subject.examples(), (2, 40)):
@@ -203,7 +202,9 @@ class FormatSuite(ABC):
                 first, *others = map(subject.load, modules)
                 if joined := first.join(others):
                     names = " and ".join(module.name for module in modules)
-                    subject.check_product(joined, torch.cat(list(map(subject.matrix, modules))), names)
+                    matrix = torch.cat(list(map(subject.matrix, modules)))
+                    subject.check_product(joined, matrix, names)
+                    subject.check_lookup(joined, matrix, names)
 
         matrix = subject.matrix(firsts[0])
         foreign = DenseWeight(
@@ -286,27 +287,22 @@ class FormatSuite(ABC):
             assert not waits.calls, f"Using {module.name} waits for the device."
 
     def test_logits_match_transformers(self, subject: Subject) -> None:
-        reference = load_reference(subject.sample.reference)
-        vocab_size, generator = subject.blueprint.model.vocab_size, torch.Generator().manual_seed(0)
-        prompts = [
-            torch.randint(vocab_size, (length,), generator=generator).tolist() for length in (1, 6, 75)
-        ]
-        params = SamplingParams(temperature=0, max_tokens=4, ignore_eos=True, logprobs=-1)
         with subject.open() as llm:
-            outputs = llm.generate(prompts, params, use_tqdm=False)
-        for prompt, output in zip(prompts, outputs, strict=True):
-            (completion,) = output.outputs
-            assert completion.finish_reason == "length"
-            found = torch.tensor(
-                [[row[token].logprob for token in range(vocab_size)] for row in completion.logprobs or ()]
-            )
-            with torch.no_grad():
-                logits = reference(torch.tensor([prompt + list(completion.token_ids[:-1])])).logits
-            expected = logits[0, len(prompt) - 1 :].log_softmax(1)
-            if subject.target.exact:
-                assert (found - expected).abs().max() < _LOGPROB_TOLERANCE
-            else:
-                assert (found - expected).abs().mean() < expected.std() / 10
+            check_logits(llm, subject.target, {None: load_reference(subject.sample.reference)})
+
+    def test_logits_match_peft(self, subject: Subject, tmp_path: Path) -> None:
+        """Two adapters and the base model in one batch. DoRA also reads the weights, through `lookup`."""
+        base, plain, dora = load_reference(subject.sample.reference), tmp_path / "plain", tmp_path / "dora"
+        modules = [module for site in subject.blueprint.outline.sites for module in site.modules]
+        # peft has no DoRA for experts and routers.
+        names = {module.name.rpartition(".")[2] for module in modules if module.kind != "router"}
+        names -= {module.name.rpartition(".")[2] for module in modules if module.expert is not None}
+        references = {
+            LoRARequest("plain", 1, plain): write_adapter(plain, base),
+            LoRARequest("dora", 2, dora): write_adapter(dora, base, 1, target_modules=names, use_dora=True),
+        }
+        with subject.open(enable_lora=True, max_loras=2) as llm:
+            check_logits(llm, subject.target, {None: base, **references})
 
     def test_dummy_weights_run(self, subject: Subject) -> None:
         params = SamplingParams(max_tokens=3, ignore_eos=True)

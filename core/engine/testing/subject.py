@@ -112,6 +112,10 @@ class Subject:
                 weight.apply(x), x.cpu().float() @ matrix.T, f"apply() of {what} to {num_tokens} tokens"
             )
 
+    def check_lookup(self, weight: Weight, matrix: Tensor, what: str) -> None:
+        rows = torch.tensor([len(matrix) - 1, 0, len(matrix) // 2, 0], dtype=torch.int32)
+        self.check(weight.lookup(rows.to(self.target.device)), matrix[rows], f"lookup() of {what}")
+
     @cached_property
     def _reference(self) -> Blueprint:
         options = {

@@ -2,6 +2,7 @@
 
 import numbers
 import os
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
@@ -15,6 +16,9 @@ from engine_lora.options import LORA, LoraOptions
 from engine_lora.packing import pack
 from engine_lora.reading import opened
 from engine_lora.slots import Slots
+
+# Errors quote it, and so it may have no control characters.
+_REFERENCE = re.compile(r"[^\x00-\x1f\x7f-\x9f]{1,4096}")
 
 
 @dataclass(eq=False)
@@ -93,6 +97,6 @@ def _identify(request: object) -> tuple[int, str]:
     if not isinstance(number, numbers.Integral) or number < 1:
         raise RequestError(f"lora_int_id should be a positive integer, not {number!r:.60}.")
     reference = os.fspath(path) if isinstance(path, os.PathLike) else path
-    if not (isinstance(reference, str) and reference):
+    if not (isinstance(reference, str) and _REFERENCE.fullmatch(reference)):
         raise RequestError(f"lora_path should be a folder, a file or a name on the hub, not {path!r:.60}.")
     return int(number), reference

@@ -357,7 +357,7 @@ def _add_to_tile(
     SPLITS: tl.constexpr,
     MAX_RANK: tl.constexpr,
 ) -> tl.tensor:
-    """For one chunk of ranks. The splits are added in a fixed order, which atomic additions would not keep."""
+    """For one chunk of ranks. The splits are added in a fixed order, unlike with atomic additions."""
     splits = tl.arange(0, triton.next_power_of_2(SPLITS))[None, :, None]
     places = sources[:, None, None] + splits * MAX_RANK + tl.arange(0, _CHUNK)[None, None, :]
     own = tl.sum(tl.load(places, is_own[:, None, None] & (splits < SPLITS), 0.0), 1)

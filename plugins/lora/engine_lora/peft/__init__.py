@@ -1,5 +1,7 @@
 """Adapters as PEFT saves them: a config, and one file of tensors."""
 
+from os.path import isfile
+
 from engine.plugin import Adapter, CheckpointError, Outline
 from engine.plugin.files import Files, UnreachableError, locate
 from engine.plugin.options import user_path
@@ -14,7 +16,7 @@ _WEIGHT_FILES: dict[str, type[WeightFile]] = {
 
 
 def read_adapter(reference: str, outline: Outline, download_dir: str | None) -> Adapter:
-    if (path := user_path(reference)).name in (CONFIG, *_WEIGHT_FILES) and path.is_file():
+    if (path := user_path(reference)).name in (CONFIG, *_WEIGHT_FILES) and isfile(path):
         reference = str(path.absolute().parent)
     files = locate(reference, None, download_dir, CONFIG)
     if (entries := files.read_json(CONFIG)) is None:
