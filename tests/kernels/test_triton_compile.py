@@ -102,6 +102,9 @@ def assert_fits(card):
         assert ".tf32" not in kernel.asm["ptx"], kernel.name
         assert "sin.approx" not in kernel.asm["ptx"], kernel.name
         assert bool(kernel.metadata.launch_pdl) == ("griddepcontrol.wait" in kernel.asm["ptx"]), kernel.name
+        # A pipelined loop starts its loads before it is entered, and so before a wait within it.
+        before, wait, _ = kernel.asm["ptx"].partition("griddepcontrol.wait")
+        assert not (wait and "cp.async" in before), kernel.name
 
 
 @pytest.mark.parametrize(
@@ -187,8 +190,8 @@ def test_the_next_power_of_two_reaches_the_same_variants_of_integers(card):
 def test_adapters_fit(card, dtype):
     kernels = lora.load_kernels("triton")
     values, table = empty(2, 1 << 20, dtype=dtype), empty(2, 99, FIELDS, dtype=torch.int64)
-    bank = Bank(values, table, 0, 14336, (4096, 1024), 64)
-    for tokens in 1, 64, 2048:
+    for tokens, inputs in (1, 14336), (64, 4096), (64, 14336), (2048, 14336):
+        bank = Bank(values, table, 0, inputs, (4096, 1024), 64)
         x = empty(tokens, bank.inputs, dtype=dtype)
         routing = load_kernels("triton").route(empty(tokens, 8, dtype=dtype), 2, True, empty_layout(tokens))
         tiled = Rows(empty(tokens), empty(9), empty(9, kernels.tile_rows(tokens)))

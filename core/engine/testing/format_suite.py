@@ -297,12 +297,13 @@ class FormatSuite(ABC):
         # peft has no DoRA for experts and routers.
         names = {module.name.rpartition(".")[2] for module in modules if module.kind != "router"}
         names -= {module.name.rpartition(".")[2] for module in modules if module.expert is not None}
-        references = {
+        references: dict[LoRARequest | None, torch.nn.Module] = {
+            None: base,
             LoRARequest("plain", 1, plain): write_adapter(plain, base),
             LoRARequest("dora", 2, dora): write_adapter(dora, base, 1, target_modules=names, use_dora=True),
         }
         with subject.open(enable_lora=True, max_loras=2) as llm:
-            check_logits(llm, subject.target, {None: base, **references})
+            check_logits(llm, subject.target, references)
 
     def test_dummy_weights_run(self, subject: Subject) -> None:
         params = SamplingParams(max_tokens=3, ignore_eos=True)

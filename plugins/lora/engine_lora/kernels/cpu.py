@@ -69,19 +69,19 @@ def tile_rows(num_rows: int) -> int:
 def adapt(base: Callable[[], Tensor], x: Tensor, bank: Bank, rows: Rows) -> Tensor:
     site, tiles, num_rows, outputs = _site_of(bank), _tiles_of(rows), rows.num_rows, sum(bank.widths)
     is_lookup, num_tiles = x.dim() == 1, -(-num_rows // tiles.size)
-    options = {"stored": bank.values.dtype, "scratch": _TILE_ROWS * _STRIDE}
+    stored, scratch = bank.values.dtype, _TILE_ROWS * _STRIDE
     source = address(x, torch.int32) if is_lookup else address(x, torch.float32, (len(x), bank.inputs))
     shrunk = x.new_empty((tiles.length, site.segments, bank.max_rank), dtype=torch.float32)
     workers = count_workers(site.segments * num_rows * x[0].numel(), _COLUMNS_PER_WORKER)
     parts = -(-workers // (site.segments * num_tiles))
     call = shrunk.data_ptr(), source, is_lookup, bank.inputs, num_rows // len(x), parts
-    _shrink(workers, *site, *tiles, *call, **options)
+    _shrink(workers, *site, *tiles, *call, stored=stored, scratch=scratch)
 
     target = address(out := base(), torch.float32, (num_rows, outputs))
     for segment, width in enumerate(bank.widths):
         workers = count_workers(num_rows * width, _COLUMNS_PER_WORKER)
-        parts = -(-workers // num_tiles)
-        _expand(workers, *site, *tiles, target, outputs, shrunk.data_ptr(), segment, width, parts, **options)
+        part = target, outputs, shrunk.data_ptr(), segment, width, -(-workers // num_tiles)
+        _expand(workers, *site, *tiles, *part, stored=stored, scratch=scratch)
         target += width * out.itemsize
     return out
 

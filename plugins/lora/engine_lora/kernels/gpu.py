@@ -112,7 +112,8 @@ def _plan(bank: Bank, rows: Rows) -> _Launch:
 
 
 def _padded_rank(bank: Bank) -> int:
-    return ceil_div(bank.max_rank, _CHUNK.value) * _CHUNK.value
+    chunk: int = _CHUNK.value
+    return ceil_div(bank.max_rank, chunk) * chunk
 
 
 def _prepare_shrink(
@@ -200,7 +201,8 @@ def _shrink_kernel(
         entry, is_own = table + (key + first_entry + segment) * _FIELDS, (keys == key)[:, None]
         slot = values + (key // SLOT_ENTRIES).to(tl.int64) * SLOT_VALUES
         rank, down = tl.load(entry + _RANK).to(tl.int32), _start(slot, entry + _DOWN)
-        for first in range(lane * RANKS, rank, LANES * RANKS):
+        # Pipelining this loop would move its reads of `x` ahead of the wait.
+        for first in tl.range(lane * RANKS, rank, LANES * RANKS, num_stages=1):
             ranks = first + tl.arange(0, RANKS)
             weights = down + ranks.to(tl.int64) * INPUTS
             if x.dtype.element_ty.is_int():
@@ -231,7 +233,7 @@ def _multiply_down(
     ROWS: tl.constexpr = sources.shape[0]
     RANKS: tl.constexpr = weights.shape[0]
     sums = tl.zeros([RANKS, BLOCK] if ROWS == 1 else [ROWS, RANKS], tl.float32)
-    # A wait within a longer loop would keep Triton from pipelining it.
+    # A longer loop is pipelined, so the wait must come before it.
     await_inputs(IS_EARLY and STEPS > 1)
     for step in tl.range(STEPS, loop_unroll_factor=4 if ROWS == 1 else 1):
         inputs = (split * STEPS + step) * BLOCK + tl.arange(0, BLOCK)[None, :]

@@ -2,7 +2,7 @@
 
 import re
 from contextlib import suppress
-from os.path import isdir, isfile  # unlike Path's own methods, these accept any text
+from os.path import isdir, isfile
 from pathlib import Path
 from typing import NamedTuple
 
