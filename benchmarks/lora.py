@@ -9,23 +9,33 @@ import json
 import tempfile
 import time
 from collections.abc import Sequence
+from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from safetensors.torch import save_file
 
 from engine import LLM, LoRARequest
 from engine.bench.measure import generate_exactly
 from engine.bench.shapes import model_for
-from engine.bench.workload import Workload, run_workload
+from engine.bench.workload import Generate, Workload, run_workload
 from engine.loading.core_plugin import create_host
 from engine.loading.planner import draw_up
 from engine.plugin import Outline, Settings
 
+# Two engines share the device, and every turn has the same prompts.
+OPTIONS = {
+    "load_format": "dummy",
+    "skip_tokenizer_init": True,
+    "kv_cache_memory_bytes": 4 << 30,
+    "enable_prefix_caching": False,
+}
 
-def write_adapter(folder: Path, outline: Outline, rank: int) -> None:
+
+def write_adapter(folder: Path, outline: Outline, rank: int) -> LoRARequest:
     """Weak enough to leave the routing of experts as even as it was."""
     tensors = {}
     for module in (module for site in outline.sites for module in site.modules if module.kind == "linear"):
@@ -35,6 +45,7 @@ def write_adapter(folder: Path, outline: Outline, rank: int) -> None:
     folder.mkdir()
     save_file(tensors, folder / "adapter_model.safetensors")
     (folder / "adapter_config.json").write_text(json.dumps({"r": rank, "lora_alpha": rank}))
+    return LoRARequest("random", 1, folder)
 
 
 def generate(llm: LLM, adapters: Sequence[LoRARequest | None], prompts: list[list[int]], count: int) -> None:
@@ -49,42 +60,38 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--workload", type=json.loads, default={}, help="fields of Workload, as JSON")
     parser.add_argument("--ranks", type=int, nargs="+", default=[16], help="max_lora_rank is the highest")
     parser.add_argument("--adapters", type=int, default=8, help="which a batch's prompts take in turn")
+    parser.add_argument("--turns", type=int, default=1, help="of all cases, for a machine whose speed drifts")
     return parser.parse_args()
 
 
 def main() -> None:
     arguments, host = parse_arguments(), create_host(())
     workload = Workload(**arguments.workload)
-    with model_for(arguments.model) as model, tempfile.TemporaryDirectory() as scratch:
-        options: dict[str, Any] = {"model": model, "load_format": "dummy", "skip_tokenizer_init": True}
-        options |= arguments.options
+    with ExitStack() as stack:
+        model, scratch = map(stack.enter_context, (model_for(arguments.model), tempfile.TemporaryDirectory()))
+        options: dict[str, Any] = {"model": model, **OPTIONS, **arguments.options}
         blueprint = draw_up(host, Settings(options, host.options))
-
-        def measure(llm: LLM, adapters: Sequence[LoRARequest | None]) -> list[float]:
-            results = run_workload(partial(generate, llm, adapters), blueprint.model.vocab_size, workload)
-            return [result.tokens_per_second for result in results]
-
-        def report(label: str, rates: list[float]) -> None:
-            cells = (f"{rate:10,.1f} {rate / base:6.1%}" for rate, base in zip(rates, bases, strict=True))
-            print(f"{label:12}", *cells, flush=True)
-
-        print("tokens/s at batch", *workload.batch_sizes, "and in prefill")
-        with LLM(**options) as llm:
-            report("LoRA off", bases := measure(llm, [None]))
         limits = {"max_loras": arguments.adapters, "max_lora_rank": max(arguments.ranks)}
-        with LLM(**options, **limits, enable_lora=True) as llm:
-            report("no adapter", measure(llm, [None]))
-            for rank in arguments.ranks:
-                folders = [Path(scratch, f"{rank}-{number}") for number in range(arguments.adapters)]
-                for folder in folders:
-                    write_adapter(folder, blueprint.outline, rank)
-                adapters, start = (
-                    [LoRARequest("random", 1, folder) for folder in folders],
-                    time.perf_counter(),
-                )
-                generate(llm, adapters[:1], [[0]], 1)
-                print(f"{'':12} the first token of a new adapter: {time.perf_counter() - start:.2f} s")
-                report(f"rank {rank}", measure(llm, adapters))
+        plain = stack.enter_context(LLM(**options))
+        llm = stack.enter_context(LLM(**options, **limits, enable_lora=True))
+
+        cases = {"LoRA off": partial(generate, plain, [None]), "no adapter": partial(generate, llm, [None])}
+        for rank in arguments.ranks:
+            folders = [Path(scratch, f"{rank}-{number}") for number in range(arguments.adapters)]
+            adapters = [write_adapter(folder, blueprint.outline, rank) for folder in folders]
+            cases[f"rank {rank}"], start = partial(generate, llm, adapters), time.perf_counter()
+            generate(llm, adapters[:1], [[0]], 1)
+            print(f"The first token of a new adapter of rank {rank}: {time.perf_counter() - start:.2f} s")
+
+        def measure(case: Generate) -> list[float]:
+            return [
+                each.tokens_per_second for each in run_workload(case, blueprint.model.vocab_size, workload)
+            ]
+
+        rates = np.array([list(map(measure, cases.values())) for _ in range(arguments.turns)])
+    print("tokens/s at batch", *workload.batch_sizes, "and in prefill")
+    for label, *columns in zip(cases, np.median(rates, 0), np.median(rates / rates[:, :1], 0), strict=True):
+        print(f"{label:12}", *(f"{rate:10,.1f} {share:6.1%}" for rate, share in zip(*columns, strict=True)))
 
 
 if __name__ == "__main__":
