@@ -5,7 +5,8 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from engine import LLM, SamplingParams
-from tests.support.reference import assert_idle, assert_matches, scheduler_of
+from tests.lora.helpers import tuned
+from tests.support.reference import assert_idle, assert_matches, largest_error, scheduler_of
 from tests.support.tiny import generate, tokens_of
 
 pytestmark = pytest.mark.hub
@@ -81,3 +82,12 @@ def test_a_chat_with_the_default_settings_gets_its_answer():
         )
     assert "Paris" in output.outputs[0].text
     assert output.outputs[0].finish_reason == "stop"
+
+
+def test_an_adapter_beside_the_base_model(check, reference, tmp_path):
+    adapter = tuned(tmp_path, reference, r=16, lora_alpha=8)
+    with LLM(MODEL, device="cpu", dtype="float32", enable_lora=True) as llm:
+        outputs = llm.generate(PROMPTS * 2, PARAMS, lora_request=[None] * 4 + [adapter.request] * 4)
+    check(outputs[:4])
+    assert_matches(adapter.model, outputs[4:])
+    assert min(largest_error(reference, output) for output in outputs[4:]) > 0.1
