@@ -24,7 +24,7 @@ from engine.bench.shapes import model_for
 from engine.bench.workload import Generate, Workload, run_workload
 from engine.loading.core_plugin import create_host
 from engine.loading.planner import draw_up
-from engine.plugin import Outline, Settings
+from engine.plugin import Outline
 
 # Two engines share the device, and every turn has the same prompts.
 OPTIONS = {
@@ -70,7 +70,7 @@ def main() -> None:
     with ExitStack() as stack:
         model, scratch = map(stack.enter_context, (model_for(arguments.model), tempfile.TemporaryDirectory()))
         options: dict[str, Any] = {"model": model, **OPTIONS, **arguments.options}
-        blueprint = draw_up(host, Settings(options, host.options))
+        blueprint = draw_up(host, options)
         limits = {"max_loras": arguments.adapters, "max_lora_rank": max(arguments.ranks)}
         plain = stack.enter_context(LLM(**options))
         llm = stack.enter_context(LLM(**options, **limits, enable_lora=True))

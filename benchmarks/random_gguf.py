@@ -13,7 +13,6 @@ import torch
 from engine.bench.shapes import model_for
 from engine.loading.core_plugin import create_host
 from engine.loading.planner import draw_up
-from engine.plugin import Settings
 from engine_gguf.declarations import BLOCKS_PREFIX
 
 
@@ -21,7 +20,7 @@ def write_random_gguf(shape: str, path: Path, file_type: str = "Q4_K_M", **overr
     overrides |= {"dtype": "float32", "quantization_config": {"quant_method": "gguf", "file_type": file_type}}
     with model_for(shape) as folder:
         options = {"model": folder, "load_format": "dummy", "hf_overrides": overrides, "max_model_len": 16}
-        blueprint = draw_up(create_host(), Settings(options))
+        blueprint = draw_up(create_host(), options)
     checkpoint, config = blueprint.checkpoint, blueprint.checkpoint.config
     if config.model_type not in ("llama", "mixtral"):
         sys.exit(f"{shape} is neither a Llama nor a Mixtral. Convert the model with llama.cpp instead.")

@@ -16,7 +16,6 @@ from transformers import PreTrainedTokenizerFast
 from engine.bench.shapes import model_for
 from engine.loading.core_plugin import create_host
 from engine.loading.planner import draw_up
-from engine.plugin import Settings
 
 _ANSWER = """
 import sys, engine
@@ -32,7 +31,7 @@ def write_checkpoint(folder: str, format_name: str | None = None) -> None:
         config = Path(folder, "config.json")
         entries = json.loads(config.read_bytes()) | {"quantization_config": {"quant_method": format_name}}
         config.write_text(json.dumps(entries))
-    blueprint = draw_up(create_host(), Settings({"model": folder, "load_format": "dummy"}))
+    blueprint = draw_up(create_host(), {"model": folder, "load_format": "dummy"})
     checkpoint, device = blueprint.checkpoint, blueprint.target.device
     tensors = {name: checkpoint.read(name, device).cpu() for name in checkpoint.tensors}
     save_file(tensors, Path(folder, "model.safetensors"))

@@ -12,7 +12,7 @@ from torch.utils._pytree import tree_leaves
 from engine.loading.core_plugin import create_host
 from engine.loading.pipeline import load_model
 from engine.loading.planner import draw_up
-from engine.plugin import Settings, bit_fields
+from engine.plugin import bit_fields
 from engine_gguf import spec
 
 LAYERS = 4
@@ -54,7 +54,7 @@ class LiveBytes(TorchDispatchMode):
 )
 def test_peak_memory(family, quantization, device, tmp_path, monkeypatch):
     def plan(**options):
-        return draw_up(create_host(), Settings({"model": tmp_path, "device": device, **options}))
+        return draw_up(create_host(), {"model": tmp_path, "device": device, **options})
 
     # These layers are some 60 times smaller than a real model's, and so are the pieces that are unpacked.
     monkeypatch.setitem(bit_fields._FIELDS_AT_ONCE, device, 1 << 15)

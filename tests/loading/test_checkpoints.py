@@ -14,7 +14,6 @@ from engine import LLM, CheckpointError, OptionError, RequestError, UnsupportedE
 from engine.loading import checkpoints
 from engine.loading.core_plugin import create_host
 from engine.loading.planner import draw_up
-from engine.plugin import Settings
 from engine.plugin.weight_files import SafetensorsFile
 from tests.support.reference import assert_matches
 from tests.support.tensors import WEIGHTS, change_tensors, read_tensors
@@ -204,10 +203,10 @@ def test_dummy_weights_need_only_a_config_and_are_the_same_each_time(folder, dev
 @pytest.mark.hub
 def test_planning_a_model_on_the_hub_downloads_no_weights(tmp_path):
     values = {"model": "HuggingFaceTB/SmolLM2-135M-Instruct", "download_dir": tmp_path}
-    assert draw_up(create_host(), Settings(values)).plan.weight_bytes > 2**28
+    assert draw_up(create_host(), values).plan.weight_bytes > 2**28
     assert sum(path.stat().st_size for path in tmp_path.rglob("*") if path.is_file()) < 2**20
     with pytest.raises(CheckpointError, match=r"no config\.json was found for it at revision 'absent'"):
-        draw_up(create_host(), Settings(values | {"revision": "absent"}))
+        draw_up(create_host(), values | {"revision": "absent"})
 
 
 def test_offline_a_cached_model_runs_and_what_is_not_cached_is_named(tiny, tmp_path, monkeypatch, caplog):

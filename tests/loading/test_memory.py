@@ -10,7 +10,7 @@ from engine.bench.shapes import model_for
 from engine.loading.core_plugin import create_host
 from engine.loading.memory import size_kv_cache
 from engine.loading.planner import draw_up
-from engine.plugin import CoreOptions, Settings
+from engine.plugin import CoreOptions
 from tests.support.tiny import generate, open_engine, random_prompts, scored
 
 
@@ -57,7 +57,7 @@ def test_a_cpu_keeps_sixteen_bit_weights_even_for_float32():
     with model_for("smollm2-135m") as model:
         plan = draw_up(
             create_host(),
-            Settings({"model": model, "load_format": "dummy", "dtype": "float32", "device": "cpu"}),
+            {"model": model, "load_format": "dummy", "dtype": "float32", "device": "cpu"},
         ).plan
     num_parameters, num_norm_weights = 134_515_008, 61 * 576
     assert plan.weight_bytes == 2 * num_parameters + 2 * num_norm_weights

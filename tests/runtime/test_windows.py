@@ -10,7 +10,6 @@ from engine.bench.shapes import model_for
 from engine.loading.core_plugin import create_host
 from engine.loading.paging import CacheShape, DeclaredCache, lay_out_pages
 from engine.loading.planner import draw_up
-from engine.plugin import Settings
 from engine.runtime.staging import Shape, Staging
 from tests.support.families import tiny_family
 from tests.support.reference import assert_idle, assert_matches, poison_pool, scheduler_of
@@ -52,7 +51,7 @@ def test_gemma_3_at_full_context_takes_a_fifth_of_what_full_layers_would():
     narrow = {"hidden_size": 32, "intermediate_size": 8, "head_dim": 8}
     with model_for("gemma-3-27b") as model:
         windowed, full = (
-            draw_up(create_host(), Settings({"model": model, "hf_overrides": narrow | more, **options})).plan
+            draw_up(create_host(), {"model": model, "hf_overrides": narrow | more, **options}).plan
             for more in ({}, {"sliding_window": None})
         )
     assert (windowed.max_model_len, full.max_model_len) == (131072, full.kv_tokens)

@@ -4,7 +4,6 @@ import json
 
 from engine.loading.core_plugin import create_host
 from engine.loading.planner import draw_up
-from engine.plugin import Settings
 
 
 def rewrite_config(folder, change, filename="config.json"):
@@ -14,7 +13,7 @@ def rewrite_config(folder, change, filename="config.json"):
 
 
 def plan_of(folder, **options):
-    return draw_up(create_host(), Settings({"model": folder, "device": "cpu", **options})).plan
+    return draw_up(create_host(), {"model": folder, "device": "cpu", **options}).plan
 
 
 def as_transformers_4(config):

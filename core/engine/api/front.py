@@ -25,7 +25,7 @@ from engine.loading.planner import Blueprint, draw_up
 from engine.loading.tokenizers import load_tokenizer
 from engine.parallel.process_worker import ProcessWorker
 from engine.parallel.worker import LocalWorker, Worker
-from engine.plugin import Plan, RequestHandler, Settings
+from engine.plugin import Plan, RequestHandler
 
 logger = logging.getLogger(__name__)
 CLOSED = "This engine has been closed. Create a new one."
@@ -37,7 +37,7 @@ class Front:
     ) -> None:
         plugins = [plugins] if isinstance(plugins, str) else list(plugins or ())
         host = create_host(plugins)
-        blueprint = draw_up(host, Settings(values, host.options))
+        blueprint = draw_up(host, values)
         options, vocab_size = blueprint.settings.core, blueprint.model.vocab_size
         tokenizer = _load_tokenizer(blueprint)
         published = read_published(blueprint.checkpoint)

@@ -17,7 +17,6 @@ from engine.bench.workload import Result, Workload, run_workload
 from engine.errors import CheckpointError, EngineError
 from engine.loading.core_plugin import create_host
 from engine.loading.planner import draw_up
-from engine.plugin import Settings
 
 
 def benchmark(
@@ -29,7 +28,7 @@ def benchmark(
         options = {"load_format": "dummy", "skip_tokenizer_init": True, **options, "model": model}
         host = create_host(plugins)
         try:
-            blueprint = draw_up(host, Settings(options, host.options))
+            blueprint = draw_up(host, options)
         except CheckpointError as error:
             raise CheckpointError(f"{error} The named shapes are {', '.join(SHAPES)}.") from error
         # Measured first: a GPU reads more slowly just after an engine has given its memory back.

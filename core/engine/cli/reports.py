@@ -37,7 +37,7 @@ def _show_plan(arguments: argparse.Namespace) -> int:
 
     from engine.loading.planner import draw_up
 
-    plan = draw_up(arguments.host, settings).plan
+    plan = draw_up(arguments.host, settings.as_values()).plan
     print(json.dumps(plan.as_dict(), indent=2) if arguments.json else plan)
     return 0
 

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 
 import torch
@@ -51,7 +51,8 @@ class Blueprint:
     outline: Outline
 
 
-def draw_up(host: PluginHost, settings: Settings) -> Blueprint:
+def draw_up(host: PluginHost, values: Mapping[str, object]) -> Blueprint:
+    settings = Settings(values, host.options)
     options = settings.core
     with host.hooks() as hooks:
         checkpoint: Checkpoint = hooks.engine_open_checkpoint(settings=settings)

@@ -12,7 +12,6 @@ from engine.errors import EngineError, WorkerError, first_line
 from engine.loading.core_plugin import create_host
 from engine.loading.planner import draw_up
 from engine.parallel.worker import LocalWorker
-from engine.plugin import Settings
 
 _QUESTIONS = ("wait_ready", "collect")
 
@@ -45,7 +44,7 @@ class _Service:
             values, plugins, num_threads = argument
             torch.set_num_threads(num_threads)
             host = create_host(plugins)
-            self._worker = LocalWorker(draw_up(host, Settings(values, host.options)))
+            self._worker = LocalWorker(draw_up(host, values))
             return None
         call = getattr(self._worker, method)
         return call() if method in _QUESTIONS else call(argument)

@@ -12,7 +12,7 @@ from engine.api.llm import LLM
 from engine.kernels import Routing, TokenLayout
 from engine.loading.core_plugin import create_host
 from engine.loading.planner import Blueprint, draw_up
-from engine.plugin import Module, Settings, Shard, Weight
+from engine.plugin import Module, Shard, Weight
 from engine.testing.samples import Sample
 
 _SMALL_ENGINE = {
@@ -49,7 +49,7 @@ class Subject:
 
     def plan(self, *plugins: object, **options: Any) -> Blueprint:
         host = create_host([*self.sample.plugins, *plugins])
-        return draw_up(host, Settings(self.options | options, host.options))
+        return draw_up(host, self.options | options)
 
     def open(self, **options: Any) -> LLM:
         return LLM(**self.options | options, plugins=self.sample.plugins)
@@ -124,4 +124,4 @@ class Subject:
             **Place("cpu", "torch", "float32")._asdict(),
         }
         host = create_host(self.sample.plugins)
-        return draw_up(host, Settings(options, host.options))
+        return draw_up(host, options)
