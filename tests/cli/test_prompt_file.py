@@ -58,6 +58,11 @@ def test_keys_that_mean_something_are_never_mere_extras():
     assert entry.sampling == {"max_tokens": 2, "n": 3, "structured_outputs": 4}
 
 
+def test_a_line_that_names_an_adapter_gets_no_answer_without_it():
+    (entry,) = parse_entries(b'{"prompt": "a", "lora_request": "sql"}', ".jsonl")
+    assert "--lora" in entry.error
+
+
 def test_errors_carry_the_number_of_their_line():
     entries = parse_entries(b'"a"\n\n[1]\n{"text": "a"}\n{"prompt": "a", "messages": []}', ".jsonl")
     assert [(entry.line, bool(entry.error)) for entry in entries] == [

@@ -173,7 +173,7 @@ def test_references_that_are_no_model(tiny):
         (tiny.path / "absent", "There is no folder"),
         (tiny.path / WEIGHTS, "Give the folder"),
         ("~nobody-here/model", "is not a folder"),
-        ("not a/valid/name", "is not a folder, and no config.json"),
+        ("not a/valid/name", "is not a folder, nor a name"),
     ):
         with pytest.raises(CheckpointError, match=message):
             LLM(reference)

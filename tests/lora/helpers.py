@@ -67,6 +67,11 @@ def open_with_lora(path, **options):
     return open_engine(path, **{"enable_lora": True, "skip_tokenizer_init": True, "max_loras": 3} | options)
 
 
+def steps_of(llm):
+    (steps,) = llm._front.loop.worker.runner._handlers
+    return steps
+
+
 def run(llm, prompts, requests, max_tokens=4):
     return llm.generate(
         prompts, scored(max_tokens, prompt_logprobs=-1), lora_request=requests, use_tqdm=False
@@ -90,3 +95,8 @@ def edit_config(folder, **entries):
 def edit_tensors(folder, edit):
     tensors = {name: tensor.clone() for name, tensor in load_file(folder / WEIGHTS).items()}
     save_file({name: each.contiguous().clone() for name, each in edit(tensors).items()}, folder / WEIGHTS)
+
+
+def save_as_bin(folder):
+    torch.save(load_file(folder / WEIGHTS), folder / "adapter_model.bin")
+    (folder / WEIGHTS).unlink()

@@ -10,7 +10,7 @@ from engine import SamplingParams
 from engine.runtime import runner
 from engine.runtime.graphs import shape_for
 from engine.testing.adapters import read_adapter
-from tests.lora.helpers import EVERYTHING, Tuned, open_with_lora, run, tuned
+from tests.lora.helpers import EVERYTHING, Tuned, assert_mixed_batch_matches, open_with_lora, run, tuned
 from tests.support.families import tiny_family
 from tests.support.reference import assert_matches, poison_pool, reference_logits
 from tests.support.tiny import TinyModel, random_prompts, scored
@@ -75,6 +75,17 @@ def test_saved_heads_stay_on_the_card_if_there_is_room(rooms, tiny, tmp_path, ca
         assert_matches(each.model, [output], with_prompts=True)
     warnings = [record for record in caplog.records if "max_lora_heads" in record.getMessage()]
     assert [record.levelno for record in warnings] == ([] if rooms == 2 else [logging.WARNING])
+
+
+def test_without_locked_memory_there_is_one_warning(tiny, tmp_path, caplog, monkeypatch):
+    def refuse(tensor):
+        raise RuntimeError("out of memory")
+
+    adapters = several(tmp_path, tiny.model)[:3]
+    with open_with_lora(tiny.path, device="cuda") as llm:
+        monkeypatch.setattr(torch.Tensor, "pin_memory", refuse)
+        assert_mixed_batch_matches(llm, tiny.model, *adapters)
+    assert caplog.text.count("could not be page-locked") == 1
 
 
 def test_close_gives_the_slots_back(tiny, tmp_path):

@@ -6,7 +6,6 @@ import re
 
 import pytest
 import torch
-from safetensors.torch import load_file
 
 from engine.testing.adapters import read_adapter
 from tests.lora.helpers import (
@@ -14,13 +13,13 @@ from tests.lora.helpers import (
     CONFIG,
     EVERYTHING,
     PROJECTIONS,
-    WEIGHTS,
     Tuned,
     adapt_each_expert,
     assert_mixed_batch_matches,
     edit_config,
     edit_tensors,
     open_with_lora,
+    save_as_bin,
     tuned,
 )
 from tests.support.families import FAMILIES, tiny_family
@@ -49,6 +48,8 @@ VARIANTS = {
     "embedding and head": {"target_modules": ENDS},
     "with their base layers": {"target_modules": EVERYTHING, "save_embedding_layers": True},
     "DoRA": {"use_dora": True, "target_modules": EVERYTHING},
+    "VeLoRA": {"velora_config": {"num_groups": 4}},
+    "a classifier that the model lacks": {"modules_to_save": ["classifier", "score"]},
     "a saved head": {"modules_to_save": ["lm_head"]},
     "a saved embedding": {"modules_to_save": ["embed_tokens"], "target_modules": ["v_proj"]},
     "both saved": {"modules_to_save": ENDS, "save_embedding_layers": True},
@@ -154,12 +155,6 @@ def test_experts_from_before_peft_turned_them_upright(version, tmp_path):
         assert_mixed_batch_matches(engine, model.model, adapter)
 
 
-def _edit_as_bin(folder):
-    torch.save({name: each.clone() for name, each in load_file(folder / WEIGHTS).items()}, folder / "a.bin")
-    (folder / "a.bin").rename(folder / "adapter_model.bin")
-    (folder / WEIGHTS).unlink()
-
-
 def _edit_in_the_adapters_name(folder):
     named = re.compile(r"(lora_[AB]|lora_embedding_[AB]|lora_magnitude_vector)")
     edit_tensors(folder, lambda tensors: {named.sub(r"\1.default", k): v for k, v in tensors.items()})
@@ -174,8 +169,13 @@ def _edit_to_an_early_config(folder):
     (folder / CONFIG).write_text(f'{{"peft_type": "lora", "bias": "none", {entries}}}')
 
 
+def _edit_in_unsloth(folder):
+    edit_config(folder, unsloth_training_method="qlora", unsloth_load_in_4bit=True)
+
+
 @pytest.mark.parametrize(
-    "edit", [_edit_as_bin, _edit_in_the_adapters_name, _edit_on_windows, _edit_to_an_early_config]
+    "edit",
+    [save_as_bin, _edit_in_the_adapters_name, _edit_on_windows, _edit_to_an_early_config, _edit_in_unsloth],
 )
 def test_other_ways_to_save_it(edit, llm, tiny, tmp_path):
     adapter = tuned(tmp_path, tiny.model, **VARIANTS["DoRA"])

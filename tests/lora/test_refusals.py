@@ -3,8 +3,10 @@
 import copy
 import os
 import shutil
+import sys
 
 import pytest
+import safetensors.torch
 import torch
 
 from engine import InsufficientMemoryError, LoRARequest, OptionError, RequestError
@@ -90,6 +92,7 @@ def test_tensors_that_do_not_fit(edit, parts, llm, folder):
         ({"use_qalora": True}, "use_qalora"),
         ({"use_something_new": 1}, "use_something_new"),
         ({"use_dora": True}, "lacks the lora_magnitude_vector"),
+        ({"modules_to_save": ["lm_head"]}, "lacks the weight of lm_head"),
         ({"r": 4}, "should have 4"),
         ({"r": 0}, "damaged"),
         ({"lora_alpha": "much"}, "lora_alpha"),
@@ -150,10 +153,15 @@ def test_damaged_files(llm, folder):
 
 
 @pytest.mark.parametrize(
-    "path", ["/no/such/folder", "/" + "x" * 300 + f"/{CONFIG}", "~nobody-at-all/x", "a b c"]
+    "path", ["/no/such/folder", "/" + "x" * 300 + f"/{CONFIG}", "~nobody-at-all/x", "a b c", "me/sql/step-9"]
 )
 def test_paths_that_lead_nowhere(path, llm):
     assert "Check the" in refusal(llm, path)
+
+
+def test_an_adapter_too_large_for_the_host(llm, folder, monkeypatch):
+    monkeypatch.setattr(safetensors.torch, "load", lambda data: bytearray(sys.maxsize))
+    assert "does not fit in host memory" in refusal(llm, folder)
 
 
 def test_bad_requests(llm, sound):

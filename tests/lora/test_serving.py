@@ -5,58 +5,27 @@ import gc
 import os
 import random
 import shutil
-from dataclasses import replace
 
+import numpy as np
 import pytest
 import torch
-from safetensors.torch import load_file
 
-from engine import AsyncLLM, EngineError, LoRARequest, RequestError, RequestOutputKind, SamplingParams
-from engine_lora import requests as front
+from engine import AsyncLLM, EngineError, LoRARequest, RequestError, SamplingParams
+from engine.api.request import _salt_of
+from engine.plugin import Ticket
 from tests.lora.helpers import (
-    EVERYTHING,
     WEIGHTS,
     Tuned,
     assert_mixed_batch_matches,
     open_with_lora,
     run,
+    steps_of,
     tuned,
 )
-from tests.support.hub import mock_hub
 from tests.support.reference import assert_idle, assert_matches, scheduler_of
 from tests.support.tiny import OPTIONS, random_prompts, scored
 
 PROMPT = random_prompts(9)
-
-
-@pytest.fixture(scope="module")
-def adapters(tiny, tmp_path_factory):
-    """All have the same name and id. Each leaves something in its slot that the next must not see."""
-    configs = [
-        {"target_modules": EVERYTHING, "r": 16},
-        {"target_modules": ["v_proj"], "r": 2, "lora_alpha": 3},
-        {"modules_to_save": ["embed_tokens", "lm_head"]},
-        {"use_dora": True},
-        {"lora_bias": True},
-        {"modules_to_save": ["lm_head"], "target_modules": ["o_proj"]},
-    ]
-    return [
-        tuned(tmp_path_factory.mktemp("adapter"), tiny.model, seed, **config)
-        for seed, config in enumerate(configs)
-    ]
-
-
-@pytest.fixture
-def readings(monkeypatch):
-    """The references that have been read, in order."""
-    references, opened = [], front.opened
-    monkeypatch.setattr(front, "opened", lambda *given: references.append(given[0]) or opened(*given))
-    return references
-
-
-def steps_of(llm):
-    (steps,) = llm._front.loop.worker.runner._handlers
-    return steps
 
 
 @pytest.mark.parametrize(
@@ -103,53 +72,9 @@ def test_prefixes_are_shared_by_content_and_never_by_name(adapters, tiny, tmp_pa
             assert_matches(each.model, [output])
 
 
-def test_a_new_id_reads_the_path_again(adapters, tiny, tmp_path):
-    old, new = adapters[3], adapters[4]
-    request, prompt = LoRARequest("a", 1, shutil.copytree(old.folder, tmp_path / "a")), random_prompts(50)
-    with open_with_lora(tiny.path) as llm:
-        assert_matches(old.model, llm.generate(prompt, scored(), lora_request=request))
-        shutil.copytree(new.folder, request.lora_path, dirs_exist_ok=True)
-        assert_matches(old.model, llm.generate(prompt, scored(), lora_request=request))
-        assert_matches(
-            new.model, llm.generate(prompt, scored(), lora_request=replace(request, lora_int_id=2))
-        )
-
-
-def test_the_least_recently_used_leaves_host_memory(adapters, tiny, readings):
-    order = [0, 1, 2, 0, 3, 0, 2, 1]
-    with open_with_lora(tiny.path, max_loras=1, max_cpu_loras=3) as llm:
-        for number in order:
-            assert_matches(adapters[number].model, run(llm, PROMPT, adapters[number].request))
-            assert len(steps_of(llm)._held) <= 3
-    assert readings == [str(adapters[number].folder) for number in (0, 1, 2, 3, 1)]
-
-
-@pytest.mark.parametrize("change", ["removed", "overwritten"])
-def test_an_adapter_that_changes_while_its_request_waits(change, adapters, tiny, tmp_path):
-    first, doomed, last = adapters[:3]
-    folder = shutil.copytree(doomed.folder, tmp_path / "doomed")
-    requests = [first.request, LoRARequest("doomed", 1, folder), last.request]
-    with open_with_lora(tiny.path, max_loras=1) as llm:
-        stream = llm.stream(
-            PROMPT * 3, scored(output_kind=RequestOutputKind.CUMULATIVE), lora_request=requests
-        )
-        next(stream)
-        shutil.rmtree(folder)
-        if change == "overwritten":
-            shutil.copytree(first.folder, folder)
-        ends = {output.prompt_index: output for output in stream}
-        assert_idle(llm)
-    (failed,) = ends[1].outputs
-    assert failed.finish_reason == "error" and str(folder) in failed.stop_reason
-    assert_matches(first.model, [ends[0]])
-    assert_matches(last.model, [ends[2]])
-
-
-def test_a_default_adapter(adapters, tiny):
-    with open_with_lora(tiny.path, enable_lora=None, lora=adapters[0].folder, max_loras=1) as llm:
-        outputs = run(llm, PROMPT * 3, [None, adapters[1].request, None])
-    for number, output in zip((0, 1, 0), outputs, strict=True):
-        assert_matches(adapters[number].model, [output])
+def test_no_cache_salt_passes_for_an_adapter():
+    with pytest.raises(UnicodeDecodeError, match="position 0"):
+        _salt_of([Ticket(b"any")]).decode()
 
 
 def test_bad_adapters_fail_alone_while_another_streams(adapters, tiny, tmp_path):
@@ -186,6 +111,25 @@ def test_requests_that_go_away_give_back_their_slots(adapters, tiny):
         assert {next(stream).prompt_index for _ in range(2)} == {0, 1}
 
 
+def test_requests_aborted_before_their_first_step_are_never_scheduled(adapters, tiny):
+    with open_with_lora(tiny.path) as llm:
+        loop, arguments = llm._front.loop, {"lora_request": [None, adapters[0].request]}
+        requests = llm._front.admission.admit(PROMPT * 2, None, default_kind=None, plugin_arguments=arguments)
+        loop.submit(requests)
+        loop.abort(requests)
+        assert [output.outputs[0].finish_reason for _, output in loop.step()] == ["abort"] * 2
+        assert_idle(llm)
+
+
+@pytest.mark.parametrize("container", [tuple, np.array])
+def test_requests_in_other_sequences(container, adapters, tiny):
+    chosen = [adapters[1], Tuned(None, tiny.model), adapters[0]]
+    with open_with_lora(tiny.path) as llm:
+        outputs = run(llm, PROMPT * 3, container([each.request for each in chosen]))
+    for each, output in zip(chosen, outputs, strict=True):
+        assert_matches(each.model, [output])
+
+
 def test_after_a_step_has_failed_the_slots_are_filled_again(adapters, tiny, monkeypatch):
     with open_with_lora(tiny.path, max_loras=2) as llm:
         run(llm, PROMPT, adapters[0].request)
@@ -193,18 +137,6 @@ def test_after_a_step_has_failed_the_slots_are_filled_again(adapters, tiny, monk
             patch.setattr(steps_of(llm), "_place", lambda *_: 1 / 0)
             run(llm, PROMPT, adapters[1].request)
         assert_mixed_batch_matches(llm, tiny.model, *adapters[:2])
-
-
-@pytest.mark.parametrize("weights", [WEIGHTS, "adapter_model.bin"])
-def test_from_the_hub(weights, adapters, tiny, tmp_path):
-    with mock_hub("me/tuned", tmp_path) as hub, open_with_lora(tiny.path) as llm:
-        shutil.copytree(adapters[0].folder, hub.folder, dirs_exist_ok=True)
-        if weights != WEIGHTS:
-            torch.save(load_file(hub.folder / WEIGHTS), hub.folder / weights)
-            (hub.folder / WEIGHTS).unlink()
-        assert_matches(adapters[0].model, run(llm, PROMPT, LoRARequest("tuned", 1, "me/tuned")))
-        with pytest.raises(RequestError, match=r"no adapter_config\.json was found for it"):
-            run(llm, PROMPT, LoRARequest("tuned", 1, "me/other"))
 
 
 def test_it_ignores_torchs_defaults(adapters, tiny):

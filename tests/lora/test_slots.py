@@ -8,6 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from engine_lora.assignment import Assignment
+from engine_lora.kernels.operands import MOST_TILE_ROWS
 from engine_lora.slots import Slots
 
 LONGEST = 5
@@ -78,6 +79,13 @@ def test_the_least_recently_used_goes_first():
     assert "".join(traffic.fills) == "abcdb"
 
 
+def test_an_idle_slot_whose_adapter_is_wanted_goes_last():
+    traffic = Traffic(2)
+    for arrivals in "a", "b", "ca":
+        traffic.step([(adapter, 1) for adapter in arrivals])
+    assert "".join(traffic.fills) == "abc" and not traffic.waiting
+
+
 def test_latecomers_join_a_slot_that_an_earlier_user_holds_anyway():
     traffic = Traffic(1)
     traffic.step([("a", LONGEST), ("b", 1)])
@@ -85,7 +93,7 @@ def test_latecomers_join_a_slot_that_an_earlier_user_holds_anyway():
     assert [user[1] for user in traffic.waiting] == ["b"]
 
 
-@given(st.lists(st.integers(-1, 4), min_size=1, max_size=300), st.sampled_from([1, 3, 16, 64, 128]))
+@given(st.lists(st.integers(-1, 4), min_size=1, max_size=300), st.sampled_from([1, 3, 16, MOST_TILE_ROWS]))
 def test_every_adapted_row_is_in_one_tile_of_its_slot(slots, tile_rows):
     rows = Assignment(len(slots), 5, torch.device("cpu")).fill(np.array(slots, np.int32), tile_rows)
     tiles = zip(rows.tile_slots.tolist(), rows.tiles.tolist(), strict=True)

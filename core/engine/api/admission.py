@@ -4,7 +4,7 @@ import itertools
 import random
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeGuard
 
 from engine.api.codec import Codec
 from engine.api.prompts import ParsedPrompt, check_text, parse_prompt
@@ -68,6 +68,13 @@ class Admission:
         parts = zip(parsed, recipes, tickets, strict=True)
         return [self._request(index, *each) for index, each in enumerate(parts)]
 
+    def may_block(self, plugin_arguments: Mapping[str, object]) -> bool:
+        """Whether a plugin could take long to admit one prompt with these."""
+        arguments = self._spread(plugin_arguments, 1)
+        return any(
+            handler.may_block(arguments.get(handler.argument, [None])[0]) for handler in self._handlers
+        )
+
     def tokenize_chat(self, text: str) -> list[int]:
         """A chat template has put in whatever special tokens belong there."""
         self._check_text_length(check_text(text, "The conversation"))
@@ -84,7 +91,7 @@ class Admission:
         spread: dict[str, Sequence[object]] = {}
         known = [handler.argument for handler in self._handlers]
         for name, given in arguments.items():
-            spread[name] = values = given if isinstance(given, list | tuple) else [given] * count
+            spread[name] = values = list(given) if _is_one_each(given) else [given] * count
             if name not in known and any(value is not None for value in values):
                 hint = suggest(name, known) or " `engine plugins` lists the installed ones."
                 raise RequestError(f"Neither the engine nor any of its plugins takes {name}.{hint}")
@@ -160,6 +167,11 @@ class Admission:
     def _request(self, index: int, prompt: ParsedPrompt, recipe: Recipe, tickets: Tickets) -> Request:
         seed = self._seeds.getrandbits(64) if recipe.params.seed is None else recipe.params.seed
         return Request(str(next(self._ids)), index, prompt, recipe, tickets, seed, self._plan.max_model_len)
+
+
+def _is_one_each(value: object) -> TypeGuard[Iterable[object]]:
+    """An array of numbers is one value, such as a vector. An array or a column of objects is not."""
+    return isinstance(value, list | tuple) or getattr(getattr(value, "dtype", None), "kind", None) == "O"
 
 
 @contextmanager

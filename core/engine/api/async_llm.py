@@ -6,6 +6,7 @@ import threading
 import weakref
 from collections import defaultdict, deque
 from collections.abc import AsyncGenerator, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
@@ -34,6 +35,8 @@ class AsyncLLM(BaseLLM):
         self._stepper = _Stepper(self._front)
         self._close = weakref.finalize(self, self._stepper.close)
         self._calls: set[_Call] = set()
+        # Requests that wait for one download could otherwise take all of asyncio's own.
+        self._plugin_threads = ThreadPoolExecutor(thread_name_prefix="engine-admission")
 
     async def generate(
         self,
@@ -106,11 +109,12 @@ class AsyncLLM(BaseLLM):
             default_kind=RequestOutputKind.CUMULATIVE,
             plugin_arguments=arguments,
         )
-        # Tokenizing a long text takes time, and so may a plugin. The other streams go on meanwhile.
+        if self._front.admission.may_block(arguments):
+            return (await asyncio.get_running_loop().run_in_executor(self._plugin_threads, admit))[0]
+        # Tokenizing a long text takes time. The other streams go on meanwhile.
         text = batch[0].get("prompt") if isinstance(batch[0], dict) else batch[0]
         is_long = isinstance(text, str) and len(text) >= _LONG_TEXT_CHARACTERS
-        is_slow = is_long or any(value is not None for value in arguments.values())
-        return (await asyncio.to_thread(admit) if is_slow else admit())[0]
+        return (await asyncio.to_thread(admit) if is_long else admit())[0]
 
 
 @dataclass(eq=False)

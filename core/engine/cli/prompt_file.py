@@ -103,6 +103,8 @@ def _from_json(number: int, item: object) -> Entry:
         name = _OTHER_SPELLINGS.get(key.strip().lower(), key.strip().lower())
         if name == "sampling_params" and isinstance(value, dict):
             entry.sampling |= value
+        elif name == "lora_request" and value is not None:
+            entry.error = "A line cannot choose an adapter. Give --lora, which serves all lines."
         elif name not in _KNOWN_KEYS:
             entry.extra[key] = value
             if hint := suggest(name, _KNOWN_KEYS, _SLIP_CLOSENESS):

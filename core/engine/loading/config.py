@@ -44,7 +44,8 @@ def read_config(checkpoint: Checkpoint, host: PluginHost, overrides: Mapping[str
     stored = checkpoint.read_json(CONFIG)
     if stored is None or not isinstance(overrides.get("model_type", stored.get("model_type")), str):
         raise CheckpointError(
-            f"{checkpoint.name} has no {CONFIG} with a model_type. Give the folder of a Hugging Face model."
+            f"{checkpoint.name} has no {CONFIG} with a model_type. Give the folder of a Hugging Face model. "
+            "An adapter goes in `lora`, beside its base model."
         )
     with host.hooks() as hooks:
         for amendment in hooks.engine_amend_config(entries=stored):

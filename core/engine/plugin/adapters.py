@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 @dataclass(frozen=True)
 class LoRARequest:
     lora_name: str
-    """For messages. It need not be unique."""
+    """The caller's own label. The engine does not read it."""
     lora_int_id: int
     """Positive. A path is read again when it comes with a new id."""
     lora_path: str | os.PathLike[str]
@@ -27,7 +27,7 @@ class LoRARequest:
 class LowRankUpdate:
     """Adds `scale * (up @ down @ x + bias)` to a module's output, in Hugging Face order.
 
-    Tensors are on the host, and may share a file's memory. An embedding's `x` is a token, one-hot.
+    Tensors are on the host. An embedding's `x` is a token, one-hot.
     """
 
     down: Tensor

@@ -15,9 +15,10 @@ IGNORED_SWITCHES = (
     "disable_log_requests",
     "disable_log_stats",
     "enable_chunked_prefill",
+    "fully_sharded_loras",
     "language_model_only",
 )
-IGNORED_ONLY_AT = {"task": "generate", "tokenizer_mode": "auto"}
+IGNORED_ONLY_AT = {"lora_dtype": "auto", "task": "generate", "tokenizer_mode": "auto"}
 IGNORED_OPTIONS = (
     *IGNORED_SWITCHES,
     "attention_backend",

@@ -159,11 +159,12 @@ class HubRepository(Files):
             raise CheckpointError(
                 f"{self.name} is gated. Ask for access on its hub page, then run `hf auth login`."
             ) from error
-        except (
-            hub_errors.RepositoryNotFoundError,
-            hub_errors.RevisionNotFoundError,
-            hub_errors.HFValidationError,
-        ) as error:
+        except hub_errors.HFValidationError as error:
+            raise CheckpointError(
+                f"{self.name!r} is not a folder, nor a name on the Hugging Face hub, which is owner/name "
+                "with no subfolder or @revision. Check the name, or fetch the files with `hf download`."
+            ) from error
+        except (hub_errors.RepositoryNotFoundError, hub_errors.RevisionNotFoundError) as error:
             raise self._not_found() from error
         except Exception as error:
             # The HTTP library's errors share no base, and it differs between the hub client's versions.

@@ -30,8 +30,8 @@ DataT = TypeVar("DataT")
 class RequestHandler(ABC, Generic[TicketT, DataT]):
     """Holds requests back from the scheduler until it has what they need, and tells the worker about them.
 
-    `admit` runs on the callers' threads, several at once. The rest runs on whichever thread is stepping. As
-    it stands here, that rest holds nothing back and tells nothing.
+    `admit` and `may_block` run on the callers' threads, several at once. The rest runs on whichever thread is
+    stepping. As it stands here, that rest holds nothing back and tells nothing.
     """
 
     feature: str
@@ -44,6 +44,10 @@ class RequestHandler(ABC, Generic[TicketT, DataT]):
 
         The value is None where the caller gave none. A ticket may never be submitted, so it holds nothing.
         """
+
+    def may_block(self, value: object) -> bool:
+        """Whether admitting this value could take long, and should be kept off an event loop."""
+        return value is not None
 
     def submit(self, ticket: TicketT) -> bool:
         """Whether it may run at once, to its end. If not, `take_ready` reports it later."""

@@ -5,9 +5,11 @@ import zipfile
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import ClassVar, NoReturn
 
+import safetensors.torch
 import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
@@ -54,19 +56,6 @@ class WeightFile(ABC):
     def view(self, name: str, index: Index) -> Tensor:
         """It may share the file's memory."""
 
-    def _starts_with(self, *marks: bytes) -> bool:
-        with self.path.open("rb") as file:
-            return file.read(max(map(len, marks))).startswith(marks)
-
-    def _fail(self, error: Exception) -> NoReturn:
-        if isinstance(error, PermissionError | FileNotFoundError):
-            raise CheckpointError(f"{self.path} cannot be read: {error}.") from error
-        if self._starts_with(_LFS_POINTER):
-            raise CheckpointError(f"{self.path} is a Git LFS pointer. Run `git lfs pull` there.") from None
-        raise CheckpointError(
-            f"{self.path} is truncated or damaged ({first_line(error)}). Download it again."
-        ) from error
-
 
 class SafetensorsFile(WeightFile):
     usual_name, name_pattern = "model.safetensors", "*.safetensors"
@@ -76,7 +65,7 @@ class SafetensorsFile(WeightFile):
         try:
             self._file = safe_open(path, "pt")
         except SafetensorError as error:
-            self._fail(error)
+            _fail(path, error)
         except OSError as error:
             raise CheckpointError(f"{path} cannot be read: {error}.") from error
 
@@ -88,7 +77,7 @@ class SafetensorsFile(WeightFile):
         try:
             tensor: Tensor = self._file.get_slice(name)[index] if index else self._file.get_tensor(name)
         except SafetensorError as error:
-            self._fail(error)
+            _fail(self.path, error)
         return tensor
 
 
@@ -99,27 +88,15 @@ class PickleFile(WeightFile):
         super().__init__(path)
         try:
             self.is_mapped = _is_plain_zip(path)
-            content = torch.load(path, map_location="cpu", weights_only=True, mmap=self.is_mapped)
-        except pickle.UnpicklingError:
-            # torch's own message advises loading it unchecked.
-            if not self._starts_with(_ZIP, _PICKLE):
-                self._fail(ValueError("it is no pickle"))
-            raise CheckpointError(
-                f"{path} cannot be loaded as weights only: it holds other Python objects, which could run "
-                "any code, or has a newer pickle protocol than torch's. If you trust it, load it yourself. "
-                f"{_RESAVE}"
-            ) from None
         except Exception as error:
-            self._fail(error)
-        if not isinstance(content, Mapping) or not all(map(_is_plain_entry, content.items())):
-            raise CheckpointError(f"{path} is not a plain state dict of dense tensors with data. {_RESAVE}")
-        self._tensors: Mapping[str, Tensor] = content
+            _fail(path, error)
+        self._tensors = _load_pickle(path, self.is_mapped)
 
     def list_tensors(self) -> list[TensorInfo]:
         return [TensorInfo(name, tuple(tensor.shape), tensor.dtype) for name, tensor in self._tensors.items()]
 
     def view(self, name: str, index: Index) -> Tensor:
-        return self._tensors[name].detach()[index]
+        return self._tensors[name][index]
 
     def shared_names(self) -> set[str]:
         """Of tensors that the file lists under several names, as it does a tied embedding."""
@@ -128,10 +105,57 @@ class PickleFile(WeightFile):
         return {name for name, place in places.items() if counts[place] > 1}
 
 
+def read_whole(path: Path) -> Mapping[str, Tensor]:
+    """For a file of either kind that someone may be saving over. Mapped, that would kill the process."""
+    if not path.match(SafetensorsFile.name_pattern):
+        return _load_pickle(path, is_mapped=False)
+    try:
+        return safetensors.torch.load(path.read_bytes())
+    except (OSError, SafetensorError) as error:
+        _fail(path, error)
+    except KeyError as error:
+        raise CheckpointError(f"{path} holds a tensor of the unsupported dtype {error}.") from error
+
+
 def describe_safetensor(name: str, shape: list[int], dtype: str) -> TensorInfo:
     if dtype not in _DTYPES:
         raise CheckpointError(f"Tensor {name} has the unsupported dtype {dtype}.")
     return TensorInfo(name, tuple(shape), _DTYPES[dtype])
+
+
+def _load_pickle(path: Path, is_mapped: bool) -> Mapping[str, Tensor]:
+    try:
+        content = torch.load(path, map_location="cpu", weights_only=True, mmap=is_mapped)
+    except pickle.UnpicklingError:
+        # torch's own message advises loading it unchecked.
+        if not _starts_with(path, _ZIP, _PICKLE):
+            _fail(path, ValueError("it is no pickle"))
+        raise CheckpointError(
+            f"{path} cannot be loaded as weights only: it holds other Python objects, which could run "
+            "any code, or has a newer pickle protocol than torch's. If you trust it, load it yourself. "
+            f"{_RESAVE}"
+        ) from None
+    except Exception as error:
+        _fail(path, error)
+    if not isinstance(content, Mapping) or not all(map(_is_plain_entry, content.items())):
+        raise CheckpointError(f"{path} is not a plain state dict of dense tensors with data. {_RESAVE}")
+    return {name: tensor.detach() for name, tensor in content.items()}
+
+
+def _starts_with(path: Path, *marks: bytes) -> bool:
+    with suppress(OSError), path.open("rb") as file:
+        return file.read(max(map(len, marks))).startswith(marks)
+    return False
+
+
+def _fail(path: Path, error: Exception) -> NoReturn:
+    if isinstance(error, PermissionError | FileNotFoundError):
+        raise CheckpointError(f"{path} cannot be read: {error}.") from error
+    if _starts_with(path, _LFS_POINTER):
+        raise CheckpointError(f"{path} is a Git LFS pointer. Run `git lfs pull` there.") from None
+    raise CheckpointError(
+        f"{path} is truncated or damaged ({first_line(error)}). Download it again."
+    ) from error
 
 
 def _is_plain_zip(path: Path) -> bool:

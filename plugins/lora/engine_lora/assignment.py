@@ -4,7 +4,7 @@ import numpy as np
 import torch
 
 from engine.kernels.layout import Ints
-from engine_lora.kernels.operands import Rows
+from engine_lora.kernels.operands import MOST_TILE_ROWS, Rows
 
 
 class Assignment:
@@ -14,8 +14,8 @@ class Assignment:
 
     @staticmethod
     def size(max_rows: int, num_slots: int) -> int:
-        """For a slot by row, a slot by tile, and tiles of up to 128 rows."""
-        return 3 * max_rows + 128 * num_slots
+        """For a slot by row, a slot by tile, and the tiles, of which each slot may leave one nearly empty."""
+        return 3 * max_rows + MOST_TILE_ROWS * num_slots
 
     def fill(self, slots: Ints, tile_rows: int) -> Rows:
         """The shapes depend only on the number of rows, so a graph serves any mix of adapters."""

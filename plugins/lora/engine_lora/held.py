@@ -1,7 +1,8 @@
 """An adapter as the worker holds it in host memory, ready to be copied into a slot."""
 
-from contextlib import suppress
+import logging
 from dataclasses import dataclass
+from functools import cache
 
 import numpy as np
 import torch
@@ -14,17 +15,25 @@ from engine_lora.kernels.operands import DOWN, GAIN, RANK, UP
 from engine_lora.layout import Layout, shape_of
 from engine_lora.messages import PackedAdapter, Raw
 
+logger = logging.getLogger(__name__)
 # A power of two, to which torch rounds locked memory up.
 _PIECE_BYTES = 1 << 26
 
 
 @dataclass(frozen=True, eq=False)
+class SavedMatrices:
+    """What of an adapter stays on the host even while it has a slot."""
+
+    embedding: Tensor | None
+    head: list[Tensor] | None
+
+
+@dataclass(frozen=True)
 class HeldAdapter:
     table: NDArray[np.int64]
     values: list[Tensor]
     """In pieces, as is the head."""
-    embedding: Tensor | None
-    head: list[Tensor] | None
+    saved: SavedMatrices
 
 
 def hold(adapter: PackedAdapter, layout: Layout, base: BaseWeights) -> HeldAdapter:
@@ -36,8 +45,7 @@ def hold(adapter: PackedAdapter, layout: Layout, base: BaseWeights) -> HeldAdapt
         if not base.equal(module, matrix := _typed(raw, dtype).view(module.rows, module.columns)):
             replacements[module] = matrix
 
-    # The front's own arrays, if it shares this process.
-    values = _typed(adapter.values.copy() if adapter.magnitudes else adapter.values, dtype)
+    values = _typed(adapter.values, dtype)
     for entry, magnitudes in adapter.magnitudes.items():
         module, (outputs, inputs) = modules[entry], shape_of(modules[entry])
         rank, down, up, gain = adapter.table[entry, [RANK, DOWN, UP, GAIN]].tolist()
@@ -46,12 +54,10 @@ def hold(adapter: PackedAdapter, layout: Layout, base: BaseWeights) -> HeldAdapt
         values[gain:][:outputs] = (torch.from_numpy(magnitudes) / lengths).where(lengths > 0, 1) - 1
 
     head = replacements.get(layout.head)
-    return HeldAdapter(
-        adapter.table,
-        _locked_pieces(values, device),
-        replacements.get(layout.embedding),
-        None if head is None else _locked_pieces(head, device),
+    saved = SavedMatrices(
+        replacements.get(layout.embedding), None if head is None else _locked_pieces(head, device)
     )
+    return HeldAdapter(adapter.table, _locked_pieces(values, device), saved)
 
 
 def _typed(raw: Raw, dtype: torch.dtype) -> Tensor:
@@ -63,6 +69,13 @@ def _locked_pieces(tensor: Tensor, device: torch.device) -> list[Tensor]:
     if device.type == "cpu" or not len(tensor):
         return [tensor]
     pieces = tensor.split(max(_PIECE_BYTES // tensor[0].nbytes, 1))
-    with suppress(RuntimeError):
+    try:
         return [piece.pin_memory() for piece in pieces]
-    return list(pieces)
+    except RuntimeError:
+        _warn_once_of_unlocked_memory()
+        return list(pieces)
+
+
+@cache
+def _warn_once_of_unlocked_memory() -> None:
+    logger.warning("Host memory could not be page-locked, so adapters reach the GPU more slowly.")

@@ -10,6 +10,7 @@ ALIGNMENT = 64
 
 
 class SiteLayout(NamedTuple):
+    number: int
     first_entry: int
     inputs: int
     widths: tuple[int, ...]
@@ -42,7 +43,7 @@ class Layout:
         # PEFT adapts an expert's gate and up as one matrix, of twice the rank that the user asked for.
         max_rank = self.max_rank * (len(widths) if site.kind == "grouped" else 1)
         self.sites[site.modules[0]] = SiteLayout(
-            len(self.entries), shape_of(site.modules[0])[1], widths, max_rank
+            len(self.sites), len(self.entries), shape_of(site.modules[0])[1], widths, max_rank
         )
         for module in site.modules:
             self.entries[module] = len(self.entries)

@@ -1,12 +1,15 @@
-"""The adapters that have been read, of which the most recently used stay in host memory."""
+"""The adapters that have been read, of which those last asked for stay in host memory."""
 
+import itertools
 import threading
-from collections import OrderedDict
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from os.path import lexists
+from pathlib import Path
 from weakref import WeakValueDictionary
 
 from engine.plugin import RequestError
+from engine.plugin.options import user_path
 from engine_lora.messages import PackedAdapter, Placement
 from engine_lora.packing import digest_of
 
@@ -15,10 +18,24 @@ from engine_lora.packing import digest_of
 class Source:
     """What an id and a path have come to mean. It lasts while a request, a slot or the memory has it."""
 
-    number: int
+    key: tuple[int, Path]
     reference: str
     digest: bytes = b""
+    last_asked: int = 0
+    lasting_copy: PackedAdapter | None = None
+    """Stands in for the file, of an adapter that must outlive it."""
     first_reading: threading.Lock = field(default_factory=threading.Lock)
+
+
+@dataclass
+class _InMemory:
+    adapter: PackedAdapter | None
+    """None once the worker has it."""
+    sources: set[Source] = field(default_factory=set)
+
+    @property
+    def last_asked(self) -> int:
+        return max(source.last_asked for source in self.sources)
 
 
 class Library:
@@ -26,58 +43,69 @@ class Library:
 
     def __init__(self, capacity: int, read: Callable[[str], PackedAdapter]) -> None:
         self._capacity, self._read = capacity, read
-        self._lock = threading.Lock()
-        self._sources: WeakValueDictionary[tuple[int, str], Source] = WeakValueDictionary()
-        # Least recently used first. None stands for what the worker has.
-        self._kept: OrderedDict[Source, PackedAdapter | None] = OrderedDict()
+        self._lock, self._clock = threading.Lock(), itertools.count()
+        self._sources: WeakValueDictionary[tuple[int, Path], Source] = WeakValueDictionary()
+        self._in_memory: dict[bytes, _InMemory] = {}
 
-    def open(self, number: int, reference: str) -> Source:
+    def knows(self, number: int, reference: str) -> bool:
+        with self._lock:
+            source = self._sources.get(_key(number, reference))
+        return bool(source and source.digest)
+
+    def open(self, number: int, reference: str, *, is_lasting: bool = False) -> Source:
         """Reads it, unless this id and path are known."""
+        _, path = key = _key(number, reference)
         with self._lock:
-            source = self._sources.setdefault((number, reference), Source(number, reference))
+            if (source := self._sources.get(key)) is None:
+                # The working directory may change before it is read again.
+                source = self._sources[key] = Source(key, str(path) if lexists(path) else reference)
         with source.first_reading:
-            if not source.digest:
-                adapter = self._read(reference)
-                source.digest = digest_of(adapter)
+            if adapter := None if source.digest else self._read(source.reference):
+                source.digest, source.lasting_copy = digest_of(adapter), adapter if is_lasting else None
+            # Only now, or requests that came during the reading would push it straight out.
+            source.last_asked = next(self._clock)
+            if adapter:
                 self._keep(source, adapter)
-        self.touch(source)
         return source
-
-    def touch(self, source: Source) -> None:
-        with self._lock:
-            if source in self._kept:
-                self._kept.move_to_end(source)
 
     def fetch(self, source: Source) -> Placement:
         """Reads it again, if others have taken its place."""
         with self._lock:
-            if source in self._kept:
-                self._kept.move_to_end(source)
-                return Placement(source.digest, self._kept[source])
-        if digest_of(adapter := self._read(source.reference)) != source.digest:
-            with self._lock:
-                self._sources.pop((source.number, source.reference), None)
-            raise RequestError(
-                f"The adapter {source.reference!r:.200} changed after this request was admitted. Save each "
-                "version to a path of its own, or raise max_cpu_loras so that it stays in memory."
-            )
+            if kept := self._in_memory.get(source.digest):
+                kept.sources.add(source)
+                return Placement(source.digest, kept.adapter)
+        adapter = source.lasting_copy or self._read_again(source)
         self._keep(source, adapter)
         return Placement(source.digest, adapter)
 
     def hand_over(self, digests: set[bytes]) -> frozenset[bytes]:
         """Let go of those that the worker is being sent, and return all that it should keep."""
         with self._lock:
-            for source in [source for source in self._kept if source.digest in digests]:
-                self._kept[source] = None
-            return frozenset(source.digest for source, adapter in self._kept.items() if adapter is None)
+            for digest in digests & self._in_memory.keys():
+                self._in_memory[digest].adapter = None
+            return frozenset(digest for digest, kept in self._in_memory.items() if not kept.adapter)
 
     def forget_workers(self) -> None:
         with self._lock:
-            for source in [source for source, adapter in self._kept.items() if adapter is None]:
-                del self._kept[source]
+            self._in_memory = {digest: kept for digest, kept in self._in_memory.items() if kept.adapter}
+
+    def _read_again(self, source: Source) -> PackedAdapter:
+        if digest_of(adapter := self._read(source.reference)) == source.digest:
+            return adapter
+        with self._lock:
+            self._sources.pop(source.key, None)
+        raise RequestError(
+            f"The adapter {source.reference!r:.200} has changed since it was first read. Send the request "
+            "again for the new version, or raise max_cpu_loras to keep the old one in memory."
+        )
 
     def _keep(self, source: Source, adapter: PackedAdapter) -> None:
+        """One that was read again may be the one to go. Otherwise each would push out the next in turn."""
         with self._lock:
-            self._kept[source] = adapter
-            while len(self._kept) > self._capacity:
-                self._kept.popitem(last=False)
+            self._in_memory.setdefault(source.digest, _InMemory(adapter)).sources.add(source)
+            if len(self._in_memory) > self._capacity:
+                del self._in_memory[min(self._in_memory, key=lambda each: self._in_memory[each].last_asked)]
+
+
+def _key(number: int, reference: str) -> tuple[int, Path]:
+    return number, user_path(reference).absolute()

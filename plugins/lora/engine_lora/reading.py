@@ -21,6 +21,10 @@ def opened(reference: str, outline: Outline, settings: Settings, hooks: Hooks) -
             yield adapter
     except EngineError as error:
         raise RequestError(f"The adapter {reference!r:.200} cannot be used. {error}") from error
+    except MemoryError as error:
+        raise RequestError(
+            f"The adapter {reference!r:.200} does not fit in host memory. Free some, or lower max_cpu_loras."
+        ) from error
 
 
 def choose_max_rank(outline: Outline, settings: Settings, hooks: Hooks) -> int:

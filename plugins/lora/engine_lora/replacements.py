@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from engine.kernels.layout import Ints
-from engine_lora.held import HeldAdapter
+from engine_lora.held import SavedMatrices
 from engine_lora.layout import Layout
 
 logger = logging.getLogger(__name__)
@@ -28,7 +28,7 @@ class SavedEmbeddings:
         return max_rows * (layout.embedding.columns * layout.target.compute_dtype.itemsize + 1)
 
     def prepare(
-        self, adapters: Mapping[int, HeldAdapter], slots: Ints, read_token_ids: Callable[[], Tensor]
+        self, adapters: Mapping[int, SavedMatrices], slots: Ints, read_token_ids: Callable[[], Tensor]
     ) -> None:
         matrices = {slot: each.embedding for slot, each in adapters.items() if each.embedding is not None}
         if not self._is_clear:
@@ -54,8 +54,8 @@ class SavedHeads:
     def __init__(self, layout: Layout, count: int) -> None:
         self._target = target = layout.target
         shape = self._count(layout, count), layout.head.rows, layout.head.columns
-        self._rooms = torch.empty(shape, dtype=target.dtype, device=target.device)
-        self._tenants: list[HeldAdapter | None] = [None] * len(self._rooms)
+        self._buffers = torch.empty(shape, dtype=target.dtype, device=target.device)
+        self._owners: list[SavedMatrices | None] = [None] * len(self._buffers)
         self._in_step: dict[int, list[Tensor]] = {}
         self._has_warned = target.device.type == "cpu"
 
@@ -65,13 +65,15 @@ class SavedHeads:
             cls._count(layout, count) * layout.head.rows * layout.head.columns * layout.target.dtype.itemsize
         )
 
-    def prepare(self, adapters: Mapping[int, HeldAdapter]) -> None:
+    def prepare(self, adapters: Mapping[int, SavedMatrices]) -> None:
         self._in_step = {
-            slot: self._house(each, each.head, adapters) for slot, each in adapters.items() if each.head
+            slot: self._keep_on_device(each, each.head, adapters)
+            for slot, each in adapters.items()
+            if each.head
         }
 
-    def evict(self, adapter: HeldAdapter) -> None:
-        self._tenants = [None if tenant is adapter else tenant for tenant in self._tenants]
+    def evict(self, adapter: SavedMatrices) -> None:
+        self._owners = [None if owner is adapter else owner for owner in self._owners]
 
     def apply(self, logits: Tensor, x: Tensor, slots: Tensor) -> None:
         target = self._target
@@ -81,27 +83,27 @@ class SavedHeads:
                 own = target.kernels.linear(x, piece.to(target.device, non_blocking=True), target.exact)
                 torch.where(is_own, own, part, out=part)
 
-    def _house(
-        self, adapter: HeldAdapter, pieces: list[Tensor], in_step: Mapping[int, HeldAdapter]
+    def _keep_on_device(
+        self, adapter: SavedMatrices, pieces: list[Tensor], in_step: Mapping[int, SavedMatrices]
     ) -> list[Tensor]:
-        is_housed = adapter in self._tenants
-        spare = [room for room, tenant in enumerate(self._tenants) if tenant not in in_step.values()]
-        if not (is_housed or spare):
+        is_there = adapter in self._owners
+        spare = [number for number, owner in enumerate(self._owners) if owner not in in_step.values()]
+        if not (is_there or spare):
             if not self._has_warned:
                 self._has_warned = True
                 logger.warning(
                     "An adapter's saved head is copied to the GPU at every step, which is slow. To keep it "
                     "there, raise max_lora_heads (now %d).",
-                    len(self._rooms),
+                    len(self._buffers),
                 )
             return pieces
-        room = self._tenants.index(adapter) if is_housed else min(spare, key=lambda n: bool(self._tenants[n]))
-        housed = list(self._rooms[room].split([len(piece) for piece in pieces]))
-        if not is_housed:
-            self._tenants[room] = adapter
-            for place, piece in zip(housed, pieces, strict=True):
+        number = self._owners.index(adapter) if is_there else min(spare, key=lambda n: bool(self._owners[n]))
+        on_device = list(self._buffers[number].split([len(piece) for piece in pieces]))
+        if not is_there:
+            self._owners[number] = adapter
+            for place, piece in zip(on_device, pieces, strict=True):
                 place.copy_(piece, non_blocking=True)
-        return housed
+        return on_device
 
     @staticmethod
     def _count(layout: Layout, count: int) -> int:

@@ -32,7 +32,7 @@ class AdapterRequests(RequestHandler[AdapterTicket, AdapterStep]):
     _slots: Slots[AdapterTicket]
     _placements: dict[int, Placement]
     # Only to keep them known to the library.
-    _residents: dict[int, Source]
+    _slot_sources: dict[int, Source]
 
     def __init__(self, layout: Layout, settings: Settings, hooks: Hooks) -> None:
         def read(reference: str) -> PackedAdapter:
@@ -41,8 +41,11 @@ class AdapterRequests(RequestHandler[AdapterTicket, AdapterStep]):
 
         options = self._options = settings[LoraOptions]
         self._library = Library(options.max_cpu_loras or options.max_loras, read)
-        self._default = self._library.open(0, options.lora) if options.lora else None
+        self._default = self._library.open(0, options.lora, is_lasting=True) if options.lora else None
         self.reset()
+
+    def may_block(self, value: object) -> bool:
+        return value is not None and not self._library.knows(*_identify(value))
 
     def admit(self, value: object) -> AdapterTicket | None:
         source = self._default if value is None else self._library.open(*_identify(value))
@@ -54,16 +57,10 @@ class AdapterRequests(RequestHandler[AdapterTicket, AdapterStep]):
 
     def take_ready(self) -> Iterator[tuple[AdapterTicket, RequestError | None]]:
         for tickets, slot, is_new in self._slots.grant():
-            source, failure = tickets[0].source, None
-            if is_new:
-                try:
-                    self._placements[slot], self._residents[slot] = self._library.fetch(source), source
-                except RequestError as error:
-                    self._slots.vacate(source.digest)
-                    failure = error
+            failures = self._fill(slot, [ticket.source for ticket in tickets]) if is_new else {}
             for ticket in tickets:
                 ticket.slot = slot
-                yield ticket, failure
+                yield ticket, failures.get(ticket.source)
 
     def describe(self, tickets: Sequence[AdapterTicket | None]) -> AdapterStep:
         placements, self._placements = self._placements, {}
@@ -73,11 +70,22 @@ class AdapterRequests(RequestHandler[AdapterTicket, AdapterStep]):
 
     def release(self, ticket: AdapterTicket) -> None:
         self._slots.release(ticket.source.digest, ticket)
-        self._library.touch(ticket.source)
 
     def reset(self) -> None:
-        self._slots, self._placements, self._residents = Slots(self._options.max_loras), {}, {}
+        self._slots, self._placements, self._slot_sources = Slots(self._options.max_loras), {}, {}
         self._library.forget_workers()
+
+    def _fill(self, slot: int, copies: list[Source]) -> dict[Source, RequestError]:
+        """Any copy of the adapter will do. Failing that, the answer is what is wrong with each."""
+        failures = {}
+        for source in dict.fromkeys(copies):
+            try:
+                self._placements[slot], self._slot_sources[slot] = self._library.fetch(source), source
+                return {}
+            except RequestError as error:
+                failures[source] = error
+        self._slots.vacate(copies[0].digest)
+        return failures
 
 
 class NoAdapters(RequestHandler[Ticket, None]):

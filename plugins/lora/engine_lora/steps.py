@@ -11,7 +11,7 @@ from engine.kernels.layout import Ints
 from engine.plugin import Apply, Batch, Plan, Site, StepHandler, StepRows
 from engine_lora.assignment import Assignment
 from engine_lora.base_weights import BaseWeights
-from engine_lora.held import HeldAdapter, hold
+from engine_lora.held import HeldAdapter, SavedMatrices, hold
 from engine_lora.kernels import load_kernels
 from engine_lora.kernels.operands import FIELDS, RANK, Bank, Rows
 from engine_lora.layout import Layout
@@ -37,7 +37,7 @@ class AdapterSteps(StepHandler[AdapterStep]):
         self._heads = SavedHeads(layout, min(options.max_lora_heads, num_slots))
 
         self._held: dict[bytes, HeldAdapter] = {}
-        self._placed: dict[int, HeldAdapter] = {}
+        self._saved_by_slot: dict[int, SavedMatrices] = {}
         self._first_entries = [site.first_entry for site in layout.sites.values()]
         self._adapts_site = np.zeros((num_slots, len(layout.sites)), np.bool_)
         # Of the step at hand.
@@ -59,8 +59,8 @@ class AdapterSteps(StepHandler[AdapterStep]):
     def wrap(self, site: Site) -> Callable[[Apply, Tensor, Batch], Tensor]:
         self._base.add(site)
         place = self._layout.sites[site.segments[0].module]
-        bank = Bank(self._values, self._table, *place)
-        return partial(self._apply, site.kind, self._first_entries.index(place.first_entry), bank)
+        bank = Bank(self._values, self._table, place.first_entry, place.inputs, place.widths, place.max_rank)
+        return partial(self._apply, site.kind, place.number, bank)
 
     def prepare(self, data: AdapterStep | None, rows: StepRows) -> int:
         if data is None:
@@ -72,7 +72,9 @@ class AdapterSteps(StepHandler[AdapterStep]):
             self._held = {digest: self._held[digest] for digest in data.kept}
         used = [slot for slot in set(data.slots.tolist()) if slot >= 0]
         self._adapts_site[used].any(0, out=self._is_site_used)
-        self._assign({slot: self._placed[slot] for slot in used}, data.slots.repeat(rows.lengths), rows)
+        self._assign(
+            {slot: self._saved_by_slot[slot] for slot in used}, data.slots.repeat(rows.lengths), rows
+        )
         return _ADAPTED
 
     def rehearse(self, variant: int, rows: StepRows) -> None:
@@ -83,21 +85,21 @@ class AdapterSteps(StepHandler[AdapterStep]):
     def close(self) -> None:
         vars(self).clear()
 
-    def _assign(self, adapters: dict[int, HeldAdapter], slots: Ints, rows: StepRows) -> None:
+    def _assign(self, saved: dict[int, SavedMatrices], slots: Ints, rows: StepRows) -> None:
         padded = np.full(rows.num_rows, -1, np.int32)
         padded[: len(slots)] = slots
-        self._embeddings.prepare(adapters, slots, rows.read_token_ids)
-        self._heads.prepare(adapters)
+        self._embeddings.prepare(saved, slots, rows.read_token_ids)
+        self._heads.prepare(saved)
         self._rows = self._assignment.fill(padded, self._kernels.tile_rows(rows.num_rows))
 
     def _place(self, slot: int, placement: Placement) -> None:
         """The copies queue behind the steps that still read the slot."""
         if placement.adapter:
             self._held[placement.digest] = hold(placement.adapter, self._layout, self._base)
-        if former := self._placed.get(slot):
+        if former := self._saved_by_slot.get(slot):
             self._heads.evict(former)
-        adapter = self._placed[slot] = self._held[placement.digest]
-        start = 0
+        adapter, start = self._held[placement.digest], 0
+        self._saved_by_slot[slot] = adapter.saved
         for piece in adapter.values:
             self._values[slot, start : start + len(piece)].copy_(piece, non_blocking=True)
             start += len(piece)

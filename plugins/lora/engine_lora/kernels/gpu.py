@@ -62,7 +62,7 @@ class _Launch(NamedTuple):
 
 
 def tile_rows(num_rows: int) -> int:
-    return 1 if num_rows <= 8 else 16 if num_rows <= 512 else 64
+    return 1 if num_rows <= 8 else 16 if num_rows <= 512 else operands.MOST_TILE_ROWS
 
 
 def adapt(base: Callable[[], Tensor], x: Tensor, bank: Bank, rows: Rows) -> Tensor:

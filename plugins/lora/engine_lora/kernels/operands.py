@@ -7,6 +7,7 @@ from torch import Tensor
 from engine.kernels import Routing
 
 RANK, DOWN, UP, BIAS, GAIN, FIELDS = range(6)
+MOST_TILE_ROWS = 64
 
 
 class Bank(NamedTuple):

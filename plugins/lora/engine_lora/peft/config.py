@@ -16,11 +16,12 @@ CONFIG = "adapter_config.json"
 _HARMLESS = {
     *("auto_mapping", "base_model_name_or_path", "inference_mode", "revision", "runtime_config", "task_type"),
     *("exclude_modules", "layers_pattern", "layers_to_transform", "target_modules", "target_modules_to_tie"),
-    *("bias", "ensure_weight_tying", "modules_to_save", "modules_to_tie"),
+    *("bias", "ensure_weight_tying", "modules_to_tie"),
     *("astra_config", "corda_config", "eva_config", "loftq_config", "lora_ga_config", "velora_config"),
     *("fan_in_fan_out", "lora_dropout", "megatron_config", "megatron_core", "merge_weights"),
     *("init_lora_weights", "peft_type", "qalora_group_size"),
 }
+_TRAINERS_NOTES = "unsloth_"
 # The others, such as PiSSA, move part of the base weights into the adapter.
 _PLAIN_INITIALIZATIONS = ("true", "false", "none", "eva", "gaussian", "mica", "nora", "orthogonal")
 _FIRST_WITH_UPRIGHT_EXPERTS = (0, 19, 1)
@@ -36,6 +37,7 @@ class PeftConfig(BaseModel):
     use_rslora: bool = False
     use_dora: bool = False
     lora_bias: bool = False
+    modules_to_save: list[str] = []
     target_parameters: list[str] = []
     peft_version: str = ""
 
@@ -50,7 +52,10 @@ class PeftConfig(BaseModel):
                 "one, set that entry to true."
             )
         known = _HARMLESS | cls.model_fields.keys()
-        if unknown := [f"{name!r:.60}" for name, value in entries.items() if value and name not in known]:
+        switched_on = (
+            name for name, value in entries.items() if value and not name.startswith(_TRAINERS_NOTES)
+        )
+        if unknown := [f"{name!r:.60}" for name in switched_on if name not in known]:
             raise UnsupportedError(
                 f"Its {CONFIG} sets {abridge(unknown)}, which is not supported. Merge the adapter into the "
                 "model, or remove what does not affect its output."

@@ -26,6 +26,7 @@ _ROLES = {
 }
 _ANY_ROLE = "|".join(f"(?P<{role}>{pattern})" for role, pattern in _ROLES.items())
 _KEY = re.compile(rf"{re.escape(_PREFIX)}(?P<module>.+?)\.(?:{_ANY_ROLE})")
+_FOR_BACKWARD_PASS = ".lora_velora_embed"
 _WHOLE_MATRICES = ("base", "superseded", "wrapped", "saved")
 # transformers 5 holds a layer's experts in two parameters, round each of which PEFT puts one more wrapper.
 _MERGED_EXPERTS = re.compile(r"(.+\.experts)(?:\.base_layer)?")
@@ -48,6 +49,7 @@ def interpret(tensors: Mapping[str, Tensor], config: PeftConfig, outline: Outlin
             for adapted, update in found:
                 if updates.setdefault(adapted, update) is not update:
                     raise CheckpointError(f"It adapts {adapted.name} twice. Save the adapter again.")
+    _check_saved(saved, config, outline)
     return Adapter(updates, _with_tied(bases, outline) | saved)
 
 
@@ -57,6 +59,8 @@ def _by_module(tensors: Mapping[str, Tensor], outline: Outline) -> dict[str, dic
     unsupported: list[str] = []
     for key, tensor in tensors.items():
         if key.startswith(_PREFIX) and outline.architecture.never_uses(key.removeprefix(_PREFIX)):
+            continue
+        if _FOR_BACKWARD_PASS in key:
             continue
         match = _KEY.fullmatch(key)
         name, role = (match["module"], match.lastgroup or "") if match else ("", "")
@@ -97,6 +101,16 @@ def _check_complete(name: str, parts: Mapping[str, Tensor], config: PeftConfig) 
             raise CheckpointError(f"It {problem} {name!r:.200}. Check that its files belong together.")
     if not (parts["down"].dim() == parts["up"].dim() == 2):
         raise CheckpointError(f"Its lora_A and lora_B of {name!r:.200} should be matrices. Save it again.")
+
+
+def _check_saved(saved: Mapping[Module, Tensor], config: PeftConfig, outline: Outline) -> None:
+    """PEFT skips an entry that names no module, such as a classifier's."""
+    for module in (module for site in outline.sites for module in site.modules if module not in saved):
+        if any(f".{module.name}".endswith(f".{entry}") for entry in config.modules_to_save):
+            raise CheckpointError(
+                f"It lacks the weight of {module.name}, which its modules_to_save lists. Check that its "
+                "files belong together."
+            )
 
 
 def _update(name: str, parts: Mapping[str, Tensor], config: PeftConfig) -> LowRankUpdate:

@@ -18,6 +18,7 @@ _HUB_NAME = re.compile(
     re.IGNORECASE,
 )
 _OTHER_WEIGHTS = re.compile(r"(?!adapter_)[^/]*\.safetensors|pytorch_model[^/]*\.bin", re.IGNORECASE)
+_OTHER_ADAPTER = re.compile(r"adapter_config\.json")
 _BYTE_PIECE = re.compile(r"\.gguf(\.part\d+of\d+|-split-[a-z])$", re.IGNORECASE)
 
 
@@ -26,7 +27,8 @@ class Location(NamedTuple):
     filename: str
 
 
-def locate(options: CoreOptions) -> Location | None:
+def locate(options: CoreOptions, rivals: re.Pattern[str] = _OTHER_WEIGHTS) -> Location | None:
+    """A folder or a repository with a file among the `rivals` is not ours, unless the options say so."""
     reference, path = options.model, user_path(options.model)
     if _BYTE_PIECE.search(reference):
         raise CheckpointError(
@@ -40,25 +42,26 @@ def locate(options: CoreOptions) -> Location | None:
     if isfile(path):
         return Location(Folder(path.parent), path.name) if must_be_ours or _has_magic(path) else None
     if isdir(path):
-        return _locate_in(Folder(path), None, options)
+        return _locate_in(Folder(path), None, options, rivals)
     folder, _, tag = reference.rpartition(":")
     if folder and isdir(user_path(folder)):
-        return _locate_in(Folder(user_path(folder)), tag, options)
+        return _locate_in(Folder(user_path(folder)), tag, options, rivals)
     if (match := _HUB_NAME.fullmatch(reference)) and not (has_suffix(reference) and isdir(path.parent)):
-        return _locate_on_hub(match, must_be_ours, options)
+        return _locate_on_hub(match, must_be_ours, options, rivals)
     if must_be_ours:
         raise CheckpointError(f"There is no file {path}. Check the path, or give owner/repository:Q4_K_M.")
     return None
 
 
 def locate_adapter(reference: str, download_dir: str | None) -> Location | None:
-    """As for a model, except that a folder's PEFT files come first."""
-    if isfile(user_path(reference) / "adapter_config.json"):
-        return None
-    return locate(CoreOptions.model_validate({"model": reference, "download_dir": download_dir}))
+    return locate(
+        CoreOptions.model_validate({"model": reference, "download_dir": download_dir}), _OTHER_ADAPTER
+    )
 
 
-def _locate_on_hub(match: re.Match[str], must_be_ours: bool, options: CoreOptions) -> Location | None:
+def _locate_on_hub(
+    match: re.Match[str], must_be_ours: bool, options: CoreOptions, rivals: re.Pattern[str]
+) -> Location | None:
     name, tag = match["repository"], match["path"] or match["tag"]
     # Any other model is spared a request.
     if not (must_be_ours or tag or GGUF.goes_by(options.quantization) or GGUF.name in name.lower()):
@@ -73,13 +76,15 @@ def _locate_on_hub(match: re.Match[str], must_be_ours: bool, options: CoreOption
         if must_be_ours or tag:
             raise
         return None
-    return _locate_in(repository, tag, options)
+    return _locate_in(repository, tag, options, rivals)
 
 
-def _locate_in(collection: Collection, tag: str | None, options: CoreOptions) -> Location | None:
+def _locate_in(
+    collection: Collection, tag: str | None, options: CoreOptions, rivals: re.Pattern[str]
+) -> Location | None:
     if tag is None and options.load_format != GGUF.name:
         names = collection.list_names()
-        gives_way = any(map(_OTHER_WEIGHTS.fullmatch, names)) and not GGUF.goes_by(options.quantization)
+        gives_way = any(map(rivals.fullmatch, names)) and not GGUF.goes_by(options.quantization)
         if gives_way or not list_models(names):
             return None
     return Location(collection, choose(collection, tag))
