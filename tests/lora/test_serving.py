@@ -111,10 +111,11 @@ def test_requests_that_go_away_give_back_their_slots(adapters, tiny):
         assert {next(stream).prompt_index for _ in range(2)} == {0, 1}
 
 
-def test_requests_aborted_before_their_first_step_are_never_scheduled(adapters, tiny):
+def test_requests_aborted_before_their_first_step_are_never_scheduled(adapters, tiny, monkeypatch):
     with open_with_lora(tiny.path) as llm:
         loop, arguments = llm._front.loop, {"lora_request": [None, adapters[0].request]}
         requests = llm._front.admission.admit(PROMPT * 2, None, default_kind=None, plugin_arguments=arguments)
+        monkeypatch.setattr(loop.worker, "forward", lambda step: pytest.fail("a step was run"))
         loop.submit(requests)
         loop.abort(requests)
         assert [output.outputs[0].finish_reason for _, output in loop.step()] == ["abort"] * 2
