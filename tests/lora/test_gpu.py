@@ -13,6 +13,7 @@ from engine.testing.adapters import read_adapter
 from tests.lora.helpers import EVERYTHING, Tuned, assert_mixed_batch_matches, open_with_lora, run, tuned
 from tests.support.families import tiny_family
 from tests.support.reference import assert_matches, poison_pool, reference_logits
+from tests.support.stalls import neither_compiling_nor_waiting
 from tests.support.tiny import TinyModel, random_prompts, scored
 
 pytestmark = pytest.mark.gpu
@@ -41,27 +42,17 @@ def test_graphs_of_every_size_with_adapters_that_come_and_go(family, tmp_path, m
 
 
 @pytest.mark.parametrize(("family", "eager"), [("llama", True), ("qwen3_moe", False)])
-def test_requests_neither_compile_nor_wait_for_the_device(family, eager, tmp_path, monkeypatch):
+def test_requests_neither_compile_nor_wait_for_the_device(family, eager, tmp_path):
     """Only DoRA and saved matrices wait, when they are first placed."""
-    import triton
-
     tiny = tiny_family(tmp_path / "base", family, head_size=32, stored_dtype=torch.bfloat16)
     requests = [None, *(tuned(tmp_path / str(r), tiny.model, r=r).request for r in (1, 7, 16))]
-    compiled, rng = [], random.Random(0)
+    rng = random.Random(0)
     options = {"dtype": "auto", "enforce_eager": eager, "max_num_batched_tokens": 600, "max_loras": 2}
-    with open_with_lora(tiny.path, device="cuda", **options) as llm:
-        monkeypatch.setattr(
-            triton.knobs.runtime, "jit_cache_hook", lambda **about: compiled.append(about["repr"])
-        )
-        torch.cuda.set_sync_debug_mode("error")
-        try:
-            for count in [*range(1, 20)] * 2:
-                prompts = random_prompts(*(rng.randint(1, 120) for _ in range(count)), seed=rng.random())
-                params = SamplingParams(max_tokens=3, prompt_logprobs=rng.choice([None, 1]))
-                llm.generate(prompts, params, lora_request=rng.choices(requests, k=count), use_tqdm=False)
-        finally:
-            torch.cuda.set_sync_debug_mode("default")
-    assert compiled == []
+    with open_with_lora(tiny.path, device="cuda", **options) as llm, neither_compiling_nor_waiting():
+        for count in [*range(1, 20)] * 2:
+            prompts = random_prompts(*(rng.randint(1, 120) for _ in range(count)), seed=rng.random())
+            params = SamplingParams(max_tokens=3, prompt_logprobs=rng.choice([None, 1]))
+            llm.generate(prompts, params, lora_request=rng.choices(requests, k=count), use_tqdm=False)
 
 
 @pytest.mark.parametrize("rooms", [0, 1, 2])

@@ -11,6 +11,7 @@ from engine.runtime import runner
 from engine.runtime.graphs import shape_for
 from tests.support.families import tiny_family
 from tests.support.reference import assert_matches, poison_pool, reference_logits
+from tests.support.stalls import neither_compiling_nor_waiting
 from tests.support.tiny import TinyModel, generate, open_engine, random_prompts, scored
 
 pytestmark = pytest.mark.gpu
@@ -34,30 +35,18 @@ def test_steps_of_every_size_match_transformers(eager, family, tmp_path, monkeyp
 
 @pytest.mark.parametrize("eager", [False, True], ids=["graphs", "eager"])
 @pytest.mark.parametrize("family", ["llama", "gemma2", "phi3", "qwen3_moe"])
-def test_requests_neither_compile_nor_wait_for_the_device(eager, family, tmp_path, monkeypatch):
-    import triton
-
+def test_requests_neither_compile_nor_wait_for_the_device(eager, family, tmp_path):
     tiny_family(tmp_path, family, head_size=32, stored_dtype=torch.bfloat16, vocab_size=5003)
-    compiled = []
     rng = random.Random(0)
     asks = [{}, {"top_k": 5}, {"top_p": 0.5}, {"min_p": 0.1}, {"logprobs": 2, "prompt_logprobs": 1}]
     asks += [
         {"repetition_penalty": 1.2, "logit_bias": {4: 1}, "allowed_token_ids": [4, 5, 6], "min_tokens": 1}
     ]
-    with open_engine(
-        tmp_path, device="cuda", dtype="auto", enforce_eager=eager, max_num_batched_tokens=600
-    ) as llm:
-        monkeypatch.setattr(
-            triton.knobs.runtime, "jit_cache_hook", lambda **about: compiled.append(about["repr"])
-        )
-        torch.cuda.set_sync_debug_mode("error")
-        try:
-            for count in [*range(1, 20)] * 2:
-                prompts = random_prompts(*(rng.randint(1, 120) for _ in range(count)), seed=rng.random())
-                generate(llm, prompts, SamplingParams(**rng.choice(asks), max_tokens=3))
-        finally:
-            torch.cuda.set_sync_debug_mode("default")
-    assert compiled == []
+    options = {"dtype": "auto", "enforce_eager": eager, "max_num_batched_tokens": 600}
+    with open_engine(tmp_path, device="cuda", **options) as llm, neither_compiling_nor_waiting():
+        for count in [*range(1, 20)] * 2:
+            prompts = random_prompts(*(rng.randint(1, 120) for _ in range(count)), seed=rng.random())
+            generate(llm, prompts, SamplingParams(**rng.choice(asks), max_tokens=3))
 
 
 def test_a_sequence_beyond_element_2_to_the_31_of_the_pool(tmp_path):
