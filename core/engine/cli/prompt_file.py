@@ -104,6 +104,7 @@ def _from_json(number: int, item: object) -> Entry:
         if name == "sampling_params" and isinstance(value, dict):
             entry.sampling |= value
         elif name == "lora_request" and value is not None:
+            # A keyword of our own `generate`: even with its plugin left out, it must not pass as an extra.
             entry.error = "A line cannot choose an adapter. Give --lora, which serves all lines."
         elif name not in _KNOWN_KEYS:
             entry.extra[key] = value
