@@ -34,6 +34,6 @@ $(VENV)/.installed: pyproject.toml constraints.txt | $(BIN)/python
 	touch $@
 
 $(VENV)/.installed-dev: pyproject.toml constraints.txt tests/formats/makers.txt | $(BIN)/python
-	$(INSTALL) --editable ".[dev]" --editable examples/rounded
+	$(INSTALL) --editable ".[dev]" --editable examples/on_demand --editable examples/rounded
 	$(INSTALL) --no-deps --requirement tests/formats/makers.txt
 	touch $@ $(VENV)/.installed

@@ -60,7 +60,7 @@ def test_an_installed_engine_runs_outside_the_checkout(source, checkout, tiny, t
     assert list(site.glob("engine-*.dist-info/licenses/LICENSE"))
 
     elsewhere = {"cwd": tmp_path, "env": os.environ | {"PYTHONPATH": python_path_with(site)}}
-    for package in ("engine", "engine_aqlm", "engine_awq", "engine_gguf", "engine_gptq", "engine_lora"):
+    for package in ("engine", *(path.name for path in ROOT.glob("plugins/*/engine_*"))):
         origin = call(sys.executable, "-c", f"import {package}; print({package}.__file__)", **elsewhere)
         assert origin.startswith(str(site))
     for source_file in [*ROOT.glob("core/**/*.cu*"), *ROOT.glob("plugins/**/*.cu*")]:

@@ -1,4 +1,4 @@
-"""Every format on every family, against transformers on the weights that the makers' code dequantizes."""
+"""What the matrix leaves out: experts in several formats, and the reference kernels."""
 
 from functools import partial
 
@@ -6,19 +6,8 @@ import pytest
 
 from tests.formats.helpers import assert_logits_match
 from tests.formats.samples import aqlm_sample, awq_sample, gptq_sample, is_projection, model_of
-from tests.support.families import FAMILIES
-from tests.support.tiny import GRAPHS
 
 FORMATS = {"awq": awq_sample, "gptq": partial(gptq_sample, desc_act=True), "aqlm": aqlm_sample}
-
-
-@pytest.mark.parametrize("family", FAMILIES)
-@pytest.mark.parametrize("name", FORMATS)
-def test_logprobs_match(name, family, device, tmp_path):
-    sample = FORMATS[name](tmp_path, model_of(family))
-    plan = assert_logits_match(sample, device=device, max_num_seqs=4, max_num_batched_tokens=32)
-    assert set(plan.formats) == {name, "dense"}
-    assert GRAPHS[device] in plan.features
 
 
 @pytest.mark.parametrize("name", FORMATS)

@@ -12,7 +12,7 @@ from engine.testing import FormatSuite, Packed, write_sample
 from engine.testing.subject import Place, Subject
 from tests.support.plugins.inline import plugin
 
-ALL_TRAITS = frozenset({traits.GRAPH_SAFE, traits.REPLAY_SAFE, traits.SPLITTABLE})
+ALL_TRAITS = frozenset({traits.GRAPH_SAFE, traits.RELOCATABLE, traits.REPLAY_SAFE, traits.SPLITTABLE})
 TORCH, NUMBA = Place("cpu", "torch", "float32"), Place("cpu", "numba", "float32")
 
 
@@ -150,6 +150,10 @@ FAULTS = {
     "one output": ("applying_changes_nothing", weight_with(apply=reuse_the_output)),
     "a hidden tensor": ("it_can_be_moved_by_its_tensors", {"load": hide_in_a_tensor}),
     "a kept address": ("it_can_be_moved_by_its_tensors", weight_with(apply=keep_the_first_address)),
+    "a layout for one kernel set": (
+        "relocatable_means_that_the_host_can_look_rows_up",
+        weight_with(lookup=lambda self, ids: self.dequantize()[ids] * (self.target.kernel_set == "numba")),
+    ),
     "the default dtype": (
         "it_ignores_torchs_defaults",
         weight_with(apply=lambda self, x: Halved.apply(self, x) * torch.ones(1, device=x.device)),
@@ -228,7 +232,7 @@ def run(check, sample, changes):
         return spec(module, checkpoint) if is_own else None
 
     sample = replace(sample, plugins=[plugin("Halved", format_, engine_load_weight=load_weight)])
-    subject = Subject("halved", sample, NUMBA if check.startswith("replayable") else TORCH)
+    subject = Subject("halved", sample, NUMBA if check.startswith(("replayable", "relocatable")) else TORCH)
     with tempfile.TemporaryDirectory() as folder:
         getattr(Suite(), f"test_{check}")(subject, *([Path(folder)] if "peft" in check else []))
 
@@ -248,7 +252,11 @@ def test_the_sound_format_passes_and_some_fault_fails(check, sample):
 
 @pytest.mark.parametrize(
     ("fault", "trait"),
-    [("ignoring a shard's start", traits.SPLITTABLE), ("a dense copy", traits.REPLAY_SAFE)],
+    [
+        ("ignoring a shard's start", traits.SPLITTABLE),
+        ("a dense copy", traits.REPLAY_SAFE),
+        ("a layout for one kernel set", traits.RELOCATABLE),
+    ],
 )
 def test_a_trait_that_is_declined_is_not_asked_for(fault, trait, sample):
     check, changes = FAULTS[fault]
@@ -256,7 +264,9 @@ def test_a_trait_that_is_declined_is_not_asked_for(fault, trait, sample):
         run(name, sample, changes | {"traits": ALL_TRAITS - {trait}})
 
 
-@pytest.mark.parametrize("check", [name for name in CHECKS if name.startswith(("splittable", "replayable"))])
+@pytest.mark.parametrize(
+    "check", [name for name in CHECKS if name.startswith(("splittable", "replayable", "relocatable"))]
+)
 def test_a_declined_trait_must_be_honoured_by_the_engine(check, sample, monkeypatch):
     monkeypatch.setattr("engine.plugin.capabilities.find_conflicts", lambda components: iter(()))
     with pytest.raises((AssertionError, pytest.fail.Exception)):

@@ -1,7 +1,8 @@
-"""Loading takes the packed model and about a layer more."""
+"""Loading takes the packed model and about a layer more; or less, by what goes to the host."""
 
 import json
 import weakref
+from contextlib import ExitStack, closing
 
 import pytest
 import torch
@@ -32,7 +33,8 @@ class LiveBytes(TorchDispatchMode):
 
     def __torch_dispatch__(self, operation, classes, args=(), kwargs=None):
         result = operation(*args, **(kwargs or {}))
-        if not operation.is_view and "set_" not in operation.__name__:
+        # Neither makes memory, and both may give the host's.
+        if not (operation.is_view or operation._schema.is_mutable) or "out" in (kwargs or {}):
             for storage in (each.untyped_storage() for each in tree_leaves(result) if torch.is_tensor(each)):
                 if storage.device.type != "meta" and id(storage) not in self.live:
                     self.live[id(storage)] = storage.nbytes()
@@ -41,6 +43,7 @@ class LiveBytes(TorchDispatchMode):
         return result
 
 
+@pytest.mark.parametrize("offloaded_gib", [0, 1])
 @pytest.mark.parametrize("family", MODELS)
 @pytest.mark.parametrize(
     "quantization",
@@ -52,7 +55,7 @@ class LiveBytes(TorchDispatchMode):
     ],
     ids=lambda entries: entries["quant_method"],
 )
-def test_peak_memory(family, quantization, device, tmp_path, monkeypatch):
+def test_peak_memory(family, quantization, offloaded_gib, device, tmp_path, monkeypatch):
     def plan(**options):
         return draw_up(create_host(), {"model": tmp_path, "device": device, **options})
 
@@ -67,8 +70,12 @@ def test_peak_memory(family, quantization, device, tmp_path, monkeypatch):
         tmp_path / "model.safetensors",
     )
 
-    blueprint = plan()
-    with LiveBytes() as memory:
-        load_model(blueprint)
+    blueprint = plan(cpu_offload_gb=offloaded_gib)
+    with ExitStack() as stack, LiveBytes() as memory:
+        store = blueprint.placement and stack.enter_context(closing(blueprint.placement.open_store()))
+        load_model(blueprint, store)
     layer_bytes = blueprint.plan.formats[quantization["quant_method"]] / LAYERS
-    assert 0 <= memory.peak - blueprint.plan.weight_bytes < layer_bytes
+    # A CPU copies what it reads into huge pages, which shows only when little but the head stays.
+    head_twice = 2 * blueprint.outline.sites[-1].nbytes if device == "cpu" and offloaded_gib else 0
+    assert memory.peak - blueprint.plan.device_weight_bytes >= 0
+    assert memory.peak - max(blueprint.plan.device_weight_bytes, head_twice) < layer_bytes

@@ -1,8 +1,10 @@
 """Files from llama.cpp's own converter, and what transformers makes of their weights."""
 
+import io
 import json
 import subprocess
 import sys
+from functools import cache
 
 import gguf
 import pytest
@@ -13,6 +15,7 @@ from transformers import AutoConfig
 from engine.testing import Sample
 from tests.gguf_files.writing import place_in_file, rows_in_file
 from tests.support import llama_cpp
+from tests.support.tiny import VOCAB_SIZE
 
 # One process for all jobs, because its imports take longer than a tiny model does.
 _CONVERT = """
@@ -29,6 +32,26 @@ for job in jobs:
     sys.argv = ["convert", *job]
     runpy.run_path(f"{source}/{script}", run_name="__main__")
 """
+
+
+def save_for_converter(model, folder):
+    model.save_pretrained(folder)
+    (folder / "tokenizer.model").write_bytes(_tokenizer())
+
+
+@cache
+def _tokenizer():
+    sentencepiece = pytest.importorskip("sentencepiece", reason="llama.cpp's converter needs it")
+    tokenizer, lines = io.BytesIO(), [" ".join(f"{n * k:x}" for k in range(40)) for n in range(50)]
+    sentencepiece.SentencePieceTrainer.train(
+        sentence_iterator=iter(lines),
+        model_writer=tokenizer,
+        vocab_size=VOCAB_SIZE,
+        model_type="bpe",
+        byte_fallback=True,
+        minloglevel=2,
+    )
+    return tokenizer.getvalue()
 
 
 def convert(*jobs, script="convert_hf_to_gguf.py"):

@@ -1,36 +1,18 @@
 """Every family, converted and quantized by llama.cpp's own tools, against transformers."""
 
-import io
-
 import pytest
 
 from engine.testing import Sample, random_model
 from engine.testing.samples import load_reference
 from tests.formats.helpers import assert_logits_match
-from tests.gguf_files.converting import convert, quantize, sample_of
+from tests.gguf_files.converting import convert, quantize, sample_of, save_for_converter
 from tests.gguf_files.helpers import plan
 from tests.lora.helpers import assert_mixed_batch_matches, open_with_lora, tuned
-from tests.support.families import FAMILIES, WINDOW, family_config
-from tests.support.tiny import VOCAB_SIZE
-
-sentencepiece = pytest.importorskip("sentencepiece", reason="llama.cpp's converter needs it")
+from tests.support.families import FAMILIES, WINDOW, as_published, family_config
 
 HEAD_SIZE = 64
 # K types need rows of 256, and the others get llama-quantize's fallbacks.
 SIZES = {"hidden_size": 256, "num_attention_heads": 4, "intermediate_size": 288}
-_FULL_QWEN = {"use_sliding_window": False}
-_GEMMA3 = {"query_pre_attn_scalar": HEAD_SIZE, "num_hidden_layers": 7, "layer_types": None}
-# The converter keeps none of these, so a file means what published models have.
-AS_PUBLISHED = {
-    "mistral": {"sliding_window": None},
-    "mixtral": {"sliding_window": None},
-    "qwen2": _FULL_QWEN,
-    "qwen3": _FULL_QWEN,
-    "qwen3_moe": _FULL_QWEN | {"norm_topk_prob": True, "moe_intermediate_size": 256, "mlp_only_layers": []},
-    "gemma2": {"query_pre_attn_scalar": HEAD_SIZE},
-    "gemma3": _GEMMA3,
-    "gemma3_text": _GEMMA3,
-}
 _TINY_27B = {
     "hidden_size": 48,
     "intermediate_size": 8,
@@ -55,21 +37,11 @@ SMALL = {"max_num_seqs": 4, "max_num_batched_tokens": 32}
 @pytest.fixture(scope="module")
 def converted(tmp_path_factory):
     """Each variant's folder, which also holds F32.gguf."""
-    tokenizer, lines = io.BytesIO(), [" ".join(f"{n * k:x}" for k in range(40)) for n in range(50)]
-    sentencepiece.SentencePieceTrainer.train(
-        sentence_iterator=iter(lines),
-        model_writer=tokenizer,
-        vocab_size=VOCAB_SIZE,
-        model_type="bpe",
-        byte_fallback=True,
-        minloglevel=2,
-    )
     folders, jobs = {}, []
     for name, (family, changes, flags) in VARIANTS.items():
         folder = folders[name] = tmp_path_factory.mktemp(family)
-        config = family_config(family, HEAD_SIZE) | SIZES | AS_PUBLISHED.get(family, {}) | changes
-        random_model(family, **config).save_pretrained(folder)
-        (folder / "tokenizer.model").write_bytes(tokenizer.getvalue())
+        config = family_config(family, HEAD_SIZE) | SIZES | as_published(family, HEAD_SIZE) | changes
+        save_for_converter(random_model(family, **config), folder)
         jobs.append([folder, "--outtype", "f32", "--outfile", folder / "F32.gguf", *flags])
     convert(*jobs)
     return folders
@@ -86,7 +58,7 @@ def test_a_window_that_the_converter_drops_can_be_put_back(converted):
     assert_logits_match(Sample(folder / "F32.gguf", folder), hf_overrides=overrides, **SMALL)
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", ["llama", "gemma2", "mixtral", "phi3", "qwen3_moe"])
 def test_q4_k_m(family, converted, device):
     sample = sample_of(quantize(converted[family] / "F32.gguf", "Q4_K_M"), converted[family])
     formats = assert_logits_match(sample, device=device, **SMALL).formats

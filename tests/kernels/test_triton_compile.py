@@ -9,6 +9,7 @@ import torch
 from engine.kernels import HeadNorms, PagedCache, Rotation, TokenLayout, load_kernels
 from engine_lora import kernels as lora
 from engine_lora.kernels.operands import FIELDS, Bank, Rows
+from engine_offload import kernels as offload
 from tests.kernels.batches import Heads, tf32_allowed
 from tests.kernels.packed import random_integers
 from tests.kernels.test_triton_decoded import sum_linear
@@ -227,3 +228,11 @@ def test_the_next_power_of_two_reaches_the_same_variants_of_experts(card):
 
     for power in range(1, 16):
         assert variants(2 ** (power - 1) + 1) == variants(2**power)
+
+
+def test_the_cache_of_experts_reads_the_link_in_wide_loads(card):
+    kernels, directory = offload.load_kernels("triton"), offload.Directory.empty(3000, 128, "meta")
+    kernels.admit(empty(9, 8), offload.Listing(empty(128), empty(128), 0), directory)
+    tensors = [empty(128, 196608), empty(128, 6144), empty(128, 3, dtype=torch.uint8)]
+    kernels.copy_rows(tensors, tensors, directory.misses)
+    assert "ld.global.v4.b32" in card.launched[-1].asm["ptx"]

@@ -68,5 +68,22 @@ def family_config(model_type, head_size=24):
     return _configs(head_size)[model_type]
 
 
+def as_published(family, head_size):
+    """llama.cpp's converter keeps none of these entries, so a file means what published models have."""
+    full_qwen, scaled = {"use_sliding_window": False}, {"query_pre_attn_scalar": head_size}
+    gemma3 = scaled | {"num_hidden_layers": 7, "layer_types": None}
+    return {
+        "mistral": {"sliding_window": None},
+        "mixtral": {"sliding_window": None},
+        "qwen2": full_qwen,
+        "qwen3": full_qwen,
+        "qwen3_moe": full_qwen
+        | {"norm_topk_prob": True, "moe_intermediate_size": 256, "mlp_only_layers": []},
+        "gemma2": scaled,
+        "gemma3": gemma3,
+        "gemma3_text": gemma3,
+    }.get(family, {})
+
+
 def tiny_family(path, model_type, head_size=24, **changes):
     return TinyModel(path, model_type=model_type, **family_config(model_type, head_size) | changes)

@@ -27,6 +27,10 @@ class BaseLLM:
         """What a call without parameters uses: those of the model's generation_config.json."""
         return self._front.admission.defaults.clone()
 
+    def get_counters(self) -> Mapping[str, int]:
+        """What offloading has done so far, such as `streamed_bytes`. This waits for the step in flight."""
+        return self._front.read_counters()
+
     def render_chat(
         self,
         messages: Conversation,

@@ -89,8 +89,7 @@ class Front:
         """Run one step. If it fails, every request gets the error, and the next ones start afresh."""
         with self._turns.exclusive():
             try:
-                if self._is_closed or not self._close_worker.alive:
-                    raise EngineError(CLOSED)
+                self._check_open()
                 deliver(self.loop.step())
             except EngineError as error:
                 deliver(self.loop.fail_all(error))
@@ -101,11 +100,20 @@ class Front:
                 if not isinstance(error, Exception):
                     raise
 
+    def read_counters(self) -> Mapping[str, int]:
+        with self._turns.exclusive():
+            self._check_open()
+            return self.loop.worker.read_counters()
+
     def close(self) -> None:
         # Said first, so that a thread that is stepping stops.
         self._is_closed = True
         with self._turns.exclusive():
             self._close_worker()
+
+    def _check_open(self) -> None:
+        if self._is_closed or not self._close_worker.alive:
+            raise EngineError(CLOSED)
 
 
 def deliver_directly(deliveries: Deliveries) -> None:
@@ -140,8 +148,9 @@ def _request_handlers(blueprint: Blueprint) -> list[RequestHandler[Any, Any]]:
 
 def _announce(blueprint: Blueprint, plan: Plan) -> None:
     logger.info("%s", plan)
-    for name, reason in plan.fallbacks.items():
-        logger.warning("%s is off, because %s.", name, reason)
+    for reason in dict.fromkeys(plan.fallbacks.values()):
+        names = [name for name, own in plan.fallbacks.items() if own == reason]
+        logger.warning("%s %s off, because %s.", " and ".join(names), "are" if names[1:] else "is", reason)
     if skipped := blueprint.skeleton.skipped:
         logger.warning("Skipping %s: only the text model runs.", " and ".join(skipped))
     if plan.dtype == "float16" and blueprint.architecture.overflows_float16:

@@ -20,10 +20,11 @@ _TRIES = 10
 class Limits:
     read_bytes_per_second: float
     flops_per_second: float
+    link_bytes_per_second: float
 
 
 def measure_limits(target: Target) -> Limits:
-    """The best of a few large reads, by torch and by our own kernel, and of square products in torch."""
+    """The best of a few large reads, by torch and by our own kernel; of square products; and of copies."""
     on_gpu = target.device.type == "cuda"
     side, num_rows = (8192, 2**17) if on_gpu else (2048, 2**16)
     generator = torch.Generator(target.device).manual_seed(0)
@@ -42,7 +43,10 @@ def measure_limits(target: Target) -> Limits:
         return best
 
     by_kernel = best_seconds(lambda: target.kernels.linear(matrix[:1], large, target.exact))
+    on_host = torch.ones_like(matrix, device="cpu", pin_memory=on_gpu)
+    place = torch.empty_like(matrix)
     return Limits(
+        link_bytes_per_second=on_host.nbytes / best_seconds(lambda: place.copy_(on_host, non_blocking=True)),
         read_bytes_per_second=large.nbytes / min(by_kernel, best_seconds(large.sum)),
         flops_per_second=2 * side**3 / best_seconds(lambda: matrix @ matrix.T),
     )
@@ -59,25 +63,22 @@ class _Cost(NamedTuple):
 
 
 class Roofline:
-    """A step takes at least as long as reading its weights and cache, and as long as its matrix products.
+    """A step takes at least as long as reading its weights and cache, as its products, and as its copies.
 
     Tokens are taken to choose their experts evenly and independently.
     """
 
     def __init__(self, blueprint: Blueprint, limits: Limits) -> None:
-        skeleton, self._plan, self._limits = blueprint.skeleton, blueprint.plan, limits
-        nbytes = {
-            module.name: spec.nbytes(module.whole, blueprint.target)
-            for module, spec in skeleton.specs.items()
-        }
+        self._plan, self._placement, self._limits = blueprint.plan, blueprint.placement, limits
+        nbytes = {site.name: site.nbytes for site in blueprint.outline.sites}
         self._costs = [
             _Cost(
                 site.kind,
-                sum(nbytes[site.tied_to or module.name] for module in site.modules),
+                nbytes[site.tied_to or site.name],
                 sum(2 * module.rows * module.columns for module in site.modules),
-                site.experts_per_token / len({module.expert for module in site.modules}),
+                site.experts_per_token / site.num_experts,
             )
-            for site in skeleton.sites
+            for site in blueprint.outline.sites
             if site.kind != "embedding"
         ]
 
@@ -100,4 +101,9 @@ class Roofline:
             min(context, group.window or context) * group.pages_per_block for group in plan.cache_groups
         )
         nbytes += num_sequences * slots * plan.block_bytes / (plan.block_size * plan.pages_per_block)
-        return max(flops / self._limits.flops_per_second, nbytes / self._limits.read_bytes_per_second)
+        limits, link_bytes = self._limits, self._placement.link_bytes(num_tokens) if self._placement else 0
+        return max(
+            flops / limits.flops_per_second,
+            nbytes / limits.read_bytes_per_second,
+            link_bytes / limits.link_bytes_per_second,
+        )

@@ -37,7 +37,10 @@ def benchmark(
         start = time.perf_counter()
         with LLM(**options, plugins=plugins) as llm:
             load_seconds = time.perf_counter() - start
-            results = list(run_workload(partial(generate_exactly, llm), blueprint.model.vocab_size, workload))
+            results, before = [], llm.get_counters()
+            for result in run_workload(partial(generate_exactly, llm), blueprint.model.vocab_size, workload):
+                result.expert_hit_rate = hit_rate(before, before := llm.get_counters())
+                results.append(result)
 
     roofline = Roofline(blueprint, limits)
     for result in results:
@@ -56,6 +59,12 @@ def benchmark(
         "workload": asdict(workload),
         "results": [asdict(result) for result in results],
     }
+
+
+def hit_rate(before: Mapping[str, int], after: Mapping[str, int]) -> float | None:
+    """Of the experts' cache between two readings of the counters, if it was asked at all."""
+    hits, misses = (after.get(name, 0) - before.get(name, 0) for name in ("expert_hits", "expert_misses"))
+    return hits / (hits + misses) if hits + misses else None
 
 
 def generate_exactly(llm: LLM, prompts: list[list[int]], num_tokens: int, **arguments: Any) -> None:

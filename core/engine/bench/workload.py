@@ -47,10 +47,12 @@ class Result:
     with_prefill: float | None = None
     """For decoding: all output tokens, over the time of the whole call."""
     share_of_limit: float | None = None
+    expert_hit_rate: float | None = None
 
     def __str__(self) -> str:
         share = f", {self.share_of_limit:.0%} of the machine's limit" if self.share_of_limit else ""
-        return f"{self.case} x{self.sequences}: {self.tokens_per_second:,.1f} tokens/s{share}"
+        hits = "" if self.expert_hit_rate is None else f", {self.expert_hit_rate:.0%} of experts cached"
+        return f"{self.case} x{self.sequences}: {self.tokens_per_second:,.1f} tokens/s{share}{hits}"
 
 
 def run_workload(generate: Generate, vocab_size: int, workload: Workload) -> Iterator[Result]:

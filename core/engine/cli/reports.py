@@ -9,7 +9,14 @@ from engine.plugin import Component, Settings
 from engine.plugin.host import PluginHost
 from engine.plugin.matrix import Cell, build_matrix
 
-_KIND_ORDER = ("format", "feature", "model", "device", "dtype")
+_KIND_ORDER = ("format", "feature", "layer", "model", "device", "dtype")
+# The kinds in each table's rows, and in its columns.
+_TABLES = (
+    (("format",), ("feature", "layer", "device", "dtype")),
+    (("feature", "layer"), ("feature", "device", "dtype")),
+    (("model",), ("format", "feature", "device", "dtype")),
+    (("device",), ("dtype",)),
+)
 
 
 def configure_plan(parser: argparse.ArgumentParser, host: PluginHost) -> None:
@@ -37,7 +44,7 @@ def _show_plan(arguments: argparse.Namespace) -> int:
 
     from engine.loading.planner import draw_up
 
-    plan = draw_up(arguments.host, settings.as_values()).plan
+    plan = draw_up(arguments.host, settings.as_values(), may_imagine=True).plan
     print(json.dumps(plan.as_dict(), indent=2) if arguments.json else plan)
     return 0
 
@@ -82,15 +89,25 @@ def _cell_as_json(cell: Cell) -> dict[str, object]:
 
 
 def _matrix_as_text(components: Sequence[Component], cells: Sequence[Cell]) -> str:
-    """Formats and features make the columns. Every reason is listed, also of pairs outside the table."""
-    columns = [part for part in components if part.kind in _KIND_ORDER[:2]]
+    """In Markdown. Every reason is listed, also of pairs outside the tables."""
     verdicts = {frozenset((cell.first, cell.second)): cell.verdict for cell in cells}
-    rows = [
-        [f"{row.kind} {row.name}", *(verdicts.get(frozenset((row, column)), "-") for column in columns)]
-        for row in components
-    ]
-    reasons = [f"{cell.verdict}: {cell.reason}" for cell in cells if cell.reason]
-    return "\n".join([_table([["", *(column.name for column in columns)], *rows]), "", *reasons])
+    tables = []
+    for row_kinds, column_kinds in _TABLES:
+        columns = [part for part in components if part.kind in column_kinds]
+        rows = [
+            [row.name, *(verdicts.get(frozenset((row, column)), "-") for column in columns)]
+            for row in components
+            if row.kind in row_kinds
+        ]
+        tables.append(_markdown_table([[row_kinds[0].title(), *(column.name for column in columns)], *rows]))
+    reasons = [f"- {cell.verdict}: {cell.reason}" for cell in cells if cell.reason]
+    return "\n\n".join([*tables, "\n".join(reasons)])
+
+
+def _markdown_table(rows: Sequence[Sequence[str]]) -> str:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    ruled = [rows[0], ["-" * width for width in widths], *rows[1:]]
+    return "\n".join(f"| {' | '.join(map(str.ljust, row, widths))} |" for row in ruled)
 
 
 def _table(rows: Sequence[Sequence[str]]) -> str:

@@ -22,7 +22,15 @@ DTYPES = {
     "float32": Component(kind="dtype", name="float32"),
 }
 
-DENSE = Format(name="dense", traits=frozenset({traits.GRAPH_SAFE, traits.REPLAY_SAFE, traits.SPLITTABLE}))
+DENSE = Format(
+    name="dense",
+    traits=frozenset({traits.GRAPH_SAFE, traits.RELOCATABLE, traits.REPLAY_SAFE, traits.SPLITTABLE}),
+)
+EXPERTS = Component(
+    kind="layer",
+    name="experts",
+    requires=(Requirement(traits.RELOCATABLE, ("format",), "a layer's experts are copied into one stack"),),
+)
 
 CUDA_GRAPHS = Feature(
     name="cuda_graphs",
@@ -60,4 +68,14 @@ PREFIX_CACHING = Feature(
     optional=True,
 )
 
-CORE_COMPONENTS = (CPU, CUDA, OLD_CUDA, *DTYPES.values(), DENSE, CUDA_GRAPHS, CPU_REPLAY, PREFIX_CACHING)
+CORE_COMPONENTS = (
+    CPU,
+    CUDA,
+    OLD_CUDA,
+    *DTYPES.values(),
+    DENSE,
+    EXPERTS,
+    CUDA_GRAPHS,
+    CPU_REPLAY,
+    PREFIX_CACHING,
+)

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -9,6 +10,9 @@ from torch import Tensor
 from engine.kernels import Routing
 from engine.loading.capabilities import DENSE
 from engine.plugin import Checkpoint, ExpertStack, Module, Shard, Target, Weight, WeightSpec
+
+# Converted whole, a head could take more of the device than everything else that stays there.
+_CONVERTED_VALUES = 1 << 26
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,8 +48,16 @@ class DenseSpec(WeightSpec):
         return len(shard.rows) * len(shard.columns) * self._dtype(target).itemsize
 
     def load(self, shard: Shard, target: Target) -> Weight:
-        matrix = self._checkpoint.read(self._stored.name, target.device, shard.rows, shard.columns)
-        return DenseWeight({"weight": target.kernels.store_weight(matrix.to(self._dtype(target)))}, target)
+        read, dtype = partial(self._checkpoint.read, self._stored.name, target.device), self._dtype(target)
+        if dtype == self._stored.dtype:
+            return DenseWeight(
+                {"weight": target.kernels.store_weight(read(shard.rows, shard.columns))}, target
+            )
+        matrix = target.allocate((len(shard.rows), len(shard.columns)), dtype)
+        step = max(_CONVERTED_VALUES // len(shard.columns), 1)
+        for first in range(0, len(matrix), step):
+            matrix[first : first + step] = read(shard.rows[first : first + step], shard.columns)
+        return DenseWeight({"weight": matrix}, target)
 
     def _dtype(self, target: Target) -> torch.dtype:
         # CPU kernels widen weights as they read them, so float32 loses nothing by keeping 16 bits.

@@ -1,6 +1,7 @@
 """Chooses the device, the dtype and the kernels, and tells how much memory there is."""
 
 import os
+import sys
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -15,6 +16,8 @@ from engine.plugin import Architecture, Component, CoreOptions, Target, traits
 from engine.plugin.discovery import is_importable
 
 _FIRST_TRITON_CAPABILITY = (8, 0)
+DRIVER_BYTES = 640 * 2**20
+"""What the driver takes of a card for one process, at most."""
 
 
 @dataclass(frozen=True)
@@ -23,28 +26,44 @@ class Hardware:
     components: tuple[Component, Component]
     """The device and the dtype."""
     memory_bytes: int
-    """All of a GPU's memory, or what is available of the host's."""
+    """All of a GPU's memory, or what is available of the host's; or `gpu_memory`."""
+    host_bytes: int
+    """Available for weights."""
+    shares_host_memory: bool
+
+    @property
+    def most_free_bytes(self) -> int:
+        return self.memory_bytes - (DRIVER_BYTES if self.target.device.type == "cuda" else 0)
 
 
-def choose_hardware(options: CoreOptions, config: PreTrainedConfig, architecture: Architecture) -> Hardware:
-    device = _choose_device(options.device)
-    if device.type == "cpu":
-        component, memory_bytes = capabilities.CPU, available_host_bytes()
+def choose_hardware(
+    options: CoreOptions, config: PreTrainedConfig, architecture: Architecture, may_imagine: bool
+) -> Hardware:
+    """With `may_imagine`, `gpu_memory` describes a card of some other machine, whose host has room."""
+    host_bytes, has_triton = available_host_bytes(), is_importable("triton")
+    if may_imagine and options.gpu_memory and options.device != "cpu":
+        device, component, memory_bytes = torch.device("cuda", 0), capabilities.CUDA, options.gpu_memory
+        host_bytes, has_triton = sys.maxsize, True
+    elif (device := _choose_device(options.device)).type == "cpu":
+        component, memory_bytes = capabilities.CPU, host_bytes
     else:
-        properties = torch.cuda.get_device_properties(device)
-        is_old = (properties.major, properties.minor) < _FIRST_TRITON_CAPABILITY
-        component, memory_bytes = (
-            capabilities.OLD_CUDA if is_old else capabilities.CUDA,
-            properties.total_memory,
-        )
+        card = torch.cuda.get_device_properties(device)
+        is_old = (card.major, card.minor) < _FIRST_TRITON_CAPABILITY
+        component, memory_bytes = capabilities.OLD_CUDA if is_old else capabilities.CUDA, card.total_memory
 
-    kernels = _choose_kernels(options.kernels, component)
+    kernels = _choose_kernels(options.kernels, component, has_triton)
     if kernels != ("numba" if device.type == "cpu" else "triton"):
         component = replace(component, traits=component.traits - {traits.GRAPH_SAFE, traits.REPLAY_SAFE})
     dtype_name = options.dtype if options.dtype != "auto" else _natural_dtype(config, architecture, component)
     dtype = getattr(torch, dtype_name)
     target = Target(device, dtype, torch.float32 if device.type == "cpu" else dtype, kernels)
-    return Hardware(target, (component, capabilities.DTYPES[dtype_name]), memory_bytes)
+    return Hardware(
+        target,
+        (component, capabilities.DTYPES[dtype_name]),
+        min(memory_bytes, options.gpu_memory or memory_bytes),
+        host_bytes,
+        shares_host_memory=device.type == "cpu" and not options.gpu_memory,
+    )
 
 
 def available_host_bytes() -> int:
@@ -69,8 +88,7 @@ def _choose_device(name: str) -> torch.device:
     return torch.device("cuda", int(index) if index else torch.cuda.current_device())
 
 
-def _choose_kernels(name: str, device: Component) -> str:
-    has_triton = is_importable("triton")
+def _choose_kernels(name: str, device: Component, has_triton: bool) -> str:
     if device is capabilities.CPU:
         interpreted = has_triton and os.environ.get("TRITON_INTERPRET") == "1"
         usable = ["numba", "torch", *(["triton"] if interpreted else [])]

@@ -1,9 +1,11 @@
-"""Gives out memory in order: weights, reservations, activations, and the rest to the KV cache."""
+"""The share of a device that an engine may take, and how much of that is left for the KV cache."""
 
 from bisect import bisect_right
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from engine.errors import InsufficientMemoryError
+from engine.loading.devices import DRIVER_BYTES
 from engine.plugin import CoreOptions, Plan
 from engine.plugin.plan import format_bytes
 
@@ -11,15 +13,31 @@ from engine.plugin.plan import format_bytes
 _CPU_KV_BYTES = 4 * 2**30
 # Other programs on a card get room to grow.
 _MOST_OF_FREE = 0.92
-# More of a card than the driver alone holds.
-_CROWDED_SHARE = 0.1
+# More of a card than a desktop alone holds.
+_CROWDED_SHARE = 0.05
+USEFUL_CONTEXT = 4096
+"""Where `max_model_len` is unset, weights make room for this many tokens."""
 
 
-def size_kv_cache(plan: Plan, options: CoreOptions, total_bytes: int, free_bytes: int) -> Plan:
+def room_for_weights(plan: Plan, options: CoreOptions, total_bytes: int, free_bytes: int) -> int:
+    setting, num_blocks = _explicit_size(plan, options)
+    if not setting:
+        num_blocks = plan.blocks_needed(options.max_model_len or min(plan.max_model_len, USEFUL_CONTEXT))
+    others = sum(plan.reserved.values()) + plan.activation_bytes + num_blocks * plan.block_bytes
+    return _budget(_share(plan, options), total_bytes, free_bytes) - others
+
+
+def size_kv_cache(
+    plan: Plan,
+    options: CoreOptions,
+    total_bytes: int,
+    free_bytes: int,
+    advise: Callable[[], Sequence[str]] = tuple,
+) -> Plan:
     """The plan with its KV cache and context length fitted to a device that had this much memory free."""
     setting, num_blocks = _explicit_size(plan, options)
-    share = 1 if setting or plan.device == "cpu" else options.gpu_memory_utilization
-    budget_bytes = int(min(share * total_bytes, max(share, _MOST_OF_FREE) * free_bytes))
+    share = _share(plan, options)
+    budget_bytes = _budget(share, total_bytes, free_bytes)
     spare_bytes = budget_bytes - plan.fixed_bytes - plan.activation_bytes
     needed_blocks = plan.blocks_needed(options.max_model_len or 2)
     if not setting:
@@ -34,14 +52,22 @@ def size_kv_cache(plan: Plan, options: CoreOptions, total_bytes: int, free_bytes
             f"Raise it{', or lower max_model_len' if options.max_model_len else ''}."
         )
     if num_blocks * plan.block_bytes > spare_bytes:
-        error = _explain_shortfall(replace(plan, num_blocks=num_blocks), budget_bytes, setting)
-        if free_bytes < min(share, 1 - _CROWDED_SHARE) * total_bytes:
+        error = _explain_shortfall(replace(plan, num_blocks=num_blocks), budget_bytes, setting, advise())
+        if free_bytes + DRIVER_BYTES < min(share, 1 - _CROWDED_SHARE) * total_bytes:
             error += f", or close the programs that hold {format_bytes(total_bytes - free_bytes)} of it"
         elif share < 1:
             error += f", or raise gpu_memory_utilization (now {share})"
         raise InsufficientMemoryError(f"{error}.")
     max_model_len = options.max_model_len or _longest_sequence(plan, num_blocks)
     return replace(plan, num_blocks=num_blocks, max_model_len=max_model_len)
+
+
+def _share(plan: Plan, options: CoreOptions) -> float:
+    return 1 if _explicit_size(plan, options)[0] or plan.device == "cpu" else options.gpu_memory_utilization
+
+
+def _budget(share: float, total_bytes: int, free_bytes: int) -> int:
+    return int(min(share * total_bytes, max(share, _MOST_OF_FREE) * free_bytes))
 
 
 def _longest_sequence(plan: Plan, num_blocks: int) -> int:
@@ -58,7 +84,7 @@ def _explicit_size(plan: Plan, options: CoreOptions) -> tuple[str | None, int]:
     return None, 0
 
 
-def _explain_shortfall(plan: Plan, budget_bytes: int, setting: str | None) -> str:
+def _explain_shortfall(plan: Plan, budget_bytes: int, setting: str | None, advice: Sequence[str]) -> str:
     fitting_blocks = (budget_bytes - plan.fixed_bytes - plan.activation_bytes) // plan.block_bytes
     if fitting_blocks > 0:
         num_tokens = fitting_blocks * plan.block_size if setting else _longest_sequence(plan, fitting_blocks)
@@ -67,11 +93,13 @@ def _explain_shortfall(plan: Plan, budget_bytes: int, setting: str | None) -> st
         fix = "lower max_num_batched_tokens and max_num_seqs"
     else:
         fix = "use a smaller model"
-    if plan.reserved and plan.weight_bytes < budget_bytes:
+    if plan.reserved and plan.device_weight_bytes < budget_bytes:
         fix += f", or lower the limits of {' and '.join(plan.reserved)}"
     reserved = "".join(f"{format_bytes(nbytes)} for {name}, " for name, nbytes in plan.reserved.items())
+    elsewhere = f" (with {format_bytes(plan.offloaded_bytes)} on the host)" if plan.offload else ""
+    fix = ", or ".join([*advice, fix])
     return (
-        f"{plan.model} needs {format_bytes(plan.weight_bytes)} for weights, {reserved}"
+        f"{plan.model} needs {format_bytes(plan.device_weight_bytes)} for weights{elsewhere}, {reserved}"
         f"{format_bytes(plan.activation_bytes)} for activations and {format_bytes(plan.kv_bytes)} for the KV "
         f"cache, but {format_bytes(max(budget_bytes, 0))} is available on {plan.device}. To run, {fix}"
     )

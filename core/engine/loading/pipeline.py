@@ -1,7 +1,7 @@
-"""Loads a planned model: read each weight, join it with its neighbours, then wrap sites and blocks."""
+"""Loads a planned model: read each weight, join it with its neighbours and place it; then wrap."""
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing
 from functools import partial
 from typing import TypeVar
@@ -10,19 +10,34 @@ import torch
 from torch import Tensor
 from tqdm.auto import tqdm
 
-from engine.loading.experts import apply_stacks, stack_experts
+from engine.loading.experts import stack_experts
 from engine.loading.planner import Blueprint
 from engine.loading.skeleton import DeclaredSite, DeclaredStage
-from engine.plugin import Apply, Batch, Forward, Module, Segment, Site, Stage, State, Weight, Wrapper
-from engine.plugin.sites import SiteKind
+from engine.plugin import (
+    Apply,
+    Batch,
+    Forward,
+    Module,
+    Segment,
+    Site,
+    SiteOutline,
+    Stage,
+    State,
+    Weight,
+    WeightStore,
+    Wrapper,
+)
 
 T = TypeVar("T")
 
 
-def load_model(blueprint: Blueprint) -> Forward:
-    """Fill the model's slots, and return its forward from `(token ids,)` to `(hidden,)`."""
+def load_model(blueprint: Blueprint, store: WeightStore | None = None) -> Forward:
+    """Fill the model's slots, and return its forward from `(token ids,)` to `(hidden,)`.
+
+    The store is that of the blueprint's placement, if it has one.
+    """
     with closing(blueprint.checkpoint):
-        sites = _load_sites(blueprint)
+        sites = _load_sites(blueprint, store)
     for block in blueprint.skeleton.blocks:
         inside = [site for name, site in sites.items() if name.startswith(f"{block.name}.")]
         _bind_stage(blueprint, block, inside)
@@ -32,38 +47,49 @@ def load_model(blueprint: Blueprint) -> Forward:
     def forward(state: State, batch: Batch) -> State:
         return (model.forward(state[0], batch),)
 
-    return _bind_stage(blueprint, DeclaredStage("model", "model", forward), list(sites.values()))
+    whole = DeclaredStage("model", "model", partial(store.forward, forward) if store else forward)
+    return _bind_stage(blueprint, whole, list(sites.values()))
 
 
-def _load_sites(blueprint: Blueprint) -> dict[str, Site]:
+def _load_sites(blueprint: Blueprint, store: WeightStore | None) -> dict[str, Site]:
     """By the name of their first module."""
-    skeleton, device = blueprint.skeleton, blueprint.target.device
+    skeleton, target, placement = blueprint.skeleton, blueprint.target, blueprint.placement
     for info, plus, slot in skeleton.vectors:
-        slot.value = blueprint.checkpoint.read(info.name, device).float() + plus
+        slot.value = blueprint.checkpoint.read(info.name, target.device).float() + plus
     for tensor, slot in skeleton.constants:
-        slot.value = tensor.to(device)
+        slot.value = tensor.to(target.device)
 
-    weights, sites = _load_all_weights(blueprint), {}
-    for declared in skeleton.sites:
-        name, segments = declared.modules[0].name, tuple(itertools.chain(*_segments(declared.modules)))
-        sites[name] = Site(declared.kind, segments, weights[declared.tied_to or name], blueprint.target)
-        _bind_site(blueprint, declared, sites[name])
+    stores = {site.name: store for site in placement.sites} if placement and store else {}
+    weights, sites = _load_all_weights(blueprint, stores), {}
+    for outline in blueprint.outline.sites:
+        name, segments = outline.name, tuple(itertools.chain(*_segments(outline.modules)))
+        reach = stores[name].materialize if name in stores else None
+        sites[name] = Site(outline.kind, segments, weights[outline.tied_to or name], target, reach)
+
+    on_host = [site for site in sites.values() if site.reach]
+    bound = dict(zip(on_host, store.bind(on_host), strict=True)) if store else {}
+    for declared, site in zip(skeleton.sites, sites.values(), strict=True):
+        _bind_site(blueprint, declared, site, bound.get(site) or site.product(site.weights))
     return sites
 
 
-def _load_all_weights(blueprint: Blueprint) -> dict[str, tuple[Weight, ...]]:
-    skeleton, weights = blueprint.skeleton, {}
-    total = sum(spec.nbytes(module.whole, blueprint.target) for module, spec in skeleton.specs.items())
-    # A weight is held twice while it is converted, and a head can be as large as ten packed layers.
-    head_first = sorted(skeleton.sites, key=lambda declared: declared.kind != "head")
+def _load_all_weights(
+    blueprint: Blueprint, stores: Mapping[str, WeightStore]
+) -> dict[str, tuple[Weight, ...]]:
+    def turn(site: SiteOutline) -> tuple[bool, bool]:
+        # A weight passes through both memories, and may be held twice. The embedding and the head can be as
+        # large as ten packed layers, so they go while both are empty. The rest of the host's go last.
+        is_large, is_on_host = site.kind in ("embedding", "head"), site.name in stores
+        return not is_large, is_on_host != is_large
+
+    sites, weights = sorted((site for site in blueprint.outline.sites if not site.tied_to), key=turn), {}
+    total = sum(site.nbytes for site in sites)
     with tqdm(
         desc="Loading weights", total=total, unit="B", unit_scale=True, leave=False, disable=None
     ) as bar:
-        for declared in head_first:
-            if declared.tied_to is None:
-                loaded = _load_weights(blueprint, declared.kind, _segments(declared.modules))
-                bar.update(sum(tensor.nbytes for weight in loaded for tensor in weight.tensors.values()))
-                weights[declared.modules[0].name] = loaded
+        for site in sites:
+            weights[site.name] = _load_weights(blueprint, site, stores.get(site.name))
+            bar.update(site.nbytes)
     return weights
 
 
@@ -76,9 +102,19 @@ def _segments(modules: Sequence[Module]) -> list[list[Segment]]:
     return list(by_expert.values())
 
 
-def _load_weights(blueprint: Blueprint, kind: SiteKind, segments: list[list[Segment]]) -> tuple[Weight, ...]:
-    loaded = [_load_and_join(blueprint, neighbours) for neighbours in segments]
-    return stack_experts(loaded) if kind == "grouped" else tuple(loaded[0].values())
+def _load_weights(blueprint: Blueprint, site: SiteOutline, store: WeightStore | None) -> tuple[Weight, ...]:
+    segments, specs = _segments(site.modules), blueprint.skeleton.specs
+    loaded = (_load_and_join(blueprint, neighbours) for neighbours in segments)
+    if site.kind == "grouped":
+        sizes = dict(zip(site.modules, site.module_bytes, strict=True))
+        headers = [[(specs[each.module].format, sizes[each.module]) for each in own] for own in segments]
+        return stack_experts(loaded, headers, store.allocate if store else None)
+    return tuple(_move(weight, store) if store else weight for weight in next(loaded).values())
+
+
+def _move(weight: Weight, store: WeightStore) -> Weight:
+    places = store.allocate(weight.tensors)
+    return weight.with_tensors({name: places[name].copy_(tensor) for name, tensor in weight.tensors.items()})
 
 
 def _load_and_join(blueprint: Blueprint, segments: list[Segment]) -> dict[int, Weight]:
@@ -90,25 +126,15 @@ def _load_and_join(blueprint: Blueprint, segments: list[Segment]) -> dict[int, W
     return parts if joined is None else {0: joined}
 
 
-def _bind_site(blueprint: Blueprint, declared: DeclaredSite, site: Site) -> None:
+def _bind_site(blueprint: Blueprint, declared: DeclaredSite, site: Site, product: Apply) -> None:
     target = blueprint.target
     with blueprint.host.hooks() as hooks:
         wrappers = hooks.engine_wrap_site(site=site, plan=blueprint.plan, settings=blueprint.settings)
-    apply = _wrap(blueprint, _apply_weights(site), wrappers)
+    apply = _wrap(blueprint, product, wrappers)
     if declared.biases:
         biases = [blueprint.checkpoint.read(bias.name, target.device) for bias in declared.biases]
         apply = partial(_add_bias, apply, torch.cat(biases).to(target.compute_dtype))
     declared.slot.value = apply
-
-
-def _apply_weights(site: Site) -> Apply:
-    if site.kind == "grouped":
-        return apply_stacks(site)
-    parts = [weight.lookup if site.kind == "embedding" else weight.apply for weight in site.weights]
-    if len(parts) > 1:
-        return lambda x, batch: torch.cat([part(x) for part in parts], dim=1)
-    whole = parts[0]
-    return lambda x, batch: whole(x)
 
 
 def _add_bias(apply: Apply, bias: Tensor, x: Tensor, batch: Batch) -> Tensor:

@@ -3,18 +3,18 @@
 import math
 from collections import Counter
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import torch
 
 from engine.errors import CheckpointError, EngineError, OptionError, UnsupportedError, first_line
-from engine.loading.capabilities import CPU_REPLAY, CUDA_GRAPHS
+from engine.loading.capabilities import CPU_REPLAY, CUDA_GRAPHS, EXPERTS
 from engine.loading.config import read_config
 from engine.loading.devices import Hardware, choose_hardware
-from engine.loading.memory import size_kv_cache
+from engine.loading.fitting import Fitter
 from engine.loading.named_formats import check_formats_found, find_named_formats
 from engine.loading.paging import Paging, lay_out_pages
-from engine.loading.skeleton import Skeleton
+from engine.loading.skeleton import DeclaredSite, Skeleton
 from engine.models.registry import find_architecture
 from engine.plugin import (
     Architecture,
@@ -24,6 +24,7 @@ from engine.plugin import (
     Feature,
     Model,
     Outline,
+    Placement,
     Plan,
     Settings,
     SiteOutline,
@@ -49,9 +50,12 @@ class Blueprint:
     model: Model
     paging: Paging
     outline: Outline
+    fitter: Fitter
+    placement: Placement | None
 
 
-def draw_up(host: PluginHost, values: Mapping[str, object]) -> Blueprint:
+def draw_up(host: PluginHost, values: Mapping[str, object], *, may_imagine: bool = False) -> Blueprint:
+    """A plan that is only to be shown may imagine the card that `gpu_memory` describes."""
     settings = Settings(values, host.options)
     options = settings.core
     with host.hooks() as hooks:
@@ -59,7 +63,7 @@ def draw_up(host: PluginHost, values: Mapping[str, object]) -> Blueprint:
     checkpoint.config = read_config(checkpoint, host, options.hf_overrides or {})
     architecture = find_architecture(checkpoint.config, host.architectures)
     named_formats = find_named_formats(host, checkpoint, options)
-    hardware = choose_hardware(options, checkpoint.config, architecture)
+    hardware = choose_hardware(options, checkpoint.config, architecture, may_imagine)
 
     skeleton = Skeleton(checkpoint, host, settings, hardware.target.dtype)
     model = _build(architecture, checkpoint, skeleton)
@@ -70,13 +74,14 @@ def draw_up(host: PluginHost, values: Mapping[str, object]) -> Blueprint:
     # The other kind of device's graphs would always fall back, which is not worth a line.
     foreign = CUDA_GRAPHS if hardware.target.device.type == "cpu" else CPU_REPLAY
     features = [feature for feature in _wanted_features(host, settings) if feature is not foreign]
-    agreement = negotiate([*hardware.components, architecture, *formats, *features])
+    layers = [EXPERTS] if any(site.kind == "grouped" for site in skeleton.sites) else []
+    agreement = negotiate([*hardware.components, architecture, *layers, *formats, *features])
     _refuse(conflict.with_fix() for conflict in agreement.refusals)
 
     max_num_seqs, max_num_tokens = _batch_limits(options, hardware)
     max_model_len = _context_limit(options, model)
     paging = lay_out_pages(skeleton.caches, options.block_size, max_model_len)
-    unsized = Plan(
+    draft = Plan(
         model=checkpoint.name,
         architecture=architecture.name,
         device=str(hardware.target.device),
@@ -91,23 +96,32 @@ def draw_up(host: PluginHost, values: Mapping[str, object]) -> Blueprint:
         max_chunk_tokens=min(options.long_prefill_token_threshold or max_num_tokens, max_num_tokens),
         max_model_len=max_model_len,
         model_max_len=model.max_positions,
-        activation_bytes=_estimate_activations(
-            skeleton, model, hardware.target, max_num_seqs, max_num_tokens
-        ),
+        activation_bytes=0,
         block_size=options.block_size,
         block_bytes=options.block_size * paging.values_per_token * hardware.target.dtype.itemsize,
         num_blocks=0,
         cache_groups=paging.groups,
         kv_stale_after=_stale_after(skeleton),
     )
-    sites = tuple(SiteOutline(site.kind, site.modules, site.tied_to) for site in skeleton.sites)
+    sites = tuple(_outline_site(site, skeleton, hardware.target) for site in skeleton.sites)
     outline = Outline(architecture, checkpoint.config, sites, hardware.target)
-    unsized = replace(unsized, reserved=_reservations(host, outline, unsized, settings))
-    plan = size_kv_cache(unsized, options, hardware.memory_bytes, hardware.memory_bytes)
+    fitter = Fitter(host, settings, outline, hardware)
+    plan, placement = fitter.fit(draft)
     with host.hooks() as hooks:
         _refuse(hooks.engine_check_plan(plan=plan, settings=settings))
     return Blueprint(
-        plan, host, settings, checkpoint, hardware.target, skeleton, architecture, model, paging, outline
+        plan,
+        host,
+        settings,
+        checkpoint,
+        hardware.target,
+        skeleton,
+        architecture,
+        model,
+        paging,
+        outline,
+        fitter,
+        placement,
     )
 
 
@@ -137,10 +151,10 @@ def _wanted_features(host: PluginHost, settings: Settings) -> list[Component]:
     return wanted
 
 
-def _reservations(host: PluginHost, outline: Outline, plan: Plan, settings: Settings) -> dict[str, int]:
-    with host.hooks() as hooks:
-        answers = hooks.engine_reserve_memory(outline=outline, plan=plan, settings=settings, hooks=host.hooks)
-    return {name: nbytes for answer in answers for name, nbytes in answer.items() if name in plan.features}
+def _outline_site(site: DeclaredSite, skeleton: Skeleton, target: Target) -> SiteOutline:
+    own = () if site.tied_to else site.modules
+    sizes = tuple(skeleton.specs[module].nbytes(module.whole, target) for module in own)
+    return SiteOutline(site.kind, site.modules, sizes, site.experts_per_token, site.tied_to)
 
 
 def _context_limit(options: CoreOptions, model: Model) -> int:
@@ -181,13 +195,3 @@ def _weight_bytes(skeleton: Skeleton, target: Target) -> dict[str, int]:
     by_format["dense"] += num_biases * target.compute_dtype.itemsize
     by_format["dense"] += sum(vector.info.shape[0] for vector in skeleton.vectors) * torch.float32.itemsize
     return dict(by_format)
-
-
-def _estimate_activations(
-    skeleton: Skeleton, model: Model, target: Target, num_sequences: int, num_tokens: int
-) -> int:
-    linears = [site for site in skeleton.sites if site.kind in ("linear", "grouped")]
-    widest = max((site.rows + site.modules[0].columns) * site.experts_per_token for site in linears)
-    # Twice the widest site's input and output; and the logits, a copy for logprobs and room to score it.
-    forward_bytes = 2 * num_tokens * widest * target.compute_dtype.itemsize
-    return forward_bytes + 3 * num_sequences * model.vocab_size * torch.float32.itemsize

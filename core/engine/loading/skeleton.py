@@ -31,11 +31,6 @@ class DeclaredSite:
     def kind(self) -> SiteKind:
         return self.modules[0].kind if self.modules[0].expert is None else "grouped"
 
-    @property
-    def rows(self) -> int:
-        """Its output features."""
-        return sum(module.rows for module in self.modules if not module.expert)
-
 
 class DeclaredVector(NamedTuple):
     info: TensorInfo

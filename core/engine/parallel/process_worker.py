@@ -6,7 +6,7 @@ import socket
 import subprocess
 import sys
 import weakref
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from multiprocessing.connection import Connection
 from typing import Any
 
@@ -66,6 +66,10 @@ class ProcessWorker:
     def collect(self) -> Sampled:
         sampled: Sampled = self._ask("collect")
         return sampled
+
+    def read_counters(self) -> Mapping[str, int]:
+        counters: Mapping[str, int] = self._ask("read_counters")
+        return counters
 
     def close(self) -> None:
         self.hang_up()

@@ -13,7 +13,7 @@ from engine.loading.core_plugin import create_host
 from engine.loading.planner import draw_up
 from engine.parallel.worker import LocalWorker
 
-_QUESTIONS = ("wait_ready", "collect")
+_QUESTIONS = ("wait_ready", "collect", "read_counters")
 
 
 def serve(connection: Connection) -> None:
@@ -33,7 +33,8 @@ def serve(connection: Connection) -> None:
                     failure = _portable(error)
             if method in _QUESTIONS:
                 connection.send((argument, failure or answer))
-                failure = None
+                # Counters are read between steps, and a step's failure is still owed to its `collect`.
+                failure = failure if method == "read_counters" else None
 
 
 class _Service:

@@ -2,6 +2,7 @@
 
 import gc
 import traceback
+from collections.abc import Mapping
 from contextlib import ExitStack
 from typing import Protocol
 
@@ -13,10 +14,11 @@ from engine.plugin import Plan
 from engine.runtime.messages import Sampled, Sampling, Step
 from engine.runtime.runner import Runner
 from engine.runtime.startup import start_runner
+from engine.runtime.torch_state import isolated
 
 
 class Worker(Protocol):
-    """Only `wait_ready` and `collect` wait, and a failure of `forward` or `sample` may surface there."""
+    """`forward` and `sample` do not wait, so their failures may surface in `collect`."""
 
     def wait_ready(self) -> Plan:
         """Finish loading, and return the plan as measured."""
@@ -27,6 +29,9 @@ class Worker(Protocol):
 
     def collect(self) -> Sampled:
         """The results of the last `sample`."""
+
+    def read_counters(self) -> Mapping[str, int]:
+        """Those of the weights' store, if there is one."""
 
     def close(self) -> None:
         """Give all memory back. It may be called again."""
@@ -59,6 +64,10 @@ class LocalWorker:
 
     def collect(self) -> Sampled:
         return self.runner.collect()
+
+    def read_counters(self) -> Mapping[str, int]:
+        with isolated(self.runner.target):
+            return dict(self.runner.store.counters()) if self.runner.store else {}
 
     def close(self) -> None:
         if "_blueprint" not in vars(self):

@@ -12,6 +12,7 @@ from engine.plugin.hooks import API_VERSION, Hooks, PluginInfo, hookimpl
 from engine.plugin.models import Architecture, Model, ModelBuilder, Slot
 from engine.plugin.options import Options
 from engine.plugin.outline import Outline, SiteOutline
+from engine.plugin.placement import Placement, Room, Setback, WeightStore
 from engine.plugin.plan import Plan
 from engine.plugin.quantization import QuantizationConfig
 from engine.plugin.settings import Settings
@@ -42,13 +43,16 @@ __all__ = [
     "Module",
     "Options",
     "Outline",
+    "Placement",
     "Plan",
     "PluginInfo",
     "QuantizationConfig",
     "RequestError",
     "RequestHandler",
     "Requirement",
+    "Room",
     "Segment",
+    "Setback",
     "Settings",
     "Shard",
     "Site",
@@ -64,6 +68,7 @@ __all__ = [
     "UnsupportedError",
     "Weight",
     "WeightSpec",
+    "WeightStore",
     "Wrapper",
     "abridge",
     "hookimpl",

@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Literal
 
+from engine.plugin.traits import PLACES_WEIGHTS, RELOCATABLE
+
 if TYPE_CHECKING:
     from engine.plugin.settings import Settings
 
-Kind = Literal["device", "dtype", "model", "format", "feature"]
+Kind = Literal["device", "dtype", "model", "layer", "format", "feature"]
 
 
 @dataclass(frozen=True)
@@ -41,6 +44,7 @@ class Format(Component):
     """A way of storing weights. `quantization=` and a config's `quant_method` may also use an alias."""
 
     kind: Kind = "format"
+    traits: frozenset[str] = frozenset({RELOCATABLE})
     aliases: tuple[str, ...] = ()
 
     def goes_by(self, spelling: object) -> bool:
@@ -81,6 +85,14 @@ class Conflict:
         return f"{self}. To run, {' or '.join(ways_out)}." if ways_out else f"{self}."
 
 
+class Rivalry(Conflict):
+    """Both parties have a trait that only one may have."""
+
+    def __str__(self) -> str:
+        trait, reason = self.requirement.trait, self.requirement.reason
+        return f"{self.demanding} and {self.lacking} both have {trait}: {reason}"
+
+
 @dataclass(frozen=True)
 class Agreement:
     """What stays on, what was switched off and why, and what cannot be settled."""
@@ -107,6 +119,10 @@ def negotiate(components: Iterable[Component]) -> Agreement:
 
 
 def find_conflicts(components: Sequence[Component]) -> Iterator[Conflict]:
+    for first, second in itertools.combinations(
+        (part for part in components if PLACES_WEIGHTS in part.traits), 2
+    ):
+        yield Rivalry(first, Requirement(PLACES_WEIGHTS, None, "an engine has one placement backend"), second)
     for demanding in components:
         others = [other for other in components if other is not demanding]
         for requirement in demanding.requires:

@@ -68,6 +68,8 @@ class CoreOptions(Options):
 
     max_model_len: Tokens | None = None
     """The longest sequence, prompt included. Unset, as long as the model and memory allow."""
+    gpu_memory: Bytes | None = None
+    """Act as if the device had only this much, such as 16GiB. `engine plan` then needs no GPU."""
     gpu_memory_utilization: float = Field(0.92, gt=0, le=1)
     """The share of the GPU's memory that this engine may take."""
     kv_cache_memory_bytes: Bytes | None = None

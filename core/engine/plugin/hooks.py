@@ -3,8 +3,9 @@
 A *front* hook runs where requests are admitted, a *worker* hook where the weights live. Each process builds
 its own plugins, so a hook marked *both* must give the same answer in each.
 
-Hooks see the plan as it stands before loading. On a GPU, measuring then corrects the activations and the KV
-cache's size; that can shorten `max_model_len`, but never lengthen it.
+Hooks see the plan as it stands before loading. On a GPU, the worker places the weights again for the memory
+that is really free, and measuring then corrects the activations and the KV cache's size. That can shorten
+`max_model_len`, but never lengthen it. The hooks on memory may be called several times, with different plans.
 """
 
 from __future__ import annotations
@@ -23,6 +24,7 @@ from engine.plugin.handlers import RequestHandler, StepHandler
 from engine.plugin.models import Architecture
 from engine.plugin.options import Options
 from engine.plugin.outline import Outline
+from engine.plugin.placement import Placement, Room
 from engine.plugin.plan import Plan
 from engine.plugin.settings import Settings
 from engine.plugin.sites import Site, Stage, State, Wrapper
@@ -84,6 +86,16 @@ def engine_reserve_memory(
     outline: Outline, plan: Plan, settings: Settings, hooks: Hooks
 ) -> Mapping[str, int] | None:
     """Both. The device's bytes that each of the plugin's features will hold. The plan has no KV cache yet."""
+
+
+@hookspec
+def engine_place_weights(outline: Outline, plan: Plan, room: Room, settings: Settings) -> Placement | None:
+    """Both. Keep some weights on the host. Only one plugin may do so."""
+
+
+@hookspec
+def engine_advise_on_memory(outline: Outline, plan: Plan, room: Room, settings: Settings) -> str | None:
+    """Both. The plan does not fit. Name a setting with which it would, to follow the words "To run, "."""
 
 
 @hookspec

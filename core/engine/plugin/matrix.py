@@ -1,7 +1,7 @@
 """How each pair of declared components gets along, by the rules that start-up applies."""
 
 import itertools
-from collections.abc import Iterable
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -9,6 +9,8 @@ from engine.plugin.capabilities import Component, find_conflicts
 
 # An engine has exactly one of each of these.
 _EXCLUSIVE_KINDS = ("device", "dtype", "model")
+# The checkpoint decides whether these come together, so only a conflict between them is worth a cell.
+_GIVEN_TOGETHER = ({"format"}, {"layer"}, {"layer", "model"})
 
 
 @dataclass(frozen=True)
@@ -19,12 +21,21 @@ class Cell:
     reason: str = ""
 
 
-def build_matrix(components: Iterable[Component]) -> list[Cell]:
-    return [
+def build_matrix(components: Sequence[Component]) -> list[Cell]:
+    """A cell for each pair that a user can put together."""
+    devices = [part for part in components if part.kind == "device"]
+    cells = [
         _judge(first, second)
         for first, second in itertools.combinations(components, 2)
         if first.kind != second.kind or first.kind not in _EXCLUSIVE_KINDS
     ]
+    return [cell for cell in cells if cell.verdict != "works" or _can_be_chosen(cell, devices)]
+
+
+def _can_be_chosen(cell: Cell, devices: Sequence[Component]) -> bool:
+    pair = cell.first, cell.second
+    share_a_device = (all(_judge(part, device).verdict == "works" for part in pair) for device in devices)
+    return {part.kind for part in pair} not in _GIVEN_TOGETHER and (not devices or any(share_a_device))
 
 
 def _judge(first: Component, second: Component) -> Cell:

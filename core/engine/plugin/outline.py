@@ -19,8 +19,30 @@ class SiteOutline:
     kind: SiteKind
     modules: tuple[Module, ...]
     """In the order of the site's segments: at a grouped site, expert by expert."""
+    module_bytes: tuple[int, ...]
+    """Of each module's weight, once loaded. Empty if the site is tied."""
+    experts_per_token: int = 1
     tied_to: str | None = None
     """The module whose weight it applies, if it has none of its own."""
+
+    @property
+    def name(self) -> str:
+        """That of its first module."""
+        return self.modules[0].name
+
+    @property
+    def rows(self) -> int:
+        """Its output features."""
+        return sum(module.rows for module in self.modules if not module.expert)
+
+    @property
+    def num_experts(self) -> int:
+        """1 unless it is grouped."""
+        return (self.modules[-1].expert or 0) + 1
+
+    @cached_property
+    def nbytes(self) -> int:
+        return sum(self.module_bytes)
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,6 +55,14 @@ class Outline:
     def find(self, name: str) -> Module | None:
         """The module that goes by this name in the checkpoint, or in any other of its family."""
         return self._modules.get(self.architecture.usual_name(name))
+
+    def is_shared(self, site: SiteOutline) -> bool:
+        """Whether it and another site apply one weight."""
+        return site.name in self._shared
+
+    @cached_property
+    def _shared(self) -> set[str]:
+        return {name for site in self.sites if site.tied_to for name in (site.name, site.tied_to)}
 
     @cached_property
     def _modules(self) -> dict[str, Module]:

@@ -1,15 +1,31 @@
 """What an engine will run and where its memory goes, as a plain value."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import asdict, dataclass
 from typing import Any
 
 from engine.scheduling.cache_group import CacheGroup
 
+# What sixteen lanes carry from locked memory. The first is measured, and each generation before has half.
+_LINK_BYTES_PER_SECOND = {"PCIe 5": 54e9, "PCIe 4": 27e9, "PCIe 3": 13.5e9}
+
+
+@dataclass(frozen=True)
+class Offload:
+    feature: str
+    host_bytes: Mapping[str, int]
+    """Of weights, by the part of the model."""
+    buffer_bytes: int
+    """On the device, for those weights to pass through."""
+    token_link_bytes: int
+    """Copied to the device in a step of one token, if no cache has any of it."""
+    step_link_bytes: int
+    """The same, in a full step."""
+
 
 @dataclass(frozen=True)
 class Plan:
-    """Weight bytes are exact. Before loading, activations are estimated, and so is the KV cache's size."""
+    """Weight bytes are exact. Before loading, activations are a bound, and the KV cache has the rest."""
 
     model: str
     architecture: str
@@ -38,15 +54,33 @@ class Plan:
     cache_groups: tuple[CacheGroup, ...]
     kv_stale_after: int | None
     """A sequence that grows past this length is computed again, because all its keys change."""
+    offload: Offload | None = None
+    is_link_bound: bool = False
+    """Whether a small step spends most of its time waiting for weights from the host."""
 
     @property
     def weight_bytes(self) -> int:
         return sum(self.formats.values())
 
     @property
+    def offloaded_bytes(self) -> int:
+        """The part of `weight_bytes` that lives on the host."""
+        return sum(self.offload.host_bytes.values()) if self.offload else 0
+
+    @property
+    def device_weight_bytes(self) -> int:
+        """The weights that stay on the device, and the buffers for the others."""
+        return self.weight_bytes - self.offloaded_bytes + (self.offload.buffer_bytes if self.offload else 0)
+
+    @property
     def fixed_bytes(self) -> int:
-        """Weights and reservations."""
-        return self.weight_bytes + sum(self.reserved.values())
+        """Weights and reservations, on the device."""
+        return self.device_weight_bytes + sum(self.reserved.values())
+
+    @property
+    def device_bytes(self) -> int:
+        """All that the engine takes there."""
+        return self.fixed_bytes + self.activation_bytes + self.kv_bytes
 
     @property
     def kv_bytes(self) -> int:
@@ -70,21 +104,22 @@ class Plan:
         return -(-self.most_pages(num_tokens, self.max_chunk_tokens) // self.pages_per_block)
 
     def as_dict(self) -> dict[str, Any]:
-        totals = {"weight_bytes": self.weight_bytes, "kv_bytes": self.kv_bytes, "kv_tokens": self.kv_tokens}
-        return asdict(self) | totals
+        totals = "weight_bytes", "offloaded_bytes", "device_bytes", "kv_bytes", "kv_tokens"
+        return asdict(self) | {name: getattr(self, name) for name in totals}
 
     def __str__(self) -> str:
-        formats = ", ".join(f"{name} {format_bytes(nbytes)}" for name, nbytes in self.formats.items())
         num_layers = sum(group.num_layers for group in self.cache_groups)
         context = f"{self.max_model_len:,} tokens, of the model's {self.model_max_len:,}"
         context_bytes = self.blocks_needed(self.max_model_len) * self.block_bytes
         lines = [
             ("Model", f"{self.model} ({self.architecture})"),
             ("Device", f"{self.device}, {self.dtype}, {self.kernels} kernels"),
-            ("Weights", formats),
+            ("Weights", _list_bytes(self.formats)),
+            *(self._describe_placement(self.offload) if self.offload else ()),
             *(("Reserved", f"{name} {format_bytes(nbytes)}") for name, nbytes in self.reserved.items()),
             ("Activations", format_bytes(self.activation_bytes)),
             ("KV cache", f"{format_bytes(self.kv_bytes)}: {self.kv_tokens:,} tokens"),
+            ("In all", f"{format_bytes(self.device_bytes)} on the device"),
             *(
                 ("Window", f"{group.num_layers} of {num_layers} layers keep the last {group.window:,} tokens")
                 for group in self.cache_groups
@@ -92,10 +127,33 @@ class Plan:
             ),
             ("Context", f"{context}; a full one takes {format_bytes(context_bytes)} of the cache"),
             ("Step", f"up to {self.max_num_batched_tokens:,} tokens of {self.max_num_seqs:,} sequences"),
+            *(self._describe_link(self.offload) if self.offload and self.device != "cpu" else ()),
             ("Features", ", ".join(self.features) or "none"),
             *(("Switched off", f"{name}, because {why}") for name, why in self.fallbacks.items()),
         ]
         return "\n".join(f"{label:<13}{text}" for label, text in lines)
+
+    def _describe_placement(self, offload: Offload) -> Iterator[tuple[str, str]]:
+        resident, saved = (
+            self.weight_bytes - self.offloaded_bytes,
+            self.weight_bytes - self.device_weight_bytes,
+        )
+        yield "  on host", f"{format_bytes(self.offloaded_bytes)}: {_list_bytes(offload.host_bytes)}"
+        yield "  on device", f"{format_bytes(resident)}, and {format_bytes(offload.buffer_bytes)} of buffers"
+        yield "  net saving", "none, in a CPU's one memory" if self.device == "cpu" else format_bytes(saved)
+
+    def _describe_link(self, offload: Offload) -> Iterator[tuple[str, str]]:
+        cases = {"one token": offload.token_link_bytes, "a full step": offload.step_link_bytes}
+        if offload.token_link_bytes == offload.step_link_bytes:
+            cases = {"each step": offload.step_link_bytes}
+        for case, nbytes in cases.items():
+            if nbytes:
+                rates = [f"{rate / nbytes:,.1f} over {name}" for name, rate in _LINK_BYTES_PER_SECOND.items()]
+                yield "Link", f"{format_bytes(nbytes)} for {case}, so steps/s are {', '.join(rates)} (x16)"
+
+
+def _list_bytes(parts: Mapping[str, int]) -> str:
+    return ", ".join(f"{name} {format_bytes(nbytes)}" for name, nbytes in parts.items())
 
 
 def format_bytes(nbytes: int) -> str:

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Generic, Literal, TypeAlias, TypeVar
 
 from engine.plugin.batch import Batch
-from engine.plugin.weights import Module, ModuleKind, Shard, Target, Weight
+from engine.plugin.weights import ExpertStack, Module, ModuleKind, Shard, Target, Weight
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -43,8 +43,56 @@ class Site:
     """One, or one per segment if they would not join. Tied sites hold the same object.
 
     A grouped site has an `ExpertStack` for each set of its weights that are alike.
+    They may lie on the host, so a wrapper reads them only through `materialize`.
     """
     target: Target
+    reach: Callable[[Weight], Weight] | None = None
+    """If the weights lie on the host, their store's `materialize`."""
+
+    def materialize(self, module: Module) -> tuple[Weight, int]:
+        """A weight that the device can read, and the row of it at which the module starts. Do not keep it."""
+        place, segment = next(pair for pair in enumerate(self.segments) if pair[1].module == module)
+        if module.expert is not None:
+            return self._copy_expert(module.expert, segment.offset)
+        weight, row = (
+            (self.weights[0], segment.offset) if len(self.weights) == 1 else (self.weights[place], 0)
+        )
+        return self.reach(weight) if self.reach else weight, row
+
+    def product(self, weights: Sequence[Weight]) -> Apply:
+        """What the site computes, given its weights on the device: its own, or the same in other memory."""
+        if self.kind == "grouped":
+            return self._grouped_product([weight for weight in weights if isinstance(weight, ExpertStack)])
+        import torch
+
+        parts = [weight.lookup if self.kind == "embedding" else weight.apply for weight in weights]
+        if len(parts) > 1:
+            return lambda x, batch: torch.cat([part(x) for part in parts], dim=1)
+        whole = parts[0]
+        return lambda x, batch: whole(x)
+
+    def _grouped_product(self, stacks: Sequence[ExpertStack]) -> Apply:
+        width = max(segment.offset + len(segment.shard.rows) for segment in self.segments)
+
+        def apply(x: Tensor, batch: Batch) -> Tensor:
+            assert batch.routing, "a grouped site is given the routing"
+            if len(stacks) == 1:
+                return stacks[0].apply_grouped(x, batch.routing)
+            out = x.new_zeros(batch.routing.experts.numel(), width)
+            for stack in stacks:
+                part = stack.apply_grouped(x, batch.routing)
+                out.narrow(1, stack.offset, part.shape[1]).add_(part)
+            return out
+
+        return apply
+
+    def _copy_expert(self, expert: int, offset: int) -> tuple[Weight, int]:
+        stacks = (each for each in self.weights if isinstance(each, ExpertStack) and each.offset <= offset)
+        for stack in sorted(stacks, key=lambda stack: -stack.offset):
+            if (slot := expert if stack.slots is None else int(stack.slots[expert])) >= 0:
+                own = stack.like.with_tensors({name: tensor[slot] for name, tensor in stack.tensors.items()})
+                return own.copy_to_device(), offset - stack.offset
+        raise AssertionError("every expert is in a stack")
 
 
 @dataclass(frozen=True, eq=False)

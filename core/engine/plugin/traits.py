@@ -12,5 +12,11 @@ PREFIX_SAFE = "engine.prefix_safe"
 BFLOAT16 = "engine.bfloat16"
 """The device computes in bfloat16."""
 
+PLACES_WEIGHTS = "engine.places_weights"
+"""A feature decides where weights live. No two components may have this trait."""
+
+RELOCATABLE = "engine.relocatable"
+"""A format's weights work wherever their tensors are put, and `lookup` also with `Target.on_host`."""
+
 SPLITTABLE = "engine.splittable"
 """A format's specs load any shard that is cut at multiples of their `granularity`."""

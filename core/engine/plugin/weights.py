@@ -40,6 +40,18 @@ class Target:
         """Whether activations must never be rounded."""
         return self.dtype.itemsize == 4
 
+    def on_host(self) -> Target:
+        """The same precision in plain torch, on the CPU."""
+        import torch
+
+        return replace(self, device=torch.device("cpu"), kernel_set="torch")
+
+    def allocate(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+        """Zeros, in the kind of memory that the kernels read weights from best."""
+        import torch
+
+        return self.kernels.store_weight(torch.zeros((), dtype=dtype, device=self.device).expand(shape))
+
 
 @dataclass(frozen=True)
 class Shard:
@@ -115,6 +127,13 @@ class Weight(ABC):
     def with_tensors(self, tensors: Mapping[str, Tensor]) -> Self:
         """The same weight, held in other memory. Each tensor must be contiguous, and aligned to 16 bytes."""
         return replace(self, tensors=tensors)
+
+    def copy_to_device(self) -> Self:
+        """The same weight, in new memory on the target's device."""
+        device = self.target.device
+        return self.with_tensors(
+            {name: tensor.to(device, copy=True) for name, tensor in self.tensors.items()}
+        )
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,21 +1,20 @@
 """Which shapes of step are captured at start-up, to be replayed without running the model's Python."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from typing import Protocol
 
 import torch
 from torch import Tensor
 
 from engine.kernels.layout import SHORT_RUN_TOKENS
-from engine.loading.capabilities import CPU_REPLAY, CUDA_GRAPHS
+from engine.loading.capabilities import CPU_REPLAY
+from engine.loading.graph_sizes import graph_sizes
 from engine.plugin import Plan
 from engine.runtime.cuda_graphs import CudaCapturer
 from engine.runtime.messages import Step
 from engine.runtime.staging import Shape
 
-# Past these sizes, a step's arithmetic dwarfs the cost of launching its kernels.
-_MAX_DECODE_TOKENS = 1024
-_MAX_PREFILL_TOKENS = 512
+# Past this size, a step's arithmetic dwarfs the cost of launching its kernels.
 _MAX_CPU_TOKENS = 4
 # Attention splits a long context according to the number of tiles, which a graph's padding hides.
 _MAX_PREFILL_CONTEXT = 16384
@@ -40,10 +39,7 @@ def graph_shapes(plan: Plan) -> list[Shape]:
     if CPU_REPLAY.name in plan.features:
         # Every size, because a CPU pays for padding.
         return [Shape(size, size, 0) for size in range(1, min(plan.max_num_seqs, _MAX_CPU_TOKENS) + 1)]
-    if CUDA_GRAPHS.name not in plan.features:
-        return []
-    decode_sizes = _sizes(1, min(plan.max_num_seqs, _MAX_DECODE_TOKENS))
-    prefill_sizes = _sizes(2 * SHORT_RUN_TOKENS, min(plan.max_num_batched_tokens, _MAX_PREFILL_TOKENS))
+    decode_sizes, prefill_sizes = graph_sizes(plan)
     return sorted({*(Shape(size, size, 0) for size in decode_sizes), *map(Shape.largest, prefill_sizes)})
 
 
@@ -56,10 +52,3 @@ def shape_for(step: Step, shapes: Iterable[Shape]) -> Shape | None:
         if shape.num_tokens >= num_tokens and (shape.num_long_tiles or not has_long_run):
             return shape
     return None
-
-
-def _sizes(size: int, limit: int) -> Iterator[int]:
-    while size < limit:
-        yield size
-        size += min(size, 16 if size < 64 else 32 if size < 256 else 64)
-    yield limit

@@ -11,7 +11,7 @@ from torch import Tensor
 from engine.kernels import PagedCache
 from engine.loading.pipeline import load_model
 from engine.loading.planner import Blueprint
-from engine.plugin import Batch, StepHandler, StepRows
+from engine.plugin import Batch, StepHandler, StepRows, WeightStore
 from engine.runtime.graphs import Graph, make_capturer, shape_for
 from engine.runtime.messages import Sampled, Sampling, Step
 from engine.runtime.sampler import PendingSamples, Sampler
@@ -25,18 +25,21 @@ Variant: TypeAlias = tuple[int, ...]
 class Runner:
     """`forward` and `sample` only launch work, so the next forward may come before `collect`."""
 
-    def __init__(self, blueprint: Blueprint, handlers: list[StepHandler[Any]]) -> None:
-        self.target = blueprint.target
+    def __init__(
+        self, blueprint: Blueprint, handlers: list[StepHandler[Any]], store: WeightStore | None
+    ) -> None:
+        self.target, self.store = blueprint.target, store
         self.pool: list[tuple[Tensor, Tensor]] = []
         self._handlers = handlers
         self.variants = list(itertools.product(*(range(handler.num_variants) for handler in handlers)))
-        self._model_forward = load_model(blueprint)
+        self._model_forward = load_model(blueprint, store)
         self._plan, self._paging = blueprint.plan, blueprint.paging
         self._staging = Staging(blueprint.plan, blueprint.model.vocab_size, self.target.device)
         self._sampler = Sampler(blueprint.model, self.target, blueprint.settings.core.logprobs_mode)
         self._graphs: dict[Shape, dict[Variant, tuple[Graph, Batch]]] = {}
         self._unsampled: tuple[Tensor, Batch] | None = None
         self._pending = PendingSamples()
+        self._is_mid_forward = False
 
     def allocate_pool(self, num_blocks: int) -> None:
         """The memory is left unwritten, so a CPU's pages cost nothing until they are used."""
@@ -57,6 +60,9 @@ class Runner:
     def forward(self, step: Step, rehearsed: Variant | None = None) -> None:
         """A made-up step says which variant it rehearses."""
         with isolated(self.target):
+            if self._is_mid_forward and self.store:
+                self.store.recover()
+            self._is_mid_forward = True
             padded = shape_for(step, self._graphs)
             shape = self._staging.fill(step, padded)
             variant = self._prepare(step, shape, rehearsed)
@@ -67,10 +73,12 @@ class Runner:
             else:
                 token_ids, batch = self._bind(shape)
                 self._unsampled = self._run(token_ids, batch), batch
+            self._is_mid_forward = False
 
-    def sample(self, sampling: Sampling) -> None:
+    def sample(self, sampling: Sampling, *, is_last: bool = True) -> None:
+        """A made-up step may be sampled several times."""
         assert self._unsampled, "sample follows forward"
-        (hidden, batch), self._unsampled = self._unsampled, None
+        (hidden, batch), self._unsampled = self._unsampled, None if is_last else self._unsampled
         with isolated(self.target):
             token_ids, self._pending = self._sampler.sample(hidden, batch, sampling)
             if token_ids is not None:

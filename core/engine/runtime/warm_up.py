@@ -6,7 +6,7 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 from tqdm.auto import tqdm
 
-from engine.kernels.layout import SHORT_RUN_TOKENS
+from engine.kernels.layout import SHORT_RUN_TOKENS, Ints
 from engine.plugin import Plan
 from engine.runtime.messages import KNOBS, Cells, Edits, Sampling, Scoring, Step
 from engine.runtime.runner import Runner, Variant
@@ -18,7 +18,7 @@ _FILTERS = ((0.0, 0, 1.0), (0.1, 0, 1.0), (0.0, 2, 1.0), (0.0, 0, 0.5), (0.0, 2,
 
 class _Rehearsal(NamedTuple):
     lengths: list[int]
-    filters: _Filters = _FILTERS[0]
+    filters: Sequence[_Filters] = _FILTERS[:1]
     scored: bool = False
 
 
@@ -43,19 +43,18 @@ def _fullest_step(plan: Plan) -> _Rehearsal:
     """With every sampling feature that takes memory."""
     num_decoding = plan.max_num_seqs - 1
     return _Rehearsal(
-        [1] * num_decoding + [plan.max_num_batched_tokens - num_decoding], _FILTERS[-1], scored=True
+        [1] * num_decoding + [plan.max_num_batched_tokens - num_decoding], _FILTERS[-1:], scored=True
     )
 
 
 def _rehearsals(plan: Plan, all_filters: Sequence[_Filters] = _FILTERS[1:]) -> Iterator[_Rehearsal]:
     max_sequences, max_tokens = plan.max_num_seqs, plan.max_num_batched_tokens
     if plan.device == "cpu":
-        yield _Rehearsal([1], _FILTERS[-1])
+        yield _Rehearsal([1], _FILTERS[-1:])
         yield _Rehearsal([min(SHORT_RUN_TOKENS + 1, max_tokens)])
         return
     yield _fullest_step(plan)
-    for num_sequences in _doublings(max_sequences):
-        yield from (_Rehearsal([1] * num_sequences, filters) for filters in all_filters)
+    yield from (_Rehearsal([1] * num_sequences, all_filters) for num_sequences in _doublings(max_sequences))
     yield from (_Rehearsal([num_tokens]) for num_tokens in _doublings(max_tokens))
 
 
@@ -64,20 +63,22 @@ def _doublings(limit: int) -> list[int]:
 
 
 def _rehearse(runner: Runner, plan: Plan, rehearsal: _Rehearsal, variant: Variant) -> None:
-    lengths, filters, scored = rehearsal
+    lengths, all_filters, scored = rehearsal
     runs, zeros = np.array(lengths, np.int32), np.zeros(len(lengths), np.int32)
     pages = np.zeros(-(-max(lengths) // plan.block_size), np.int32)
     table_starts = np.tile(zeros, (plan.pages_per_block, 1))
     runner.forward(Step(np.zeros(sum(lengths), np.int32), zeros, runs, runs, pages, table_starts), variant)
+    for filters in all_filters:
+        runner.sample(_sampling(runs, filters, scored), is_last=filters is all_filters[-1])
+        runner.collect()
 
-    knobs = np.zeros(len(lengths), KNOBS)
+
+def _sampling(runs: Ints, filters: _Filters, scored: bool) -> Sampling:
+    knobs = np.zeros(len(runs), KNOBS)
     knobs["temperature"], (knobs["min_p"], knobs["top_k"], knobs["top_p"]) = 1, filters
     rows = runs.cumsum(dtype=np.int32) - 1
-    if scored:
-        cell = Cells(np.zeros(1, np.int64), np.ones(1, np.float32))
-        scoring = Scoring(np.arange(len(lengths), dtype=np.int32), zeros[:, None], num_top=1)
-        edits = Edits(cell.indices, cell.indices, cell, cell, cell)
-        runner.sample(Sampling(rows, knobs, edits, scoring, scoring))
-    else:
-        runner.sample(Sampling(rows, knobs))
-    runner.collect()
+    if not scored:
+        return Sampling(rows, knobs)
+    cell = Cells(np.zeros(1, np.int64), np.ones(1, np.float32))
+    scoring = Scoring(np.arange(len(runs), dtype=np.int32), np.zeros((len(runs), 1), np.int32), num_top=1)
+    return Sampling(rows, knobs, Edits(cell.indices, cell.indices, cell, cell, cell), scoring, scoring)

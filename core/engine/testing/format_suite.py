@@ -27,7 +27,7 @@ from engine.testing.probes import Meddler, Temporaries, Waits, holds_tensor
 from engine.testing.samples import Sample, load_reference
 from engine.testing.subject import Place, Subject
 
-_FORMAT_TRAITS = {traits.GRAPH_SAFE, traits.REPLAY_SAFE, traits.SPLITTABLE}
+_FORMAT_TRAITS = {traits.GRAPH_SAFE, traits.RELOCATABLE, traits.REPLAY_SAFE, traits.SPLITTABLE}
 _HOST = Place("cpu", "torch", "float32")
 _NEEDS_GPU = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 _INTERPRETED = [Place("cpu", "triton", "float32")] if os.environ.get("TRITON_INTERPRET") == "1" else []
@@ -177,6 +177,18 @@ class FormatSuite(ABC):
                 for name, tensor in weight.tensors.items():
                     tensor.copy_(moved.tensors[name])
 
+    def test_relocatable_means_that_the_host_can_look_rows_up(self, subject: Subject) -> None:
+        if not subject.claims(traits.RELOCATABLE):
+            with pytest.raises(UnsupportedError, match=f"format '{self.format_name}' lacks"):
+                subject.plan(cpu_offload_gb=1)
+            return
+        for module, weight in subject.examples():
+            tensors = {name: tensor.cpu() for name, tensor in weight.tensors.items()}
+            moved = replace(weight.with_tensors(tensors), target=subject.target.on_host())
+            rows = torch.tensor([module.rows - 1, 0], dtype=torch.int32)
+            found = moved.lookup(rows).to(subject.target.device)
+            subject.check(found, subject.matrix(module)[rows], f"lookup() of {module.name} on the host")
+
     def test_it_ignores_torchs_defaults(self, subject: Subject) -> None:
         module = next(iter(subject.specs))
         x, default = subject.inputs(3, module.columns), torch.get_default_dtype()
@@ -216,7 +228,7 @@ class FormatSuite(ABC):
     def test_its_weights_serve_as_experts(self, subject: Subject) -> None:
         for modules, num_tokens in itertools.product(subject.varieties, (1, 5, 150)):
             experts = [modules[-1], modules[0], modules[len(modules) // 2], modules[0]]
-            stacks = stack_experts([{0: subject.load(module)} for module in experts])
+            stacks = stack_experts([{0: subject.load(module)} for module in experts], [None] * len(experts))
             routing = subject.route(num_tokens, len(experts), top_k=2)
             chosen = routing.experts.flatten().cpu()
             # Expert 1 is elsewhere, and the others are in one another's slots.
@@ -288,10 +300,13 @@ class FormatSuite(ABC):
 
     def test_logits_match_transformers(self, subject: Subject) -> None:
         with subject.open() as llm:
-            check_logits(llm, subject.target, {None: load_reference(subject.sample.reference)})
+            check_logits(llm, {None: load_reference(subject.sample.reference)})
 
     def test_logits_match_peft(self, subject: Subject, tmp_path: Path) -> None:
-        """Two adapters and the base model in one batch. DoRA also reads the weights, through `lookup`."""
+        """Two adapters and the base model in one batch, offloaded if the format allows it.
+
+        DoRA also reads the weights, through `lookup`.
+        """
         base, plain, dora = load_reference(subject.sample.reference), tmp_path / "plain", tmp_path / "dora"
         modules = [module for site in subject.blueprint.outline.sites for module in site.modules]
         # peft has no DoRA for experts and routers.
@@ -302,8 +317,9 @@ class FormatSuite(ABC):
             LoRARequest("plain", 1, plain): write_adapter(plain, base),
             LoRARequest("dora", 2, dora): write_adapter(dora, base, 1, target_modules=names, use_dora=True),
         }
-        with subject.open(enable_lora=True, max_loras=2) as llm:
-            check_logits(llm, subject.target, references)
+        offloaded_gib = float(subject.claims(traits.RELOCATABLE))
+        with subject.open(enable_lora=True, max_loras=2, cpu_offload_gb=offloaded_gib) as llm:
+            check_logits(llm, references)
 
     def test_dummy_weights_run(self, subject: Subject) -> None:
         params = SamplingParams(max_tokens=3, ignore_eos=True)
@@ -341,4 +357,4 @@ def _products(subject: Subject) -> Iterator[tuple[Module, Tensor, Callable[[], T
         x = subject.inputs(1, module.columns)
         yield module, x, partial(weight.apply, x)
         x = subject.inputs(1, module.columns)
-        yield module, x, partial(stack_experts([{0: weight}] * 2)[0].apply_grouped, x, routing)
+        yield module, x, partial(stack_experts([{0: weight}] * 2, [None] * 2)[0].apply_grouped, x, routing)

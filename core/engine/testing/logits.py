@@ -6,13 +6,14 @@ from collections.abc import Mapping
 import torch
 
 from engine.api.llm import LLM
+from engine.api.outputs import RequestOutput
 from engine.api.sampling_params import SamplingParams
-from engine.plugin import LoRARequest, Target
+from engine.plugin import LoRARequest
 
 _LOGPROB_TOLERANCE = 2e-4
 
 
-def check_logits(llm: LLM, target: Target, references: Mapping[LoRARequest | None, torch.nn.Module]) -> None:
+def check_logits(llm: LLM, references: Mapping[LoRARequest | None, torch.nn.Module]) -> list[RequestOutput]:
     """A few prompts go to every adapter, all in one call. None stands for the base model."""
     vocab_size, generator = _logits(references[None], [0]).shape[1], torch.Generator().manual_seed(0)
     prompts = [torch.randint(vocab_size, (length,), generator=generator).tolist() for length in (1, 6, 75)]
@@ -27,10 +28,11 @@ def check_logits(llm: LLM, target: Target, references: Mapping[LoRARequest | Non
         )
         logits = _logits(references[adapter], prompt + list(completion.token_ids[:-1]))
         expected = logits[len(prompt) - 1 :].log_softmax(1)
-        if target.exact:
+        if llm.plan.dtype == "float32":
             assert (found - expected).abs().max() < _LOGPROB_TOLERANCE, adapter
         else:
             assert (found - expected).abs().mean() < expected.std() / 10, adapter
+    return outputs
 
 
 @torch.no_grad()

@@ -1,6 +1,6 @@
 from engine.plugin import Checkpoint, Format, Module, PluginInfo, Settings, WeightSpec, hookimpl, traits
 
-ROUNDED = Format(name="rounded", traits=frozenset({traits.GRAPH_SAFE, traits.SPLITTABLE}))
+ROUNDED = Format(name="rounded", traits=frozenset({traits.GRAPH_SAFE, traits.RELOCATABLE, traits.SPLITTABLE}))
 
 
 @hookimpl

@@ -46,7 +46,8 @@ class LoraPlugin:
         from engine_lora.reading import choose_max_rank
         from engine_lora.steps import AdapterSteps
 
-        self._layout = Layout(outline, choose_max_rank(outline, settings, hooks))
+        if not self._layout or self._layout.outline is not outline:
+            self._layout = Layout(outline, choose_max_rank(outline, settings, hooks))
         return {LORA.name: AdapterSteps.nbytes(self._layout, plan, settings[LoraOptions])}
 
     @hookimpl

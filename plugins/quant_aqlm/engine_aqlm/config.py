@@ -8,7 +8,7 @@ from engine.plugin import Format, Module, QuantizationConfig, traits
 
 AQLM = Format(
     name="aqlm",
-    traits=frozenset({traits.GRAPH_SAFE, traits.REPLAY_SAFE, traits.SPLITTABLE}),
+    traits=frozenset({traits.GRAPH_SAFE, traits.RELOCATABLE, traits.REPLAY_SAFE, traits.SPLITTABLE}),
     way_out="use a checkpoint in another format",
 )
 

@@ -4,7 +4,7 @@ from engine.plugin import Checkpoint, Format, Module, QuantizationConfig, traits
 
 GGUF = Format(
     name="gguf",
-    traits=frozenset({traits.GRAPH_SAFE, traits.REPLAY_SAFE, traits.SPLITTABLE}),
+    traits=frozenset({traits.GRAPH_SAFE, traits.RELOCATABLE, traits.REPLAY_SAFE, traits.SPLITTABLE}),
     way_out="use a checkpoint in another format",
 )
 BLOCKS_PREFIX = "ggml_"

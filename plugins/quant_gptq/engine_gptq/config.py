@@ -13,7 +13,7 @@ from engine.plugin.quantization import GroupSize, Unset
 GPTQ = Format(
     name="gptq",
     aliases=("auto_gptq", "gptq_bitblas", "gptq_marlin", "marlin", "moe_wna16"),
-    traits=frozenset({traits.GRAPH_SAFE, traits.REPLAY_SAFE, traits.SPLITTABLE}),
+    traits=frozenset({traits.GRAPH_SAFE, traits.RELOCATABLE, traits.REPLAY_SAFE, traits.SPLITTABLE}),
     way_out="use a checkpoint in another format",
 )
 _LEFT_DENSE, _CHANGED = "-:", "+:"

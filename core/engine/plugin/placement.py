@@ -1,0 +1,90 @@
+"""How a backend keeps weights on the host: a `Placement` in the plan, and its `WeightStore` in the worker."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, NamedTuple
+
+from engine.plugin.batch import Batch
+from engine.plugin.outline import SiteOutline
+from engine.plugin.sites import Apply, Forward, Site, State
+from engine.plugin.weights import Weight
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+
+@dataclass(frozen=True)
+class Room:
+    """The memory that is left for weights."""
+
+    device_bytes: int
+    """After reservations, activations, and a KV cache for `max_model_len`, or else for 4,096 tokens."""
+    host_bytes: int
+
+
+@dataclass(frozen=True)
+class Placement(ABC):
+    feature: str
+    """One that has `traits.PLACES_WEIGHTS`."""
+    sites: Sequence[SiteOutline]
+    """Those whose weights live on the host. A weight that two sites share cannot."""
+    buffer_bytes: int
+    """What the store holds on the device in their place."""
+
+    @property
+    def host_bytes(self) -> int:
+        return sum(site.nbytes for site in self.sites)
+
+    def link_bytes(self, num_tokens: int) -> int:
+        """What a step of so many tokens copies to the device, if no cache has any of it."""
+        return self.host_bytes
+
+    @abstractmethod
+    def open_store(self) -> WeightStore:
+        """In the worker, before any weight is read."""
+
+
+class Setback(NamedTuple):
+    """Something that a store has to do without, and that also rules out graphs."""
+
+    name: str
+    reason: str
+
+
+class WeightStore(ABC):
+    """Holds weights in host memory, and brings them to the device when they are needed.
+
+    The core loads each weight on the device as usual, then moves it to what `allocate` gives.
+    """
+
+    setback: Setback | None = None
+    """Read after `bind`."""
+
+    def allocate(self, like: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """Host tensors of these shapes and dtypes: contiguous, and aligned to 16 bytes."""
+        return {name: tensor.new_empty(tensor.shape, device="cpu") for name, tensor in like.items()}
+
+    @abstractmethod
+    def bind(self, sites: Sequence[Site]) -> Sequence[Apply]:
+        """What applies each of the placement's sites, which come in its order. Wrappers go round that."""
+
+    def forward(self, inner: Forward, state: State, batch: Batch) -> State:
+        """Runs round the model's forward, inside any wrapper."""
+        return inner(state, batch)
+
+    def materialize(self, weight: Weight) -> Weight:
+        """A weight that it holds, as one that the device can read outside a forward."""
+        return weight.copy_to_device()
+
+    def recover(self) -> None:  # noqa: B027
+        """The last forward broke off at some unknown point, and the next one is about to start."""
+
+    def counters(self) -> Mapping[str, int]:
+        """Totals since it was opened. This may wait for the device."""
+        return {}
+
+    def close(self) -> None:  # noqa: B027
+        """Let go of all memory. The device is idle."""

@@ -1,0 +1,33 @@
+"""Keeps weights of any format in host memory, and brings them to the device as each step needs them."""
+
+from engine.plugin import Outline, Placement, Plan, PluginInfo, Room, Settings, hookimpl
+from engine.plugin.plan import format_bytes
+from engine_offload.options import GIB, OFFLOAD, OffloadOptions
+from engine_offload.policy import Policy
+
+
+@hookimpl
+def engine_plugin_info() -> PluginInfo:
+    summary = "Keeps weights in host memory: streams layers, and caches experts"
+    return PluginInfo(api_version=1, summary=summary, options=OffloadOptions, provides=(OFFLOAD,))
+
+
+@hookimpl
+def engine_place_weights(outline: Outline, plan: Plan, room: Room, settings: Settings) -> Placement | None:
+    if OFFLOAD.name not in plan.features:
+        return None
+    options = settings[OffloadOptions]
+    policy = Policy(outline, options)
+    if options.cpu_offload_gb == "auto":
+        return policy.to_save(plan.weight_bytes - room.device_bytes)
+    return policy.within(options.cpu_offload_gb)
+
+
+@hookimpl
+def engine_advise_on_memory(outline: Outline, plan: Plan, room: Room, settings: Settings) -> str | None:
+    options, missing_bytes = settings[OffloadOptions], plan.weight_bytes - room.device_bytes
+    if missing_bytes <= 0 or (gib := Policy(outline, options).gib_to_save(missing_bytes)) is None:
+        return None
+    if gib * GIB > room.host_bytes:
+        return f"set cpu_offload_gb={gib} on a host with room (this one has {format_bytes(room.host_bytes)})"
+    return f"set cpu_offload_gb={gib}" + ("" if options.cpu_offload_gb == "auto" else " (or 'auto')")

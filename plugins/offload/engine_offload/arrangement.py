@@ -1,0 +1,78 @@
+"""The buffers that a choice of sites needs on the device, and what a step then copies."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+from engine.plugin import Placement, SiteOutline, Target, WeightStore
+from engine_offload.options import OFFLOAD
+
+NUM_SLOTS = 2
+"""One is multiplied while the other is filled."""
+# Fetching is slower for each byte than streaming, and overlaps nothing.
+_MOST_FETCHED_SHARE = 0.9
+
+
+@dataclass(frozen=True)
+class Arrangement(Placement):
+    target: Target
+    groups: Sequence[Sequence[SiteOutline]]
+    """Runs of linear layers that cross the link together. They take the slots in turn."""
+    cached_share: float
+    """Of the experts on the host."""
+
+    @property
+    def saved_bytes(self) -> int:
+        return self.host_bytes - self.buffer_bytes
+
+    def streams_experts(self, num_tokens: int) -> bool:
+        """Whether a step would use nearly all of them. Like kernels, this changes only at powers of two."""
+        most_tokens = 1 << (num_tokens - 1).bit_length()
+        return any(_used_share(site, most_tokens) > _MOST_FETCHED_SHARE for site in self._expert_sites)
+
+    def link_bytes(self, num_tokens: int) -> int:
+        is_whole = self.streams_experts(num_tokens)
+        experts = sum(
+            site.nbytes * (is_whole or _used_share(site, num_tokens)) for site in self._expert_sites
+        )
+        return round(experts) + sum(site.nbytes for group in self.groups for site in group)
+
+    def open_store(self) -> WeightStore:
+        from engine_offload.store import Store
+
+        return Store(self)
+
+    @cached_property
+    def _expert_sites(self) -> list[SiteOutline]:
+        return [site for site in self.sites if site.kind == "grouped"]
+
+
+def arrange(sites: Sequence[SiteOutline], cache_bytes: int, target: Target) -> Arrangement:
+    groups = _group([site for site in sites if site.kind == "linear"])
+    sizes = [sum(site.nbytes for site in group) for group in groups]
+    slot_bytes = sum(max(sizes[slot::NUM_SLOTS], default=0) for slot in range(NUM_SLOTS))
+
+    kinds = Counter((site.rows, site.nbytes) for site in sites if site.kind == "grouped")
+    expert_bytes = sum(count * nbytes for (_, nbytes), count in kinds.items())
+    share = min(cache_bytes / expert_bytes, 1) if kinds else 0
+    pool_bytes = sum(int(max(share * count, 1) * nbytes) for (_, nbytes), count in kinds.items())
+    return Arrangement(OFFLOAD.name, sites, slot_bytes + pool_bytes, target, groups, share)
+
+
+def _group(sites: Sequence[SiteOutline]) -> list[list[SiteOutline]]:
+    """Small ones share a slot, so that the link is always about a whole slot ahead."""
+    slot_bytes, free_bytes = max((site.nbytes for site in sites), default=0), 0
+    groups: list[list[SiteOutline]] = []
+    for site in sites:
+        if site.nbytes > free_bytes:
+            groups.append([])
+            free_bytes = slot_bytes
+        groups[-1].append(site)
+        free_bytes -= site.nbytes
+    return groups
+
+
+def _used_share(site: SiteOutline, num_tokens: int) -> float:
+    """Of its experts, if tokens choose evenly."""
+    return 1 - (1 - site.experts_per_token / site.num_experts) ** num_tokens

@@ -1,0 +1,42 @@
+"""Copies from the host that run beside the device's other work."""
+
+from collections.abc import Callable, Sequence
+from typing import Protocol, TypeAlias
+
+import torch
+from torch import Tensor
+
+Copies: TypeAlias = Sequence[tuple[Tensor, Tensor]]
+"""Destinations, each with its source."""
+Arrival: TypeAlias = Callable[[], None]
+"""Makes all later work wait for some copies."""
+
+
+class Link(Protocol):
+    def send(self, copies: Copies) -> Arrival:
+        """They start after all the work and all the copies that have been launched so far."""
+
+
+def link_to(device: torch.device) -> Link:
+    return _CopyStream(device) if device.type == "cuda" else _PlainCopies()
+
+
+class _CopyStream:
+    def __init__(self, device: torch.device) -> None:
+        # torch hands out a few streams in turn. Of this priority, none is one that the engine computes on.
+        self._stream = torch.cuda.Stream(device, priority=-1)
+
+    def send(self, copies: Copies) -> Arrival:
+        self._stream.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(self._stream):
+            for destination, source in copies:
+                destination.copy_(source, non_blocking=True)
+        wait: Arrival = self._stream.record_event().wait
+        return wait
+
+
+class _PlainCopies:
+    def send(self, copies: Copies) -> Arrival:
+        for destination, source in copies:
+            destination.copy_(source)
+        return lambda: None

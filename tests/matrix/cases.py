@@ -1,0 +1,117 @@
+"""Engines that between them show every cell of the matrix, made from the installed plugins' declarations."""
+
+import itertools
+from dataclasses import dataclass
+from functools import cached_property
+
+from engine.loading.core_plugin import create_host
+from engine.plugin import Component
+from engine.plugin.capabilities import negotiate
+from engine.plugin.matrix import build_matrix
+
+# The options that switch each feature off, and on. A feature that is not here fails these tests.
+SWITCHES = {
+    "cpu_replay": ({"enforce_eager": True}, {"enforce_eager": False}),
+    "cuda_graphs": ({"enforce_eager": True}, {"enforce_eager": False}),
+    "prefix_caching": ({"enable_prefix_caching": False}, {"enable_prefix_caching": True}),
+    "lora": ({}, {"enable_lora": True}),
+    "offload": ({}, {"cpu_offload_gb": 1000}),
+    "on_demand": ({}, {"keep_on_host": "*"}),
+}
+GRAPHS = ("cpu_replay", "cuda_graphs")
+WITH_EXPERTS = ("mixtral", "qwen3_moe")
+
+
+def declared(*plugins):
+    host = create_host(plugins)
+    return {part.name: part for part in (*host.components, *host.architectures)}
+
+
+PARTS = declared()
+CELLS = {frozenset((cell.first, cell.second)): cell for cell in build_matrix(list(PARTS.values()))}
+
+
+@dataclass(frozen=True)
+class Case:
+    device: Component
+    dtype: Component
+    model: Component
+    format: Component
+    features: tuple[Component, ...]
+
+    def __str__(self):
+        return "-".join(
+            part.name for part in (self.device, self.dtype, self.model, self.format, *self.features)
+        )
+
+    @property
+    def parts(self):
+        layers = [PARTS["experts"]] if self.model.name in WITH_EXPERTS else []
+        return [self.device, self.dtype, self.model, self.format, *layers, *self.features]
+
+    @property
+    def options(self):
+        options = {"device": self.device.name.partition("<")[0], "dtype": self.dtype.name}
+        for side in [off for off, _ in SWITCHES.values()] + [
+            SWITCHES[each.name][1] for each in self.features
+        ]:
+            options |= side
+        return options
+
+    @cached_property
+    def agreement(self):
+        return negotiate(self.parts)
+
+    @cached_property
+    def shown(self):
+        """A pair works only if both stay on, and falls back only if nothing else would have made it."""
+        active, conflicts = self.agreement.active, self.agreement.fallbacks.values()
+        lone = [
+            each
+            for each in conflicts
+            if len(negotiate([part for part in self.parts if part is not each.lacking]).fallbacks)
+            < len(conflicts)
+        ]
+        pairs = [*itertools.combinations(active, 2), *(each.parties for each in lone)]
+        return {frozenset(pair) for pair in pairs} & CELLS.keys()
+
+
+def of_kind(kind):
+    return [part for part in PARTS.values() if part.kind == kind]
+
+
+def subsets(parts):
+    return [chosen for size in range(len(parts) + 1) for chosen in itertools.combinations(parts, size)]
+
+
+def full_product(device):
+    """Format by LoRA by offload, on a dense model and on one with experts. A GPU also does without graphs."""
+    graphs = [(PARTS["cpu_replay"],)] if device.name == "cpu" else subsets([PARTS["cuda_graphs"]])
+    return [
+        Case(device, PARTS["float32"], PARTS[model], format_, (*chosen, *graph, PARTS["prefix_caching"]))
+        for model, format_, chosen, graph in itertools.product(
+            ("llama", "mixtral"), of_kind("format"), subsets([PARTS["lora"], PARTS["offload"]]), graphs
+        )
+    ]
+
+
+def cover(device, cases, is_wanted):
+    """These cases, and a few more until each wanted cell that the device can show is shown."""
+    # One switch serves both kinds of graph, so a case may ask for either.
+    choices = [each for each in subsets(of_kind("feature")) if sum(part.name in GRAPHS for part in each) < 2]
+    sides = itertools.product(of_kind("dtype"), of_kind("model"), of_kind("format"), choices)
+    candidates = [case for side in sides if not (case := Case(device, *side)).agreement.refusals]
+    missing = {pair for pair in CELLS if is_wanted(pair)}.difference(*(case.shown for case in cases))
+    while candidates := [case for case in candidates if case.shown & missing]:
+        cases = [*cases, max(candidates, key=lambda case: len(case.shown & missing))]
+        missing -= cases[-1].shown
+    return cases
+
+
+def cases_for(device_name):
+    device = PARTS[device_name]
+    if device_name == "cpu":
+        return cover(device, full_product(device), bool)
+    # What a CPU can show, it does.
+    own = {device, PARTS["cuda_graphs"]}
+    return cover(device, full_product(device) if device_name == "cuda" else [], own.intersection)

@@ -1,0 +1,108 @@
+"""What only a GPU can show: copies that really overlap, and real memory."""
+
+import random
+
+import psutil
+import pytest
+import torch
+
+from engine import LLM, SamplingParams
+from engine.bench.shapes import model_for
+from engine.runtime import runner
+from engine.runtime.graphs import shape_for
+from tests.lora.helpers import tuned
+from tests.offload.helpers import ALL
+from tests.support.reference import assert_matches, poison_pool
+from tests.support.stalls import neither_compiling_nor_waiting
+from tests.support.tiny import generate, open_engine, random_prompts, scored
+
+pytestmark = pytest.mark.gpu
+DUMMY = {"load_format": "dummy", "skip_tokenizer_init": True, "device": "cuda"}
+
+
+@pytest.mark.parametrize("model", ["deep", "moe"])
+def test_graphs_of_every_size_between_eager_steps(model, request, monkeypatch):
+    tiny, rng, shapes = request.getfixturevalue(model), random.Random(0), []
+    monkeypatch.setattr(runner, "shape_for", lambda *given: shapes.append(shape_for(*given)) or shapes[-1])
+    prompts = random_prompts(*(rng.choice([1, 5, 16, 17, 70, 150]) for _ in range(90)))
+    options = {"max_num_seqs": 70, "max_num_batched_tokens": 700, "num_gpu_blocks_override": 900}
+    with open_engine(tiny.path, device="cuda", cpu_offload_gb=ALL, expert_cache_gb=0.001, **options) as llm:
+        poison_pool(llm)
+        outputs = generate(llm, prompts, [scored(rng.randint(1, 40), logprobs=5) for _ in prompts])
+    assert_matches(tiny.model, outputs)
+    assert {shape and bool(shape.num_long_tiles) for shape in shapes} == {None, False, True}
+
+
+@pytest.mark.parametrize("eager", [False, True], ids=["graphs", "eager"])
+def test_requests_neither_compile_nor_wait_for_the_device(eager, moe, tmp_path):
+    rng, requests = random.Random(0), [None, tuned(tmp_path, moe.model).request]
+    options = {
+        "dtype": "bfloat16",
+        "enforce_eager": eager,
+        "max_num_batched_tokens": 600,
+        "enable_lora": True,
+    }
+    with (
+        open_engine(moe.path, device="cuda", cpu_offload_gb=ALL, **options) as llm,
+        neither_compiling_nor_waiting(),
+    ):
+        for count in [*range(1, 20)] * 2:
+            prompts = random_prompts(*(rng.randint(1, 120) for _ in range(count)), seed=rng.random())
+            llm.generate(
+                prompts, SamplingParams(max_tokens=3), lora_request=rng.choice(requests), use_tqdm=False
+            )
+
+
+@pytest.mark.parametrize("eager", [False, True], ids=["graphs", "eager"])
+@pytest.mark.parametrize(
+    ("shape", "quantization"), [("llama-3-8b", None), ("llama-3-8b", "gguf"), ("qwen3-30b-a3b", "awq")]
+)
+def test_at_a_real_size_offloading_changes_no_bit(shape, quantization, eager):
+    """These copies take long enough for a kernel that started early to read the weights before."""
+    options = {**DUMMY, "quantization": quantization, "enforce_eager": eager, "num_gpu_blocks_override": 200}
+    options |= {"hf_overrides": {"num_hidden_layers": 3, "vocab_size": 9000}, "max_num_batched_tokens": 1024}
+    # Sizes at which both engines have a graph, so that both pad alike.
+    batches, found = [[1], [1] * 4, [32], [1000]], []
+    with model_for(shape) as model:
+        for gib in (0, ALL):
+            with LLM(model, cpu_offload_gb=gib, max_num_seqs=4, **options) as llm:
+                outputs = [generate(llm, random_prompts(*each), scored(12, logprobs=5)) for each in batches]
+                found.append([each.outputs for batch in outputs for each in batch])
+    assert found[0] == found[1]
+
+
+@pytest.mark.parametrize(("shape", "layers"), [("llama-3-8b", 6), ("mixtral-8x7b", 2)])
+def test_the_host_gains_what_the_device_is_spared_and_close_gives_both_back(shape, layers):
+    def open_and_close(gib):
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated(), psutil.Process().memory_info().rss
+        with LLM(model, cpu_offload_gb=gib, **options) as llm:
+            device_bytes = torch.cuda.memory_allocated() - before[0]
+            host_bytes = psutil.Process().memory_info().rss - before[1]
+            assert torch.cuda.max_memory_allocated() - before[0] <= llm.plan.device_bytes
+        return llm.plan, device_bytes, host_bytes, psutil.Process().memory_info().rss - before[1]
+
+    options = {**DUMMY, "hf_overrides": {"num_hidden_layers": layers}, "num_gpu_blocks_override": 64}
+    options |= {"max_num_seqs": 2, "max_num_batched_tokens": 16, "enforce_eager": True}
+    with model_for(shape) as model:
+        # The first engine compiles, and leaves cuBLAS's workspaces behind.
+        _, (_, whole_bytes, _, _), (plan, device_bytes, host_bytes, kept) = map(open_and_close, (5.6, 0, 5.6))
+    assert host_bytes == pytest.approx(plan.offloaded_bytes, rel=0.03)
+    assert whole_bytes - device_bytes == pytest.approx(
+        plan.offloaded_bytes - plan.offload.buffer_bytes, rel=0.01
+    )
+    assert kept < plan.offloaded_bytes / 30
+
+
+def test_auto_keeps_within_the_card_that_it_is_given():
+    cap, options = 4 * 2**30, {"max_model_len": 3000, "hf_overrides": {"num_hidden_layers": 6}}
+    torch.cuda.empty_cache()
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_reserved()
+    with (
+        model_for("llama-3-8b") as model,
+        LLM(model, **DUMMY, gpu_memory=cap, cpu_offload_gb="auto", max_num_seqs=64, **options) as llm,
+    ):
+        generate(llm, random_prompts(*[40] * 100, 2990), SamplingParams(top_p=0.9, logprobs=5, max_tokens=9))
+    assert llm.plan.offload.host_bytes["layers"]
+    assert torch.cuda.max_memory_reserved() - before <= llm.plan.device_bytes <= 0.92 * cap
