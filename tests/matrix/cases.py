@@ -99,7 +99,9 @@ def cover(device, cases, is_wanted):
     """These cases, and a few more until each wanted cell that the device can show is shown."""
     # One switch serves both kinds of graph, so a case may ask for either.
     choices = [each for each in subsets(of_kind("feature")) if sum(part.name in GRAPHS for part in each) < 2]
-    sides = itertools.product(of_kind("dtype"), of_kind("model"), of_kind("format"), choices)
+    # The first of equally useful cases is taken, and float32 has the sharpest comparison.
+    dtypes = sorted(of_kind("dtype"), key=lambda dtype: dtype.name != "float32")
+    sides = itertools.product(dtypes, of_kind("model"), of_kind("format"), choices)
     candidates = [case for side in sides if not (case := Case(device, *side)).agreement.refusals]
     missing = {pair for pair in CELLS if is_wanted(pair)}.difference(*(case.shown for case in cases))
     while candidates := [case for case in candidates if case.shown & missing]:

@@ -1,5 +1,6 @@
 """A tiny model of any family in any format, packed by the format's makers, with a peft adapter for it."""
 
+import copy
 from dataclasses import replace
 from functools import cache, partial
 
@@ -33,6 +34,14 @@ PACKERS = {
 }
 # Those that `gguf_sample` can write. The others go through llama.cpp's converter.
 PLAIN_CONFIGS = {"llama": {}, "mixtral": {"num_local_experts": 5, "num_experts_per_tok": 2}}
+
+
+def routed_to(top_k, model):
+    changed = copy.deepcopy(model)
+    for module in changed.modules():
+        if hasattr(module, "top_k"):
+            module.top_k = top_k
+    return changed
 
 
 class Samples:

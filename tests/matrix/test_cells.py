@@ -13,8 +13,8 @@ from engine.loading.dense import DenseSpec
 from engine.plugin import Format
 from engine.plugin.matrix import build_matrix
 from engine.testing.logits import check_logits
-from tests.matrix.cases import CELLS, GRAPHS, PARTS, Case, cases_for, declared, of_kind
-from tests.matrix.samples import Samples
+from tests.matrix.cases import CELLS, GRAPHS, PARTS, WITH_EXPERTS, Case, cases_for, declared, of_kind
+from tests.matrix.samples import Samples, routed_to
 from tests.offload.helpers import SMALL
 from tests.support.guard import guarded
 from tests.support.plugins.inline import plugin
@@ -58,6 +58,11 @@ def test_logits_match_the_reference(case, samples, monkeypatch):
     on = {part.name for part in case.agreement.active if part.kind == "feature"}
     references = {None: base} | ({adapter.request: adapter.model} if "lora" in on else {})
     options = SMALL | case.options | sample.options
+    if case.model.name in WITH_EXPERTS and case.dtype.name != "float32":
+        # Rounding can tip a close choice of experts, which no tolerance covers. So there is no choice.
+        count = base.config.num_local_experts
+        options["hf_overrides"] = {"num_experts_per_tok": count}
+        references = {request: routed_to(count, model) for request, model in references.items()}
     with guarded(options["device"]) as guard, open_engine(sample.model, plugins=guard, **options) as llm:
         check_logits(llm, references)
         again = check_logits(llm, references)
@@ -85,7 +90,7 @@ def test_no_built_in_format_refuses_anything():
 @pytest.mark.parametrize("cell", REFUSED, ids=lambda cell: f"{cell.first.name}-{cell.second.name}")
 def test_a_refusal_gives_its_reason_before_any_weight_is_read(cell, samples, no_weights_read, monkeypatch):
     pair = cell.first, cell.second
-    chosen = {kind: PARTS[name] for kind, name in dict(device="cpu", dtype="float32", format="dense").items()}
+    chosen = {PARTS[name].kind: PARTS[name] for name in ("cpu", "float32", "dense")}
     chosen |= {part.kind: part for part in pair if part.kind in chosen}
     model = PARTS["mixtral" if PARTS["experts"] in pair else "llama"]
     case = Case(**chosen, model=model, features=tuple(part for part in pair if part.kind == "feature"))

@@ -1,7 +1,7 @@
 """Makes a CPU as strict as a GPU about host memory, and as late about copies.
 
-On a CPU a kernel can read any pointer, and a copy is done as soon as it is asked for. So a weight that was never
-brought over, or is used before it arrives or after its slot is given up, would still give the right answer.
+On a CPU a kernel can read any pointer, and a copy is done as soon as it is asked for. So a weight that was
+never brought over, or is used before it arrives or after its slot is given up, would still seem right.
 """
 
 from collections import deque

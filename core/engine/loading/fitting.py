@@ -17,7 +17,8 @@ from engine.plugin.plan import Offload, format_bytes
 _HOST_OVERHEAD = 1.1
 # About what a card multiplies while a byte crosses its link.
 _FLOPS_PER_LINK_BYTE = 6000
-_MOST_DEFAULT_TOKENS = 8192
+# More would take so much memory from the weights that decoding slows down.
+_STREAMING_TOKENS = 4096
 # Of the weights. A card reads its own memory some 50 times as fast as the host's.
 _LINK_BOUND_SHARE = 1 / 16
 _PARTS = {"linear": "layers", "grouped": "experts", "router": "routers"}
@@ -43,7 +44,8 @@ class Fitter:
         draft = replace(
             draft, is_link_bound=offload.token_link_bytes > _LINK_BOUND_SHARE * draft.weight_bytes
         )
-        if (num_tokens := self._tokens_behind_link(usual.plan, offload)) > draft.max_num_batched_tokens:
+        if self._wants_more_tokens(draft, offload):
+            num_tokens = _STREAMING_TOKENS
             chunk = min(self.settings.core.long_prefill_token_threshold or num_tokens, num_tokens)
             with suppress(InsufficientMemoryError):
                 larger = self._reserve_and_place(
@@ -127,19 +129,17 @@ class Fitter:
                 "It has to stay on the device."
             )
 
-    def _tokens_behind_link(self, plan: Plan, offload: Offload) -> int:
-        """A default budget in which multiplying takes as long as the weights need to arrive."""
-        num_tokens = plan.max_num_batched_tokens
+    def _wants_more_tokens(self, plan: Plan, offload: Offload) -> bool:
+        """Whether the budget is a default one, whose products are done before the weights have arrived."""
         if self.settings.core.max_num_batched_tokens or plan.device == "cpu":
-            return num_tokens
+            return False
+        num_tokens = plan.max_num_batched_tokens
         linears = [site for site in self.outline.sites if site.kind in ("linear", "grouped")]
-        token_flops = sum(
-            2 * site.rows * site.modules[0].columns * site.experts_per_token for site in linears
+        flops = sum(2 * site.rows * site.modules[0].columns * site.experts_per_token for site in linears)
+        return (
+            num_tokens < _STREAMING_TOKENS
+            and num_tokens * flops < offload.step_link_bytes * _FLOPS_PER_LINK_BYTE
         )
-        hidden_flops = offload.step_link_bytes * _FLOPS_PER_LINK_BYTE
-        while num_tokens * token_flops < hidden_flops and 2 * num_tokens <= _MOST_DEFAULT_TOKENS:
-            num_tokens *= 2
-        return num_tokens
 
 
 def _describe(placement: Placement, plan: Plan) -> Offload:
