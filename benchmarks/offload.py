@@ -11,7 +11,6 @@ import time
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
-from typing import Self
 
 import psutil
 import torch
@@ -24,27 +23,35 @@ from engine.bench.shapes import model_for
 from engine.bench.workload import Workload, run_workload
 from engine.loading.core_plugin import create_host
 from engine.loading.planner import Blueprint, draw_up
+from engine.plugin import PluginInfo, Stage, hookimpl
 from engine.plugin.plan import format_bytes
 
-_SAMPLING_SECONDS = 0.02
+_SAMPLING_SECONDS = 0.005
 
 
-class HostPeak:
-    """How far the process's resident memory rises, mapped files included."""
+class LoadingPeaks:
+    """A plugin that reports how far each memory rises while weights load, mapped files included."""
 
-    def __enter__(self) -> Self:
-        self.nbytes, self._start = 0, psutil.Process().memory_info().rss
-        self._is_done, self._thread = threading.Event(), threading.Thread(target=self._watch)
-        self._thread.start()
-        return self
+    @hookimpl
+    def engine_plugin_info(self) -> PluginInfo:
+        return PluginInfo(api_version=1)
 
-    def __exit__(self, *exception: object) -> None:
-        self._is_done.set()
-        self._thread.join()
+    @hookimpl
+    def engine_handle_steps(self) -> None:
+        self._host, self._device = [psutil.Process().memory_info().rss], torch.cuda.memory_reserved()
+        self._is_loaded = threading.Event()
+        threading.Thread(target=self._watch, daemon=True).start()
+
+    @hookimpl
+    def engine_wrap_forward(self, stage: Stage) -> None:
+        if stage.kind == "model":
+            self._is_loaded.set()
+            host, device = max(self._host) - self._host[0], torch.cuda.max_memory_reserved() - self._device
+            print(f"Loading took {format_bytes(host)} of the host and {format_bytes(device)} of the device")
 
     def _watch(self) -> None:
-        while not self._is_done.wait(_SAMPLING_SECONDS):
-            self.nbytes = max(self.nbytes, psutil.Process().memory_info().rss - self._start)
+        while not self._is_loaded.wait(_SAMPLING_SECONDS):
+            self._host.append(psutil.Process().memory_info().rss)
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -87,12 +94,8 @@ def main() -> None:
         ballast = fill_card_down_to(blueprint.fitter.hardware.memory_bytes)
         torch.cuda.reset_peak_memory_stats()
         start = time.perf_counter()
-        with HostPeak() as host:
-            llm = stack.enter_context(LLM(**options))
-        print(
-            f"Ready in {time.perf_counter() - start:.0f} s, taking {format_bytes(host.nbytes)} of the host:"
-        )
-        print(llm.plan)
+        llm = stack.enter_context(LLM(**options, plugins=[LoadingPeaks()]))
+        print(f"Ready in {time.perf_counter() - start:.0f} s:\n{llm.plan}")
 
         adapters = (
             [write_adapter(Path(scratch, "lora"), blueprint.outline, arguments.rank)]

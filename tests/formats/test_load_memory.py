@@ -10,6 +10,7 @@ from safetensors.torch import save_file
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from engine.loading import dense
 from engine.loading.core_plugin import create_host
 from engine.loading.pipeline import load_model
 from engine.loading.planner import draw_up
@@ -62,6 +63,7 @@ def test_peak_memory(family, quantization, offloaded_gib, device, tmp_path, monk
     # These layers are some 60 times smaller than a real model's, and so are the pieces that are unpacked.
     monkeypatch.setitem(bit_fields._FIELDS_AT_ONCE, device, 1 << 15)
     monkeypatch.setitem(spec._REPACKED_BYTES, device, 1 << 14)
+    monkeypatch.setattr(dense, "_CONVERTED_VALUES", 1 << 16)
     config = {"model_type": family, "num_hidden_layers": LAYERS, "quantization_config": quantization}
     (tmp_path / "config.json").write_text(json.dumps(config | SIZES | MODELS[family]))
     dummy = plan(load_format="dummy").checkpoint

@@ -1,5 +1,6 @@
 """What goes where, for published shapes on cards that need not be there."""
 
+import itertools
 import json
 import re
 
@@ -94,7 +95,7 @@ def test_what_costs_a_step_least_goes_first_and_is_spread_among_the_layers(outli
     for sites, last_name in ((dense.within(2.8).sites, "gate_proj"), (moe.within(7).sites, "w1")):
         layers = [int(site.name.split(".")[2]) for site in sites if site.name.endswith(last_name)]
         assert 4 < len(layers) < 16
-        assert max(b - a for a, b in zip(layers, [*layers[1:], 32], strict=True)) <= 2 * 32 / len(layers)
+        assert max(b - a for a, b in itertools.pairwise([-1, *layers, 32])) <= 2 * 32 / len(layers)
 
 
 def test_the_default_budget_grows_where_the_link_would_leave_the_card_idle():

@@ -60,9 +60,10 @@ def _spread(sites: list[SiteOutline]) -> list[SiteOutline]:
     """In an order whose every beginning lies evenly among the layers, so that the link always has work."""
     seen: Counter[tuple[int, int]] = Counter()
     places = {}
-    for site in sites:
+    # From the last layer on, because the link is idle during whatever follows the last experts on the host.
+    for site in reversed(sites):
         shape = site.rows, site.modules[0].columns
-        # The layer's number with its bits reversed: 0, 16, 8, 24, 4 and so on.
+        # That count with its bits reversed: 0, 16, 8, 24, 4 and so on.
         places[site.name] = f"{seen[shape]:032b}"[::-1]
         seen[shape] += 1
     return sorted(sites, key=lambda site: places[site.name])
