@@ -79,5 +79,5 @@ def test_peak_memory(family, quantization, offloaded_gib, device, tmp_path, monk
     layer_bytes = blueprint.plan.formats[quantization["quant_method"]] / LAYERS
     # A CPU copies what it reads into huge pages, which shows only when little but the head stays.
     head_twice = 2 * blueprint.outline.sites[-1].nbytes if device == "cpu" and offloaded_gib else 0
-    assert memory.peak - blueprint.plan.device_weight_bytes >= 0
+    assert memory.peak >= blueprint.plan.weight_bytes - blueprint.plan.offloaded_bytes
     assert memory.peak - max(blueprint.plan.device_weight_bytes, head_twice) < layer_bytes

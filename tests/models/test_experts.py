@@ -112,7 +112,7 @@ def test_other_layouts(layout, device, tmp_path):
 def test_a_format_that_knows_nothing_of_experts(is_int8, num_stacks, device, tmp_path, monkeypatch):
     tiny, sites = tiny_family(tmp_path, "mixtral"), []
     store_as_int8(tiny, is_int8)
-    monkeypatch.setitem(vars(int8.INT8), "traits", REPLAYABLE)
+    monkeypatch.setitem(vars(int8.INT8), "traits", int8.INT8.traits | REPLAYABLE)
     watcher = plugin("Watcher", engine_wrap_site=lambda site: sites.append(site))
     with open_engine(tmp_path, device=device, plugins=[int8, watcher]) as llm:
         assert GRAPHS[device] in llm.plan.features

@@ -9,25 +9,27 @@ from engine.plugin import Outline, Plan
 _MARGIN_BYTES = 256 * 2**20
 # The driver's memory for the kernels in one graph, for each site of the model.
 _GRAPH_BYTES_PER_SITE = 24 * 2**10
-# For the kernels' code, and for a packed weight on its way to cuBLAS.
-_KERNEL_BYTES = 256 * 2**20
-# The allocator rounds weights up, and cannot give back the gaps that loading leaves among them.
-_FRAGMENT_SHARE = 0.02
+# For the kernels' code, a packed weight on its way to cuBLAS, and the gaps that repacking leaves.
+_KERNEL_BYTES = 384 * 2**20
+# The allocator rounds weights up.
+_ROUNDING_SHARE = 0.005
 
 
 def bound_activations(plan: Plan, outline: Outline, device_bytes: int) -> int:
     linears = [site for site in outline.sites if site.kind in ("linear", "grouped")]
     widest = max((site.rows + site.modules[0].columns) * site.experts_per_token for site in linears)
-    vocab_size = max(site.rows for site in outline.sites if site.kind == "head")
-    # Twice the widest site's input and output; and the logits, a copy for logprobs and room to score it.
-    step_bytes = 2 * plan.max_num_batched_tokens * widest * outline.target.compute_dtype.itemsize
-    step_bytes += 3 * plan.max_num_seqs * vocab_size * torch.float32.itemsize
+    (head,) = next(site.modules for site in outline.sites if site.kind == "head")
+    # Twice the widest site's input and output, and a few hidden states.
+    token_bytes = (2 * widest + 6 * head.columns) * outline.target.compute_dtype.itemsize
+    # The logits, a copy for logprobs and room to score it.
+    sequence_bytes = 3 * head.rows * torch.float32.itemsize
+    step_bytes = plan.max_num_batched_tokens * token_bytes + plan.max_num_seqs * sequence_bytes
     if plan.device == "cpu":
         return step_bytes
-    fragments = int(_FRAGMENT_SHARE * min(plan.weight_bytes, device_bytes))
+    rounding_bytes = int(_ROUNDING_SHARE * min(plan.weight_bytes, device_bytes))
     # A feature that holds memory is taken to have two variants: in use, and not.
     later_bytes = bytes_after_warm_up(plan, outline, step_bytes, 2 ** len(plan.reserved))
-    return step_bytes + _KERNEL_BYTES + fragments + later_bytes
+    return step_bytes + _KERNEL_BYTES + rounding_bytes + later_bytes
 
 
 def bytes_after_warm_up(plan: Plan, outline: Outline, step_bytes: int, num_variants: int) -> int:

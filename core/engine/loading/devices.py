@@ -17,7 +17,7 @@ from engine.plugin.discovery import is_importable
 
 _FIRST_TRITON_CAPABILITY = (8, 0)
 DRIVER_BYTES = 640 * 2**20
-"""What the driver takes of a card for one process, at most."""
+"""What the driver takes of a card for a process that has loaded no kernels."""
 
 
 @dataclass(frozen=True)
