@@ -1,12 +1,14 @@
 """Mixtures of experts: how they are stored, in which formats, and what wrappers see of them."""
 
 import copy
+from dataclasses import dataclass
 
 import pytest
 import torch
 
 from engine import CheckpointError
-from engine.plugin import ExpertStack, Wrapper, traits
+from engine.loading.experts import stack_experts
+from engine.plugin import ExpertStack, Target, Weight, Wrapper, traits
 from tests.support.configs import plan_of
 from tests.support.families import tiny_family
 from tests.support.plugins import int8
@@ -121,6 +123,29 @@ def test_a_format_that_knows_nothing_of_experts(is_int8, num_stacks, device, tmp
     vectors = sum(parameter.nbytes for parameter in tiny.model.parameters() if parameter.dim() == 1)
     matrices = sum(t.nbytes for site in sites for weight in site.weights for t in weight.tensors.values())
     assert llm.plan.weight_bytes == vectors + matrices
+
+
+@pytest.mark.parametrize("num_kinds", [1, 2, 64])
+def test_experts_that_only_their_metadata_tells_apart_take_little_room(num_kinds):
+    @dataclass(frozen=True, eq=False)
+    class Scaled(Weight):
+        scale: int
+
+        def dequantize(self):
+            return self.tensors["codes"] * self.scale
+
+    def allocate(like):
+        capacities.append(len(like["codes"]))
+        return {"codes": torch.empty(like["codes"].shape)}
+
+    target, capacities = Target(torch.device("cpu"), torch.float32, torch.float32, "torch"), []
+    experts = [Scaled({"codes": torch.randn(3, 5)}, target, 1 + n % num_kinds) for n in range(64)]
+    stacks = stack_experts([{0: each} for each in experts], [None] * 64, allocate)
+    assert sum(capacities) < 2 * 64 and len(stacks) <= max(num_kinds, 7)
+    for number, expert in enumerate(experts):
+        rows = [(stack, number if stack.slots is None else stack.slots[number]) for stack in stacks]
+        (found,) = (stack.dequantize()[slot] for stack, slot in rows if slot >= 0)
+        assert found.equal(expert.dequantize())
 
 
 def test_a_wrapper_sees_logical_experts_and_may_keep_them_in_other_slots(device, tmp_path):

@@ -1,13 +1,17 @@
 """What only a GPU can show: copies that really overlap, and real memory."""
 
 import random
+import threading
 
 import psutil
 import pytest
 import torch
+from safetensors.torch import save_file
 
 from engine import LLM, SamplingParams
 from engine.bench.shapes import model_for
+from engine.loading.core_plugin import create_host
+from engine.loading.planner import draw_up
 from engine.runtime import runner
 from engine.runtime.graphs import shape_for
 from tests.lora.helpers import tuned
@@ -92,6 +96,32 @@ def test_the_host_gains_what_the_device_is_spared_and_close_gives_both_back(shap
         plan.offloaded_bytes - plan.offload.buffer_bytes, rel=0.01
     )
     assert kept < plan.offloaded_bytes / 30
+
+
+@pytest.mark.parametrize(("shape", "layers"), [("llama-3-8b", 6), ("mixtral-8x7b", 1)])
+def test_loading_a_file_takes_at_most_a_tenth_more_of_the_host(shape, layers):
+    def watch():
+        while not is_ready.wait(0.002):
+            sizes.append(psutil.Process().memory_info().rss)
+
+    options = {
+        "hf_overrides": {"num_hidden_layers": layers, "vocab_size": 32000},
+        "num_gpu_blocks_override": 64,
+    }
+    options |= {"max_num_seqs": 2, "max_num_batched_tokens": 16, "enforce_eager": True, "cpu_offload_gb": ALL}
+    with model_for(shape) as model:
+        dummy = draw_up(create_host(), {"model": model, **DUMMY, **options}).checkpoint
+        tensors = {name: dummy.read(name, torch.device("cuda")) for name in dummy.tensors}
+        save_file(tensors, f"{model}/model.safetensors")
+        # The first engine compiles.
+        LLM(model, **DUMMY, **options).close()
+        sizes, is_ready = [psutil.Process().memory_info().rss], threading.Event()
+        threading.Thread(target=watch, daemon=True).start()
+        try:
+            with LLM(model, **DUMMY | {"load_format": "auto"}, **options) as llm:
+                assert 0.9 < (max(sizes) - sizes[0]) / llm.plan.offloaded_bytes <= 1.1
+        finally:
+            is_ready.set()
 
 
 def test_auto_keeps_within_the_card_that_it_is_given():

@@ -30,6 +30,8 @@ class Limited:
         self.locked.add(region.data_ptr())
 
     def unlock(self, region):
+        if region.data_ptr() not in self.locked:
+            raise locking.LockError("not locked")
         self.locked.remove(region.data_ptr())
         if self.real:
             self.real.unlock(region)
@@ -71,6 +73,23 @@ def test_a_packed_embedding_is_looked_up_on_the_host_when_the_device_cannot(devi
     with open_engine(sample.model, device=device, cpu_offload_gb=ALL, **SMALL) as llm:
         assert_matches(load_reference(sample.reference), generate(llm, PROMPTS, scored(5)))
     assert "embedding" in llm.plan.offload.host_bytes
+
+
+@pytest.mark.parametrize("is_locked", [False, True])
+def test_ctrl_c_while_locking_leaves_nothing_locked(is_locked, moe, device, monkeypatch):
+    class Interrupted(Limited):
+        def lock(self, region):
+            is_struck = self.asked == 3
+            if is_locked or not is_struck:
+                super().lock(region)
+            if is_struck:
+                raise KeyboardInterrupt
+
+    lockers = []
+    monkeypatch.setattr(store, "locker_for", lambda on: lockers.append(Interrupted(on, 99)) or lockers[-1])
+    with pytest.raises(KeyboardInterrupt):
+        open_engine(moe.path, device=device, cpu_offload_gb=ALL, **SMALL)
+    assert not lockers[0].locked
 
 
 def test_a_cpu_never_asks_for_it(deep, caplog, monkeypatch):

@@ -1,5 +1,7 @@
 """Wherever the weights live, the logits are transformers'."""
 
+import re
+
 import pytest
 import torch
 
@@ -7,7 +9,10 @@ from engine import WorkerError
 from engine.models.llama import Llama
 from engine.plugin import Architecture, Wrapper, traits
 from engine.testing.samples import load_reference
+from engine_offload import experts
+from engine_offload.kernels import load_kernels
 from engine_offload.options import GIB
+from engine_offload.pool import Pool
 from tests.formats.helpers import PROMPTS
 from tests.formats.samples import SAMPLES, gptq_sample, is_projection, model_of
 from tests.lora.helpers import ATTENTION, adapt_each_expert, assert_mixed_batch_matches, tuned
@@ -75,6 +80,23 @@ def test_some_experts_and_projections_left_dense(name, device, tmp_path):
     base = load_reference(sample.reference)
     with open_guarded(sample.model, device, enable_lora=True) as llm:
         assert_mixed_batch_matches(llm, base, adapt_each_expert(tmp_path / "each", base, use_dora=True))
+
+
+def test_layers_that_differ_in_their_experts_take_no_more_buffers_than_planned(device, tmp_path, monkeypatch):
+    def is_chosen(module):
+        return is_projection(module) and not re.search(r"layers\.(\d)\..*experts\.\1\.w2", module)
+
+    sample, pools = (
+        SAMPLES["awq"](tmp_path, model_of("mixtral", num_hidden_layers=2), is_chosen=is_chosen),
+        [],
+    )
+    monkeypatch.setattr(experts, "Pool", lambda *given: pools.append(Pool(*given)) or pools[-1])
+    with open_guarded(sample.model, device, cpu_offload_gb=gib_for(sample.model, 0.8)) as llm:
+        assert_matches(load_reference(sample.reference), generate(llm, PROMPTS, PARAMS))
+    assert "layers" not in llm.plan.offload.host_bytes and len(pools) > 2
+    assert (
+        sum(each.nbytes for pool in pools for each in pool.tensors.values()) <= llm.plan.offload.buffer_bytes
+    )
 
 
 def test_adapters_that_read_the_base_weights(deep, device, tmp_path):
@@ -177,3 +199,11 @@ def test_a_forward_that_breaks_off_leaves_no_trace(model, device, request):
         with pytest.raises(WorkerError, match="out of something"):
             generate(llm, random_prompts(200, 200, 200), PARAMS)
         assert_matches(tiny.model, generate(llm, [[7]], scored(9)))
+
+
+def test_experts_that_were_admitted_but_never_copied_are_no_hits(moe, device, monkeypatch):
+    with open_guarded(moe.path, device, enforce_eager=True) as llm:
+        with monkeypatch.context() as patch, pytest.raises(WorkerError, match="ZeroDivisionError"):
+            patch.setattr(load_kernels(llm.plan.kernels), "copy_rows", lambda *given: 1 / 0)
+            generate(llm, [[7]], scored(1))
+        assert_matches(moe.model, generate(llm, [[7]], scored(3)))

@@ -14,8 +14,8 @@ from engine.cli.main import main
 from engine.loading import devices
 from engine.loading.core_plugin import create_host
 from engine.loading.planner import draw_up
-from engine.plugin import Placement, traits
-from engine_offload.options import GIB, OffloadOptions
+from engine.plugin import Placement, WeightStore, traits
+from engine_offload.options import GIB
 from engine_offload.policy import Policy
 from tests.formats.helpers import PROMPTS
 from tests.offload.helpers import ALL, SMALL, open_guarded, plan_of
@@ -34,19 +34,18 @@ TOO_LARGE = [
 ]
 
 
-def imagine(shape, **options):
+def imagine(shape, plugins=(), **options):
     with model_for(shape) as model:
         values = {"model": model, "load_format": "dummy", "gpu_memory": "16GiB", **options}
-        return draw_up(create_host(), values, may_imagine=True)
+        return draw_up(create_host(plugins), values, may_imagine=True)
 
 
 @pytest.mark.parametrize(("shape", "options"), TOO_LARGE)
 def test_a_refusal_names_a_value_that_fits_and_auto_moves_just_enough(shape, options, no_weights_read):
     with pytest.raises(InsufficientMemoryError, match="set cpu_offload_gb=") as refusal:
         imagine(shape, **options)
-    advised = float(re.search(r"cpu_offload_gb=([\d.]+)", str(refusal.value))[1])
     wanted = options.get("max_model_len", 4096)
-    assert imagine(shape, **options, cpu_offload_gb=advised).plan.max_model_len >= wanted
+    assert imagine(shape, **options, **advice_in(refusal)).plan.max_model_len >= wanted
 
     auto = imagine(shape, **options, cpu_offload_gb="Auto")
     plan, largest = auto.plan, max(site.nbytes for site in auto.placement.sites if site.kind != "embedding")
@@ -65,6 +64,72 @@ def test_auto_leaves_a_model_that_fits_alone():
     )
 
 
+def advice_in(refusal):
+    """The first way out, as options."""
+    first = re.search(r"To run, (.*?)(, or |$)", str(refusal.value))[1]
+    return {name: json.loads(value) for name, value in re.findall(r"(\w+)=(\d+(?:\.\d+)?)", first)}
+
+
+@pytest.mark.parametrize("held_gib", [0.2, 1])
+def test_a_worker_whose_card_is_partly_in_use_names_a_value_that_fits(held_gib):
+    def start(**options):
+        blueprint = imagine("llama-3-8b", gpu_memory="12GiB", max_model_len=8192, **options)
+        free_bytes = blueprint.fitter.hardware.most_free_bytes - int(held_gib * GIB)
+        return blueprint.plan, blueprint.fitter.refit(blueprint.plan, free_bytes).plan
+
+    with pytest.raises(InsufficientMemoryError) as on_an_empty_card:
+        start()
+    with pytest.raises(InsufficientMemoryError) as in_the_worker:
+        start(**advice_in(on_an_empty_card))
+    planned, found = start(**advice_in(in_the_worker))
+    assert (planned.max_num_batched_tokens, found.max_num_batched_tokens) == (4096, 2048)
+
+
+@pytest.mark.parametrize(("shape", "options"), TOO_LARGE)
+def test_a_worker_with_an_empty_card_keeps_the_plan(shape, options):
+    blueprint = imagine(shape, **options, cpu_offload_gb="auto")
+    assert (
+        blueprint.fitter.refit(blueprint.plan, blueprint.fitter.hardware.most_free_bytes).plan
+        == blueprint.plan
+    )
+
+
+@pytest.mark.parametrize(
+    ("shape", "options"),
+    [("gemma-2-9b", {"gpu_memory": "6GiB"}), ("llama-3-70b", {"gpu_memory": "8GiB", "max_model_len": 4096})],
+)
+def test_where_offload_alone_would_not_do_a_shorter_context_is_named_with_it(shape, options):
+    with pytest.raises(InsufficientMemoryError) as refusal:
+        imagine(shape, **options)
+    assert imagine(shape, **options | advice_in(refusal)).plan.max_model_len == 2048
+
+
+@pytest.mark.parametrize("cache_gb", [14, 1e308])
+def test_a_cache_that_leaves_no_room_is_named(cache_gb):
+    with pytest.raises(InsufficientMemoryError, match="To run, unset expert_cache_gb and set") as refusal:
+        imagine("mixtral-8x7b", **GGUF, cpu_offload_gb="auto", expert_cache_gb=cache_gb)
+    assert imagine("mixtral-8x7b", **GGUF, **advice_in(refusal)).plan.offload
+
+
+def test_offload_is_not_advised_where_it_would_be_refused():
+    rival = plugin("Rival", feature("rival", traits=frozenset({traits.PLACES_WEIGHTS})))
+    with pytest.raises(InsufficientMemoryError) as refusal:
+        imagine("llama-3-8b", [rival], gpu_memory="12GiB")
+    assert "cpu_offload_gb" not in str(refusal.value)
+
+
+def test_offloading_more_never_shortens_the_context():
+    plans = [imagine("llama-3-8b", gpu_memory="12GiB", cpu_offload_gb=n / 5).plan for n in range(36, 43)]
+    lengths = [plan.max_model_len for plan in plans]
+    assert lengths == sorted(lengths)
+    assert {plan.max_num_batched_tokens for plan in plans} == {2048, 4096}
+
+
+def test_a_card_without_a_unit_is_refused():
+    with pytest.raises(OptionError, match="as in 16GiB"):
+        imagine("llama-3-8b", gpu_memory="16")
+
+
 def test_no_value_is_named_where_none_would_do():
     for gib in (0, "auto"):
         with pytest.raises(InsufficientMemoryError) as refusal:
@@ -80,7 +145,7 @@ def outlines():
 @settings(max_examples=40)
 @given(st.integers(0, 1), st.floats(0, 30))
 def test_asking_for_some_bytes_takes_about_that_many(outlines, index, gib):
-    outline, policy = outlines[index], Policy(outlines[index], OffloadOptions())
+    outline, policy = outlines[index], Policy(outlines[index], 0)
     placement, movable = policy.within(gib), policy.within(ALL)
     largest = max(site.nbytes for site in movable.sites)
     assert min(gib * GIB, movable.host_bytes) - largest < placement.host_bytes <= gib * GIB
@@ -89,8 +154,8 @@ def test_asking_for_some_bytes_takes_about_that_many(outlines, index, gib):
 
 
 def test_what_costs_a_step_least_goes_first_and_is_spread_among_the_layers(outlines):
-    dense, moe = (Policy(outline, OffloadOptions()) for outline in outlines)
-    assert [site.kind for site in dense.within(0.3).sites] == ["embedding"]
+    dense, moe = (Policy(outline, 0) for outline in outlines)
+    assert [site.kind for site in dense.within(0.29).sites] == ["embedding"]
     assert {site.kind for site in moe.within(13).sites} == {"embedding", "grouped"}
     for sites, last_name in ((dense.within(2.8).sites, "gate_proj"), (moe.within(7).sites, "w1")):
         layers = [int(site.name.split(".")[2]) for site in sites if site.name.endswith(last_name)]
@@ -157,10 +222,29 @@ def test_a_cpu_is_not_told_to_offload_into_its_own_memory(monkeypatch, no_weight
         assert "cpu_offload_gb" not in str(refusal.value)
 
 
-@pytest.mark.parametrize("value", [-1, "lots", "nan", float("inf"), "8GiB", [8]])
+@pytest.mark.parametrize("value", [-1, True, "lots", "nan", float("inf"), "8GiB", [8]])
 def test_a_bad_value_is_told_both_kinds(value, tiny):
     with pytest.raises(OptionError, match=r"cpu_offload_gb: should be a number of GiB.* or 'auto'"):
         open_engine(tiny.path, cpu_offload_gb=value)
+
+
+def test_a_store_gets_its_sites_in_the_order_of_its_placement(tiny):
+    class Backwards(Placement, WeightStore):
+        def open_store(self):
+            return self
+
+        def bind(self, sites):
+            assert [site.segments[0].module.name for site in sites] == [site.name for site in self.sites]
+            return [site.product(site.weights) for site in sites]
+
+    backend = plugin(
+        "Backend",
+        feature("backwards", traits=frozenset({traits.PLACES_WEIGHTS})),
+        engine_place_weights=lambda outline: Backwards("backwards", outline.sites[4:0:-1], 0),
+    )
+    with open_engine(tiny.path, plugins=[backend]) as llm:
+        assert_matches(tiny.model, generate(llm, PROMPTS, scored(2)))
+    assert llm.plan.offload.feature == "backwards"
 
 
 @pytest.mark.parametrize(

@@ -19,6 +19,7 @@ class _Draft:
     offset: int
     tensors: dict[str, Tensor]
     capacity: int
+    header: object
     experts: list[int] = field(default_factory=list)
 
     def add(self, expert: int, weight: Weight) -> None:
@@ -54,10 +55,14 @@ def stack_experts(
             )
             if draft is None:
                 like = weight.with_tensors({name: part.to("meta") for name, part in weight.tensors.items()})
+                header = offset, headers[expert]
                 capacity = headers[expert:].count(headers[expert])
+                if any(each.header == header for each in drafts):
+                    # The headers were no guide, so the room only doubles.
+                    capacity = min(capacity, sum(each.capacity for each in drafts if each.kind == kind) or 1)
                 shapes = {name: part.expand(capacity, *part.shape) for name, part in like.tensors.items()}
                 tensors = allocate(shapes) if allocate else _allocate_on_device(shapes, weight.target)
-                drafts.append(draft := _Draft(kind, like, offset, tensors, capacity))
+                drafts.append(draft := _Draft(kind, like, offset, tensors, capacity, header))
             draft.add(expert, weight)
     return tuple(draft.finish(len(headers), may_move=not allocate) for draft in drafts)
 

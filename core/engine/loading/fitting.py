@@ -1,6 +1,7 @@
 """Gives out memory in order: reservations, activations, the least KV cache, weights, then more KV cache."""
 
 from collections import Counter
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import NamedTuple
@@ -8,8 +9,8 @@ from typing import NamedTuple
 from engine.errors import InsufficientMemoryError, PluginError
 from engine.loading.activations import bound_activations
 from engine.loading.devices import Hardware
-from engine.loading.memory import USEFUL_CONTEXT, room_for_weights, size_kv_cache
-from engine.plugin import Outline, Placement, Plan, Room, Settings, traits
+from engine.loading.memory import USEFUL_CONTEXT, room_for_weights, size_kv_cache, wanted_context
+from engine.plugin import CoreOptions, Outline, Placement, Plan, Room, Settings, traits
 from engine.plugin.host import PluginHost
 from engine.plugin.plan import Offload, format_bytes
 
@@ -21,6 +22,8 @@ _FLOPS_PER_LINK_BYTE = 6000
 _STREAMING_TOKENS = 4096
 # Of the weights. A card reads its own memory some 50 times as fast as the host's.
 _LINK_BOUND_SHARE = 1 / 16
+# Of the contexts that are worth advising.
+_SHORTEST_CONTEXT = 512
 _PARTS = {"linear": "layers", "grouped": "experts", "router": "routers"}
 
 
@@ -35,29 +38,58 @@ class Fitter:
     settings: Settings
     outline: Outline
     hardware: Hardware
+    draft: Plan
+    """With no memory given out."""
+    is_possible: Callable[[str], bool]
+    """Whether a feature would pass negotiation, if it were wanted."""
 
-    def fit(self, draft: Plan) -> Fit:
+    def fit(self) -> Fit:
         """On a device that nothing else uses."""
-        usual = self._reserve_and_place(draft)
-        if not (offload := usual.plan.offload):
-            return usual
-        draft = replace(
-            draft, is_link_bound=offload.token_link_bytes > _LINK_BOUND_SHARE * draft.weight_bytes
+        return self._fit(self.draft, self.hardware.most_free_bytes, may_grow=True)
+
+    def refit(self, plan: Plan, free_bytes: int) -> Fit:
+        """On a device that has this much free. No limit rises above the plan's, which the front has seen."""
+        draft = replace(self.draft, max_model_len=plan.max_model_len)
+        return self._fit(draft, free_bytes, plan.max_num_batched_tokens > draft.max_num_batched_tokens)
+
+    def size(self, plan: Plan, free_bytes: int) -> Plan:
+        """Give the KV cache what is left."""
+        total_bytes, usable_bytes = self.hardware.memory_bytes, free_bytes
+        if self.hardware.shares_host_memory:
+            usable_bytes -= plan.offloaded_bytes
+            total_bytes = usable_bytes
+        return size_kv_cache(
+            plan, self.settings.core, total_bytes, usable_bytes, lambda: self._advice(plan, free_bytes)
         )
-        if self._wants_more_tokens(draft, offload):
+
+    def _fit(self, draft: Plan, free_bytes: int, may_grow: bool) -> Fit:
+        usual = self._place(self._reserve(draft), free_bytes).plan
+        link_bytes = usual.offload.token_link_bytes if usual.offload else 0
+        draft = replace(draft, is_link_bound=link_bytes > _LINK_BOUND_SHARE * draft.weight_bytes)
+        if may_grow and self._wants_more_tokens(usual):
             num_tokens = _STREAMING_TOKENS
             chunk = min(self.settings.core.long_prefill_token_threshold or num_tokens, num_tokens)
+            grown = replace(draft, max_num_batched_tokens=num_tokens, max_chunk_tokens=chunk)
             with suppress(InsufficientMemoryError):
-                larger = self._reserve_and_place(
-                    replace(draft, max_num_batched_tokens=num_tokens, max_chunk_tokens=chunk)
-                )
-                if larger.plan.max_model_len >= min(usual.plan.max_model_len, USEFUL_CONTEXT):
+                larger = self._place(self._reserve(grown), free_bytes)
+                if _keeps_context(larger.plan, usual):
                     return larger
-        return self._reserve_and_place(draft)
+        return self._place(self._reserve(draft), free_bytes)
 
-    def place(self, plan: Plan, free_bytes: int) -> Fit:
-        """Decide anew where the weights live, for a device that has this much free."""
-        plan, room = replace(plan, offload=None), self._room(plan, free_bytes)
+    def _reserve(self, draft: Plan) -> Plan:
+        with self.host.hooks() as hooks:
+            answers = hooks.engine_reserve_memory(
+                outline=self.outline, plan=draft, settings=self.settings, hooks=self.host.hooks
+            )
+        reserved = {
+            name: size for answer in answers for name, size in answer.items() if name in draft.features
+        }
+        plan = replace(draft, reserved=reserved)
+        activation_bytes = bound_activations(plan, self.outline, self.hardware.memory_bytes)
+        return replace(plan, activation_bytes=activation_bytes)
+
+    def _place(self, plan: Plan, free_bytes: int) -> Fit:
+        room = self._room(plan, self.settings.core, free_bytes)
         with self.host.hooks() as hooks:
             answers: list[Placement] = hooks.engine_place_weights(
                 outline=self.outline, plan=plan, room=room, settings=self.settings
@@ -75,44 +107,33 @@ class Fitter:
             )
         return Fit(self.size(plan, free_bytes), placement)
 
-    def size(self, plan: Plan, free_bytes: int) -> Plan:
-        """Give the KV cache what is left."""
-        total_bytes, usable_bytes = self.hardware.memory_bytes, free_bytes
-        if self.hardware.shares_host_memory:
-            usable_bytes -= plan.offloaded_bytes
-            total_bytes = usable_bytes
-        return size_kv_cache(
-            plan, self.settings.core, total_bytes, usable_bytes, lambda: self._advice(plan, free_bytes)
-        )
-
-    def _reserve_and_place(self, draft: Plan) -> Fit:
-        with self.host.hooks() as hooks:
-            answers = hooks.engine_reserve_memory(
-                outline=self.outline, plan=draft, settings=self.settings, hooks=self.host.hooks
-            )
-        reserved = {
-            name: size for answer in answers for name, size in answer.items() if name in draft.features
-        }
-        plan = replace(draft, reserved=reserved)
-        activation_bytes = bound_activations(plan, self.outline, self.hardware.memory_bytes)
-        return self.place(replace(plan, activation_bytes=activation_bytes), self.hardware.most_free_bytes)
-
-    def _room(self, plan: Plan, free_bytes: int) -> Room:
+    def _room(self, plan: Plan, options: CoreOptions, free_bytes: int) -> Room:
         hardware = self.hardware
-        device_bytes = room_for_weights(plan, self.settings.core, hardware.memory_bytes, free_bytes)
+        device_bytes = room_for_weights(plan, options, hardware.memory_bytes, free_bytes)
         # Within one memory, moving weights gains nothing.
         device_bytes = plan.weight_bytes if hardware.shares_host_memory else device_bytes
         return Room(device_bytes, int(hardware.host_bytes / _HOST_OVERHEAD))
 
     def _advice(self, plan: Plan, free_bytes: int) -> list[str]:
+        """For the context that is wanted, or else for a shorter one."""
+        options = self.settings.core
+        if advice := self._ask(plan, self._room(plan, options, free_bytes)):
+            return advice
+        length = wanted_context(plan, options)
+        while (length := length // 2) >= _SHORTEST_CONTEXT:
+            room = self._room(plan, options.model_copy(update={"max_model_len": length}), free_bytes)
+            if plan.device_weight_bytes <= room.device_bytes:
+                break
+            if advice := self._ask(plan, room):
+                return [f"{each} with max_model_len={length}" for each in advice]
+        return []
+
+    def _ask(self, plan: Plan, room: Room) -> list[str]:
         with self.host.hooks() as hooks:
-            advice: list[str] = hooks.engine_advise_on_memory(
-                outline=self.outline,
-                plan=replace(plan, offload=None),
-                room=self._room(plan, free_bytes),
-                settings=self.settings,
+            answers = hooks.engine_advise_on_memory(
+                outline=self.outline, plan=replace(plan, offload=None), room=room, settings=self.settings
             )
-        return advice
+        return [text for answer in answers for name, text in answer.items() if self.is_possible(name)]
 
     def _check(self, placement: Placement) -> None:
         name, plugin = placement.feature, self.host.provider("feature", placement.feature)
@@ -129,17 +150,25 @@ class Fitter:
                 "It has to stay on the device."
             )
 
-    def _wants_more_tokens(self, plan: Plan, offload: Offload) -> bool:
+    def _wants_more_tokens(self, plan: Plan) -> bool:
         """Whether the budget is a default one, whose products are done before the weights have arrived."""
-        if self.settings.core.max_num_batched_tokens or plan.device == "cpu":
+        if not plan.offload or self.settings.core.max_num_batched_tokens or plan.device == "cpu":
             return False
         num_tokens = plan.max_num_batched_tokens
         linears = [site for site in self.outline.sites if site.kind in ("linear", "grouped")]
         flops = sum(2 * site.rows * site.modules[0].columns * site.experts_per_token for site in linears)
         return (
             num_tokens < _STREAMING_TOKENS
-            and num_tokens * flops < offload.step_link_bytes * _FLOPS_PER_LINK_BYTE
+            and num_tokens * flops < plan.offload.step_link_bytes * _FLOPS_PER_LINK_BYTE
         )
+
+
+def _keeps_context(larger: Plan, usual: Plan) -> bool:
+    # A backend that makes room does so for a set length. What it frees beyond that is chance.
+    has_made_room = larger.offloaded_bytes > usual.offloaded_bytes
+    return larger.max_model_len >= usual.max_model_len or (
+        has_made_room and larger.max_model_len >= USEFUL_CONTEXT
+    )
 
 
 def _describe(placement: Placement, plan: Plan) -> Offload:

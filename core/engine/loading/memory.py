@@ -19,10 +19,14 @@ USEFUL_CONTEXT = 4096
 """Where `max_model_len` is unset, weights make room for this many tokens."""
 
 
+def wanted_context(plan: Plan, options: CoreOptions) -> int:
+    return options.max_model_len or min(plan.max_model_len, USEFUL_CONTEXT)
+
+
 def room_for_weights(plan: Plan, options: CoreOptions, total_bytes: int, free_bytes: int) -> int:
     setting, num_blocks = _explicit_size(plan, options)
     if not setting:
-        num_blocks = plan.blocks_needed(options.max_model_len or min(plan.max_model_len, USEFUL_CONTEXT))
+        num_blocks = plan.blocks_needed(wanted_context(plan, options))
     others = sum(plan.reserved.values()) + plan.activation_bytes + num_blocks * plan.block_bytes
     return _budget(_share(plan, options), total_bytes, free_bytes) - others
 
@@ -96,7 +100,9 @@ def _explain_shortfall(plan: Plan, budget_bytes: int, setting: str | None, advic
     if plan.reserved and plan.device_weight_bytes < budget_bytes:
         fix += f", or lower the limits of {' and '.join(plan.reserved)}"
     reserved = "".join(f"{format_bytes(nbytes)} for {name}, " for name, nbytes in plan.reserved.items())
-    elsewhere = f" (with {format_bytes(plan.offloaded_bytes)} on the host)" if plan.offload else ""
+    elsewhere = (
+        f" and buffers (with {format_bytes(plan.offloaded_bytes)} on the host)" if plan.offload else ""
+    )
     fix = ", or ".join([*advice, fix])
     return (
         f"{plan.model} needs {format_bytes(plan.device_weight_bytes)} for weights{elsewhere}, {reserved}"

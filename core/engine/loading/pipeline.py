@@ -66,7 +66,7 @@ def _load_sites(blueprint: Blueprint, store: WeightStore | None) -> dict[str, Si
         reach = stores[name].materialize if name in stores else None
         sites[name] = Site(outline.kind, segments, weights[outline.tied_to or name], target, reach)
 
-    on_host = [site for site in sites.values() if site.reach]
+    on_host = [sites[name] for name in stores]
     bound = dict(zip(on_host, store.bind(on_host), strict=True)) if store else {}
     for declared, site in zip(skeleton.sites, sites.values(), strict=True):
         _bind_site(blueprint, declared, site, bound.get(site) or site.product(site.weights))

@@ -4,6 +4,7 @@ import math
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 
@@ -75,7 +76,8 @@ def draw_up(host: PluginHost, values: Mapping[str, object], *, may_imagine: bool
     foreign = CUDA_GRAPHS if hardware.target.device.type == "cpu" else CPU_REPLAY
     features = [feature for feature in _wanted_features(host, settings) if feature is not foreign]
     layers = [EXPERTS] if any(site.kind == "grouped" for site in skeleton.sites) else []
-    agreement = negotiate([*hardware.components, architecture, *layers, *formats, *features])
+    parties = [*hardware.components, architecture, *layers, *formats, *features]
+    agreement = negotiate(parties)
     _refuse(conflict.with_fix() for conflict in agreement.refusals)
 
     max_num_seqs, max_num_tokens = _batch_limits(options, hardware)
@@ -105,8 +107,8 @@ def draw_up(host: PluginHost, values: Mapping[str, object], *, may_imagine: bool
     )
     sites = tuple(_outline_site(site, skeleton, hardware.target) for site in skeleton.sites)
     outline = Outline(architecture, checkpoint.config, sites, hardware.target)
-    fitter = Fitter(host, settings, outline, hardware)
-    plan, placement = fitter.fit(draft)
+    fitter = Fitter(host, settings, outline, hardware, draft, partial(_is_possible, host, parties))
+    plan, placement = fitter.fit()
     with host.hooks() as hooks:
         _refuse(hooks.engine_check_plan(plan=plan, settings=settings))
     return Blueprint(
@@ -149,6 +151,11 @@ def _wanted_features(host: PluginHost, settings: Settings) -> list[Component]:
     for feature in wanted:
         host.provider("feature", feature.name).check_available()
     return wanted
+
+
+def _is_possible(host: PluginHost, parties: Iterable[Component], name: str) -> bool:
+    named = [part for part in host.components if isinstance(part, Feature) and part.name == name]
+    return bool(named) and not negotiate([*parties, *named]).refusals
 
 
 def _outline_site(site: DeclaredSite, skeleton: Skeleton, target: Target) -> SiteOutline:

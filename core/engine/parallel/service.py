@@ -25,7 +25,8 @@ def serve(connection: Connection) -> None:
     with suppress(EOFError, ConnectionError):
         while True:
             method, argument = connection.recv()
-            answer = None
+            # Counters are read between steps, and a step's failure is still owed to its `collect`.
+            answer, owed = None, failure if method == "read_counters" else None
             if failure is None:
                 try:
                     answer = service.call(method, argument)
@@ -33,8 +34,7 @@ def serve(connection: Connection) -> None:
                     failure = _portable(error)
             if method in _QUESTIONS:
                 connection.send((argument, failure or answer))
-                # Counters are read between steps, and a step's failure is still owed to its `collect`.
-                failure = failure if method == "read_counters" else None
+                failure = owed
 
 
 class _Service:

@@ -114,6 +114,13 @@ class CoreOptions(Options):
             raise ValueError("should be 'auto', 'cpu', 'cuda' or 'cuda:N'")
         return name
 
+    @field_validator("gpu_memory")
+    @classmethod
+    def _want_a_unit(cls, nbytes: int | None) -> int | None:
+        if nbytes and nbytes < 2**10:
+            raise ValueError(f"counts bytes, so give a unit, as in {nbytes}GiB")
+        return nbytes
+
     @field_validator("max_model_len", mode="before")
     @classmethod
     def _allow_auto(cls, length: object) -> object:

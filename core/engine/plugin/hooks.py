@@ -94,8 +94,10 @@ def engine_place_weights(outline: Outline, plan: Plan, room: Room, settings: Set
 
 
 @hookspec
-def engine_advise_on_memory(outline: Outline, plan: Plan, room: Room, settings: Settings) -> str | None:
-    """Both. The plan does not fit. Name a setting with which it would, to follow the words "To run, "."""
+def engine_advise_on_memory(
+    outline: Outline, plan: Plan, room: Room, settings: Settings
+) -> Mapping[str, str] | None:
+    """Both. The plan does not fit. By feature, a setting with which it would, to follow "To run, "."""
 
 
 @hookspec

@@ -71,7 +71,7 @@ def _start_on_gpu(blueprint: Blueprint, cleanup: ExitStack) -> tuple[Runner, Pla
     torch.cuda.empty_cache()
     # Other programs may hold memory that the front, which sees only the card's size, counted on.
     free_bytes = min(torch.cuda.mem_get_info()[0], hardware.most_free_bytes)
-    plan, placement = fitter.place(blueprint.plan, free_bytes)
+    plan, placement = fitter.refit(blueprint.plan, free_bytes)
     if plan.device_bytes < 0.9 * blueprint.plan.device_bytes:
         held = format_bytes(hardware.memory_bytes - free_bytes)
         logger.warning("%s of %s is already in use, so less is left than was planned.", held, plan.device)

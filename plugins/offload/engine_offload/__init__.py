@@ -17,17 +17,23 @@ def engine_place_weights(outline: Outline, plan: Plan, room: Room, settings: Set
     if OFFLOAD.name not in plan.features:
         return None
     options = settings[OffloadOptions]
-    policy = Policy(outline, options)
+    policy = Policy(outline, options.expert_cache_gb)
     if options.cpu_offload_gb == "auto":
         return policy.to_save(plan.weight_bytes - room.device_bytes)
     return policy.within(options.cpu_offload_gb)
 
 
 @hookimpl
-def engine_advise_on_memory(outline: Outline, plan: Plan, room: Room, settings: Settings) -> str | None:
+def engine_advise_on_memory(
+    outline: Outline, plan: Plan, room: Room, settings: Settings
+) -> dict[str, str] | None:
     options, missing_bytes = settings[OffloadOptions], plan.weight_bytes - room.device_bytes
-    if missing_bytes <= 0 or (gib := Policy(outline, options).gib_to_save(missing_bytes)) is None:
+    if missing_bytes <= 0:
         return None
-    if gib * GIB > room.host_bytes:
-        return f"set cpu_offload_gb={gib} on a host with room (this one has {format_bytes(room.host_bytes)})"
-    return f"set cpu_offload_gb={gib}" + ("" if options.cpu_offload_gb == "auto" else " (or 'auto')")
+    for cache_gib, verb in (options.expert_cache_gb, "set"), (0, "unset expert_cache_gb and set"):
+        if gib := Policy(outline, cache_gib).gib_to_save(missing_bytes):
+            remark = "" if options.cpu_offload_gb == "auto" else " (or 'auto')"
+            if gib * GIB > room.host_bytes:
+                remark = f" on a host with room (this one has {format_bytes(room.host_bytes)})"
+            return {OFFLOAD.name: f"{verb} cpu_offload_gb={gib}{remark}"}
+    return None

@@ -48,15 +48,16 @@ class Arrangement(Placement):
         return [site for site in self.sites if site.kind == "grouped"]
 
 
-def arrange(sites: Sequence[SiteOutline], cache_bytes: int, target: Target) -> Arrangement:
+def arrange(sites: Sequence[SiteOutline], cache_bytes: float, target: Target) -> Arrangement:
     groups = _group([site for site in sites if site.kind == "linear"])
     sizes = [sum(site.nbytes for site in group) for group in groups]
     slot_bytes = sum(max(sizes[slot::NUM_SLOTS], default=0) for slot in range(NUM_SLOTS))
 
-    kinds = Counter((site.rows, site.nbytes) for site in sites if site.kind == "grouped")
-    expert_bytes = sum(count * nbytes for (_, nbytes), count in kinds.items())
+    # Sites share pools only if they are alike, expert by expert.
+    kinds = Counter((site.nbytes, site.rows, site.module_bytes) for site in sites if site.kind == "grouped")
+    expert_bytes = sum(count * nbytes for (nbytes, *_), count in kinds.items())
     share = min(cache_bytes / expert_bytes, 1) if kinds else 0
-    pool_bytes = sum(int(max(share * count, 1) * nbytes) for (_, nbytes), count in kinds.items())
+    pool_bytes = sum(int(max(share * count, 1) * nbytes) for (nbytes, *_), count in kinds.items())
     return Arrangement(OFFLOAD.name, sites, slot_bytes + pool_bytes, target, groups, share)
 
 

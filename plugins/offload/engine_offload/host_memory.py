@@ -1,6 +1,7 @@
 """The host's side: exactly sized regions, locked for as long as the system allows."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 
 from torch import Tensor
 
@@ -24,10 +25,12 @@ class HostMemory:
     def allocate(self, like: Mapping[str, Tensor]) -> dict[str, Tensor]:
         region = allocate_pages(parcel_bytes(like))
         if self._locker and not self.setback:
+            # Noted first, because Ctrl-C is apt to strike just as the long call returns.
+            self._locked[region.untyped_storage().data_ptr()] = region
             try:
                 self._locker.lock(region)
-                self._locked[region.untyped_storage().data_ptr()] = region
             except LockError as error:
+                self._locked.popitem()
                 self._give_up(error)
         return unpack(region, like)
 
@@ -55,5 +58,7 @@ class HostMemory:
 
     def _unlock_last(self) -> int:
         assert self._locker
-        self._locker.unlock(region := self._locked.popitem()[1])
+        _, region = self._locked.popitem()
+        with suppress(LockError):  # Ctrl-C came before it was locked
+            self._locker.unlock(region)
         return len(region)

@@ -1,5 +1,6 @@
 """The plugin's options and its feature."""
 
+from contextlib import suppress
 from typing import Annotated, Literal
 
 from pydantic import Field, ValidationError, ValidatorFunctionWrapHandler, field_validator
@@ -18,10 +19,11 @@ class OffloadOptions(Options):
     @field_validator("cpu_offload_gb", mode="wrap")
     @classmethod
     def _name_both_kinds(cls, value: object, parse: ValidatorFunctionWrapHandler) -> object:
-        try:
-            return parse(value.lower() if isinstance(value, str) else value)
-        except ValidationError:
-            raise ValueError("should be a number of GiB from 0 up, such as 8.5, or 'auto'") from None
+        # True would count as 1 GiB.
+        if value is not True:
+            with suppress(ValidationError):
+                return parse(value.lower() if isinstance(value, str) else value)
+        raise ValueError("should be a number of GiB from 0 up, such as 8.5, or 'auto'")
 
 
 OFFLOAD = Feature(

@@ -6,12 +6,12 @@ from collections.abc import Iterable, Iterator
 
 from engine.plugin import Outline, SiteOutline
 from engine_offload.arrangement import Arrangement, arrange
-from engine_offload.options import GIB, OffloadOptions
+from engine_offload.options import GIB
 
 
 class Policy:
-    def __init__(self, outline: Outline, options: OffloadOptions) -> None:
-        self._outline, self._cache_bytes = outline, int(options.expert_cache_gb * GIB)
+    def __init__(self, outline: Outline, cache_gib: float) -> None:
+        self._outline, self._cache_bytes = outline, cache_gib * GIB
         movable = [site for site in outline.sites if not outline.is_shared(site)]
         embeddings, experts, linears = (
             [site for site in movable if site.kind == kind] for kind in ("embedding", "grouped", "linear")
