@@ -16,7 +16,7 @@ from engine_offload.pool import Pool
 from tests.formats.helpers import PROMPTS
 from tests.formats.samples import SAMPLES, gptq_sample, is_projection, model_of
 from tests.lora.helpers import ATTENTION, adapt_each_expert, assert_mixed_batch_matches, tuned
-from tests.offload.helpers import ALL, SMALL, gib_for, open_guarded
+from tests.offload.helpers import ALL, SMALL, gib_for, open_guarded, plan_of
 from tests.support.families import tiny_family
 from tests.support.plugins.inline import feature, plugin
 from tests.support.reference import assert_matches, reported_logprobs
@@ -91,9 +91,11 @@ def test_layers_that_differ_in_their_experts_take_no_more_buffers_than_planned(d
         [],
     )
     monkeypatch.setattr(experts, "Pool", lambda *given: pools.append(Pool(*given)) or pools[-1])
-    with open_guarded(sample.model, device, cpu_offload_gb=gib_for(sample.model, 0.8)) as llm:
+    parts = plan_of(sample.model, cpu_offload_gb=ALL).offload.host_bytes
+    gib = (parts["embedding"] + parts["experts"]) / GIB
+    with open_guarded(sample.model, device, cpu_offload_gb=gib) as llm:
         assert_matches(load_reference(sample.reference), generate(llm, PROMPTS, PARAMS))
-    assert "layers" not in llm.plan.offload.host_bytes and len(pools) > 2
+    assert set(llm.plan.offload.host_bytes) == {"embedding", "experts"}
     assert (
         sum(each.nbytes for pool in pools for each in pool.tensors.values()) <= llm.plan.offload.buffer_bytes
     )
