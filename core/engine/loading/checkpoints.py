@@ -20,7 +20,7 @@ from engine.plugin.weight_files import PickleFile, SafetensorsFile, WeightFile
 logger = logging.getLogger(__name__)
 _PARALLEL_REQUESTS = 8
 # Pages that were read stay mapped until their file is closed, but opening it for each expert would be slow.
-_BYTES_PER_OPENING = 256 * 2**20
+_BYTES_PER_OPENING = 128 * 2**20
 FILE_KINDS: dict[str, Sequence[type[WeightFile]]] = {
     "auto": (SafetensorsFile, PickleFile),
     "hf": (SafetensorsFile, PickleFile),
