@@ -90,7 +90,7 @@ def test_a_file_name_of_the_quantizers_own_on_the_hub(is_online, tmp_path, monke
     ],
 )
 def test_bench_makes_random_weights_in_the_format(name, entries, bits, tmp_path, capsys, monkeypatch):
-    monkeypatch.setattr("engine.bench.measure.measure_limits", lambda target: Limits(1e9, 1e9))
+    monkeypatch.setattr("engine.bench.measure.measure_limits", lambda target: Limits(1e9, 1e9, 1e9))
     overrides = json.dumps({"quantization_config": entries, "num_hidden_layers": 1, "vocab_size": 64})
     workload = (
         "--batch-sizes 2 --prompt-tokens 3 --output-tokens 9 --prefill-tokens 0 --repeats 1 --device cpu"

@@ -31,12 +31,12 @@ def test_it_is_under_100_lines():
     assert sum(len(path.read_text().splitlines()) for path in EXAMPLE.glob("engine_rounded/*.py")) < 100
 
 
-def test_the_tutorial_quotes_it_as_it_is():
+def test_the_tutorial_quotes_the_examples_as_they_are():
     page = (ROOT / "docs" / "plugins.md").read_text(encoding="utf-8")
     quotes = re.findall(r"```\w+ title=(\S+)\n(.*?)```", page, re.DOTALL)
     assert len(quotes) >= 5
     for name, quote in quotes:
-        assert quote in (EXAMPLE / name).read_text(), name
+        assert any(quote in path.read_text() for path in ROOT.glob(f"examples/*/{name}")), name
 
 
 def test_the_page_on_plugins_lists_every_hook_and_trait():

@@ -19,7 +19,8 @@ def rounded_sample(folder, model):
     def pack(name, matrix):
         scales, zeros = matrix.abs().amax(1) / 127, torch.zeros(len(matrix), dtype=torch.int32)
         rounded = torch.fake_quantize_per_channel_affine(matrix, scales, zeros, 0, -127, 127)
-        return Packed({"weight": matrix}, rounded) if is_projection(name) else None
+        # A weight halfway between two codes may go either way, so none is stored there.
+        return Packed({"weight": matrix.lerp(rounded, 0.01)}, rounded) if is_projection(name) else None
 
     return replace(write_sample(folder, pack, model=model), options={"quantization": "rounded"})
 

@@ -107,7 +107,8 @@ def test_other_layouts(layout, device, tmp_path):
     [
         (lambda name: True, [2, 1]),
         (lambda name: ".w3." in name, [2, 1]),
-        (lambda name: ".experts.1." in name or ".experts.4.w1" in name, [4, 2]),
+        # The two int8 gates are stacked apart, because their experts differ.
+        (lambda name: ".experts.1." in name or ".experts.4.w1" in name, [5, 2]),
     ],
     ids=["all", "up but not gate", "some experts"],
 )
