@@ -17,9 +17,12 @@ from engine.errors import (
 if TYPE_CHECKING:
     from engine.api.async_llm import AsyncLLM
     from engine.api.llm import LLM
+    from engine.api.output_stream import OutputStream
     from engine.api.outputs import CompletionOutput, Logprob, RequestOutput
     from engine.api.prompts import TextPrompt, TokensPrompt
     from engine.api.sampling_params import RequestOutputKind, SamplingParams
+    from engine.api.stats import Stats
+    from engine.parallel.supervisor import Health
     from engine.plugin.adapters import LoRARequest
     from engine.plugin.plan import Plan
 
@@ -30,16 +33,19 @@ __all__ = [
     "CheckpointError",
     "CompletionOutput",
     "EngineError",
+    "Health",
     "InsufficientMemoryError",
     "LoRARequest",
     "Logprob",
     "OptionError",
+    "OutputStream",
     "Plan",
     "PluginError",
     "RequestError",
     "RequestOutput",
     "RequestOutputKind",
     "SamplingParams",
+    "Stats",
     "TextPrompt",
     "TokensPrompt",
     "UnsupportedError",
@@ -50,13 +56,16 @@ __all__ = [
 _HOMES = {
     "AsyncLLM": "api.async_llm",
     "CompletionOutput": "api.outputs",
+    "Health": "parallel.supervisor",
     "LLM": "api.llm",
     "LoRARequest": "plugin.adapters",
     "Logprob": "api.outputs",
+    "OutputStream": "api.output_stream",
     "Plan": "plugin.plan",
     "RequestOutput": "api.outputs",
     "RequestOutputKind": "api.sampling_params",
     "SamplingParams": "api.sampling_params",
+    "Stats": "api.stats",
     "TextPrompt": "api.prompts",
     "TokensPrompt": "api.prompts",
 }

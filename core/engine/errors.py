@@ -33,7 +33,7 @@ class PluginError(EngineError):
 
 
 class WorkerError(EngineError):
-    """The worker failed or is gone."""
+    """A step failed, or the worker is gone for good."""
 
 
 def suggest(name: str, known: Iterable[str], closeness: float = 0.75) -> str:
@@ -46,6 +46,11 @@ def abridge(names: Sequence[str], limit: int = 5) -> str:
     """The first few names, and how many more there are."""
     rest = f" and {len(names) - limit} more" if len(names) > limit else ""
     return ", ".join(names[:limit]) + rest
+
+
+def describe(error: BaseException) -> str:
+    """The message with its notes, where a worker's traceback travels."""
+    return "\n".join([str(error), *getattr(error, "__notes__", ())])
 
 
 def first_line(error: BaseException) -> str:

@@ -4,15 +4,16 @@ import itertools
 import random
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any, TypeAlias, TypeGuard
+from typing import TypeAlias
 
 from engine.api.codec import Codec
+from engine.api.gatekeepers import Gatekeepers
 from engine.api.prompts import ParsedPrompt, check_text, parse_prompt
 from engine.api.recipe import Recipe, Vocabulary
 from engine.api.request import Request, Tickets
 from engine.api.sampling_params import RequestOutputKind, SamplingParams
-from engine.errors import RequestError, suggest
-from engine.plugin import CoreOptions, Plan, RequestHandler
+from engine.errors import RequestError
+from engine.plugin import CoreOptions, Plan
 
 ParamsPerPrompt: TypeAlias = SamplingParams | Sequence[SamplingParams] | None
 
@@ -24,10 +25,10 @@ class Admission:
         options: CoreOptions,
         vocabulary: Vocabulary,
         defaults: SamplingParams,
-        handlers: Sequence[RequestHandler[Any, Any]],
+        gatekeepers: Gatekeepers,
     ) -> None:
-        self._plan, self._options, self._vocabulary = plan, options, vocabulary
-        self.defaults, self._handlers = defaults, handlers
+        self.plan, self._options, self._vocabulary = plan, options, vocabulary
+        self.defaults, self._gatekeepers = defaults, gatekeepers
         self._seeds = random.Random(options.seed)
         self._ids = itertools.count()
 
@@ -48,7 +49,7 @@ class Admission:
         plugin_arguments: Mapping[str, object] | None = None,
     ) -> list[Request]:
         """A request for every prompt, or an error and none. With no default kind, only ends are reported."""
-        arguments = self._spread(plugin_arguments or {}, len(prompts))
+        arguments = self._gatekeepers.spread(plugin_arguments or {}, len(prompts))
         recipes = self._recipes(params, len(prompts), default_kind)
         parsed = []
         for index, prompt in enumerate(prompts):
@@ -64,16 +65,12 @@ class Admission:
             with _naming(index, len(prompts)):
                 self._check_tokens(prompt.token_ids or [])
         # Last, because a handler may read files.
-        tickets = [self._tickets(arguments, index, len(prompts)) for index in range(len(prompts))]
+        tickets = []
+        for index, own in enumerate(arguments):
+            with _naming(index, len(prompts)):
+                tickets.append(self._gatekeepers.issue_tickets(own))
         parts = zip(parsed, recipes, tickets, strict=True)
         return [self._request(index, *each) for index, each in enumerate(parts)]
-
-    def may_block(self, plugin_arguments: Mapping[str, object]) -> bool:
-        """Whether a plugin could take long to admit one prompt with these."""
-        arguments = self._spread(plugin_arguments, 1)
-        return any(
-            handler.may_block(arguments.get(handler.argument, [None])[0]) for handler in self._handlers
-        )
 
     def tokenize_chat(self, text: str) -> list[int]:
         """A chat template has put in whatever special tokens belong there."""
@@ -82,33 +79,9 @@ class Admission:
 
     def _check_text_length(self, text: str) -> None:
         """Refuse a text that no tokenization could fit, without the seconds that tokenizing would take."""
-        limit = self._plan.max_model_len
+        limit = self.plan.max_model_len
         if len(text) > 8 * limit and len(text) > self.codec.longest_token * limit:
             raise self._too_long(f"{len(text):,} characters")
-
-    def _spread(self, arguments: Mapping[str, object], count: int) -> dict[str, Sequence[object]]:
-        """Each argument's value for each prompt."""
-        spread: dict[str, Sequence[object]] = {}
-        known = [handler.argument for handler in self._handlers]
-        for name, given in arguments.items():
-            spread[name] = values = list(given) if _is_one_each(given) else [given] * count
-            if name not in known and any(value is not None for value in values):
-                hint = suggest(name, known) or " `engine plugins` lists the installed ones."
-                raise RequestError(f"Neither the engine nor any of its plugins takes {name}.{hint}")
-            if len(values) != count:
-                raise RequestError(
-                    f"There are {count} prompts but {len(values)} of {name}. Give one, or one each."
-                )
-        return spread
-
-    def _tickets(self, arguments: Mapping[str, Sequence[object]], index: int, count: int) -> Tickets:
-        tickets = {}
-        for handler in self._handlers:
-            values = arguments.get(handler.argument)
-            with _naming(index, count):
-                if ticket := handler.admit(values[index] if values else None):
-                    tickets[handler] = ticket
-        return tickets
 
     def _recipes(
         self, params: ParamsPerPrompt, count: int, default_kind: RequestOutputKind | None
@@ -141,7 +114,7 @@ class Admission:
     def _check_tokens(self, token_ids: list[int]) -> None:
         if not token_ids:
             raise RequestError("The prompt is empty. Give it at least one token.")
-        if len(token_ids) >= self._plan.max_model_len:
+        if len(token_ids) >= self.plan.max_model_len:
             raise self._too_long(f"{len(token_ids)} tokens")
         for token_id in (min(token_ids), max(token_ids)):
             if not 0 <= token_id < self._vocabulary.size:
@@ -151,7 +124,7 @@ class Admission:
                 )
 
     def _too_long(self, size: str) -> RequestError:
-        plan, way_out = self._plan, ""
+        plan, way_out = self.plan, ""
         if plan.max_model_len < plan.model_max_len:
             limit = (
                 "raise max_model_len"
@@ -166,12 +139,7 @@ class Admission:
 
     def _request(self, index: int, prompt: ParsedPrompt, recipe: Recipe, tickets: Tickets) -> Request:
         seed = self._seeds.getrandbits(64) if recipe.params.seed is None else recipe.params.seed
-        return Request(str(next(self._ids)), index, prompt, recipe, tickets, seed, self._plan.max_model_len)
-
-
-def _is_one_each(value: object) -> TypeGuard[Iterable[object]]:
-    """An array of numbers is one value, such as a vector. An array or a column of objects is not."""
-    return isinstance(value, list | tuple) or getattr(getattr(value, "dtype", None), "kind", None) == "O"
+        return Request(str(next(self._ids)), index, prompt, recipe, tickets, seed, self.plan.max_model_len)
 
 
 @contextmanager

@@ -2,39 +2,48 @@
 
 import asyncio
 import os
-import threading
 import weakref
-from collections import defaultdict, deque
 from collections.abc import AsyncGenerator, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, Self, cast
+from typing import Any, Self
 
-from engine.api.base import BaseLLM
-from engine.api.front import CLOSED, Front, deliver_directly
-from engine.api.loop import Deliveries
+from engine.api.admission import ParamsPerPrompt
+from engine.api.base import AdapterPerPrompt, BaseLLM
+from engine.api.front import Front
+from engine.api.output_stream import OutputStream
 from engine.api.outputs import RequestOutput
-from engine.api.prompts import Prompt, as_batch
-from engine.api.request import News, Request
+from engine.api.prompts import Prompt, Prompts, as_batch
+from engine.api.request import Request
 from engine.api.sampling_params import RequestOutputKind, SamplingParams
-from engine.errors import EngineError, RequestError
+from engine.api.stepper import Stepper
+from engine.errors import RequestError
 from engine.plugin import LoRARequest
 
-_LONG_TEXT_CHARACTERS = 2000
+# Admitting fewer characters or tokens than this takes less time than handing them to a thread.
+_QUICK_SIZE = 2000
 
 
 class AsyncLLM(BaseLLM):
-    """Takes the options of `LLM`, and by default keeps its worker in a separate process."""
+    """Takes the options of `LLM`, and by default keeps its worker in a separate process.
+
+    `check_loras` are read before any weight is, so that a bad one fails the start at once.
+    """
 
     def __init__(
-        self, model: str | os.PathLike[str], *, plugins: Sequence[object] | None = None, **options: Any
+        self,
+        model: str | os.PathLike[str],
+        *,
+        plugins: Sequence[object] | None = None,
+        check_loras: Iterable[LoRARequest] = (),
+        **options: Any,
     ) -> None:
-        self._front = Front({"model": model, **options}, plugins, default_backend="mp")
-        self._stepper = _Stepper(self._front)
+        to_check = [{"lora_request": adapter} for adapter in check_loras]
+        self._front = Front({"model": model, **options}, plugins, "mp", to_check)
+        self._stepper = Stepper(self._front)
         self._close = weakref.finalize(self, self._stepper.close)
-        self._calls: set[_Call] = set()
+        self._calls: weakref.WeakSet[_Call] = weakref.WeakSet()
         # Requests that wait for one download could otherwise take all of asyncio's own.
         self._plugin_threads = ThreadPoolExecutor(thread_name_prefix="engine-admission")
 
@@ -48,34 +57,44 @@ class AsyncLLM(BaseLLM):
         **plugin_arguments: object,
     ) -> AsyncGenerator[RequestOutput, None]:
         """Outputs as they come. Closing the generator, or cancelling its task, aborts the request."""
+        if len(batch := as_batch(prompt)) != 1:
+            raise RequestError("AsyncLLM.generate takes one prompt. Call it for each, or use submit.")
         call = _Call(request_id)
         self._calls.add(call)
-        is_finished = False
-        try:
-            arguments = {"lora_request": lora_request, **plugin_arguments}
-            call.request = request = await self._admit(prompt, sampling_params, arguments)
-            call.request_id = request.request_id = request.request_id if request_id is None else request_id
-            request.sink = mailbox = _Mailbox(keeps_all=request.recipe.kind == RequestOutputKind.DELTA)
-            self._stepper.submit(request)
+        arguments = {"lora_request": lora_request, **plugin_arguments}
+        (request,) = call.requests = await self._admit(batch, sampling_params, arguments)
+        call.request_id = request.request_id = request.request_id if request_id is None else request_id
+        with self._start(call.requests) as stream:
             if call.is_aborted:
-                self._stepper.abort([request])
-            while not is_finished:
-                output = await mailbox.next_output()
-                is_finished = output.finished
+                stream.abort()
+            async for output in stream:
                 yield output
-        finally:
-            self._calls.discard(call)
-            if call.request and not is_finished:
-                self._stepper.abort([call.request])
+
+    async def submit(
+        self,
+        prompts: Prompts,
+        sampling_params: ParamsPerPrompt = None,
+        *,
+        lora_request: AdapterPerPrompt = None,
+        **plugin_arguments: object,
+    ) -> OutputStream:
+        """Start all the prompts, or raise `RequestError` and start none."""
+        arguments = {"lora_request": lora_request, **plugin_arguments}
+        return self._start(await self._admit(as_batch(prompts), sampling_params, arguments))
 
     async def abort(self, request_id: str | Iterable[str]) -> None:
-        """End the running requests with these ids. Their last outputs have `finish_reason="abort"`."""
+        """End the calls of `generate` with these ids. Their last outputs have `finish_reason="abort"`."""
         is_one = isinstance(request_id, str) or not isinstance(request_id, Iterable)
         ids = {request_id} if is_one else set(request_id)
-        calls = [call for call in list(self._calls) if call.request_id in ids]
-        for call in calls:
+        for call in [call for call in list(self._calls) if call.request_id in ids]:
             call.is_aborted = True
-        self._stepper.abort([call.request for call in calls if call.request])
+            self._stepper.abort(call.requests)
+
+    async def add_lora(self, lora_request: LoRARequest) -> bool:
+        """Read an adapter ahead of its first request. A bad one raises `RequestError`."""
+        check = partial(self._front.gatekeepers.check, {"lora_request": lora_request})
+        await asyncio.get_running_loop().run_in_executor(self._plugin_threads, check)
+        return True
 
     async def reset_prefix_cache(self) -> bool:
         self._front.loop.reset_prefix_cache()
@@ -96,12 +115,8 @@ class AsyncLLM(BaseLLM):
         await asyncio.to_thread(self.close)
 
     async def _admit(
-        self, prompt: object, params: SamplingParams | None, arguments: dict[str, object]
-    ) -> Request:
-        if len(batch := as_batch(prompt)) != 1:
-            raise RequestError(
-                "AsyncLLM.generate takes one prompt. Call it for each, and gather the results."
-            )
+        self, batch: list[object], params: ParamsPerPrompt, arguments: dict[str, object]
+    ) -> list[Request]:
         admit = partial(
             self._front.admission.admit,
             batch,
@@ -109,12 +124,15 @@ class AsyncLLM(BaseLLM):
             default_kind=RequestOutputKind.CUMULATIVE,
             plugin_arguments=arguments,
         )
-        if self._front.admission.may_block(arguments):
-            return (await asyncio.get_running_loop().run_in_executor(self._plugin_threads, admit))[0]
+        if self._front.gatekeepers.may_block(arguments, len(batch)):
+            return await asyncio.get_running_loop().run_in_executor(self._plugin_threads, admit)
         # Tokenizing a long text takes time. The other streams go on meanwhile.
-        text = batch[0].get("prompt") if isinstance(batch[0], dict) else batch[0]
-        is_long = isinstance(text, str) and len(text) >= _LONG_TEXT_CHARACTERS
-        return (await asyncio.to_thread(admit) if is_long else admit())[0]
+        return admit() if _is_quick(batch, params) else await asyncio.to_thread(admit)
+
+    def _start(self, requests: list[Request]) -> OutputStream:
+        stream = OutputStream(requests, self._stepper.abort)
+        self._stepper.submit(requests)
+        return stream
 
 
 @dataclass(eq=False)
@@ -122,74 +140,12 @@ class _Call:
     """A call of `generate`, which can be aborted even before its request exists."""
 
     request_id: str | None
-    request: Request | None = None
+    requests: list[Request] = field(default_factory=list)
     is_aborted: bool = False
 
 
-class _Mailbox:
-    """Lives on its reader's event loop. A slow reader of cumulative outputs gets just the latest."""
-
-    def __init__(self, keeps_all: bool) -> None:
-        self.event_loop = asyncio.get_running_loop()
-        self._unread: deque[News] = deque(maxlen=None if keeps_all else 1)
-        self._has_mail = asyncio.Event()
-
-    def __call__(self, news: News) -> None:
-        self._unread.append(news)
-        self._has_mail.set()
-
-    async def next_output(self) -> RequestOutput:
-        while not self._unread:
-            self._has_mail.clear()
-            await self._has_mail.wait()
-        if isinstance(news := self._unread.popleft(), EngineError):
-            raise news
-        return news
-
-
-class _Stepper:
-    def __init__(self, front: Front) -> None:
-        self._front = front
-        self._wake = threading.Condition()
-        self._thread = threading.Thread(target=self._run, name="engine-steps", daemon=True)
-        self._is_closing = False
-        self._thread.start()
-
-    def submit(self, request: Request) -> None:
-        with self._wake:
-            if self._is_closing:
-                raise EngineError(CLOSED)
-            self._front.loop.submit([request])
-            self._wake.notify()
-
-    def abort(self, requests: list[Request]) -> None:
-        with self._wake:
-            self._front.loop.abort(requests)
-            self._wake.notify()
-
-    def close(self) -> None:
-        with self._wake:
-            self._is_closing = True
-            self._wake.notify()
-        if threading.current_thread() is not self._thread:
-            self._thread.join()
-
-    def _run(self) -> None:
-        while not self._is_closing:
-            self._front.step(_deliver)
-            with self._wake:
-                self._wake.wait_for(lambda: self._is_closing or self._front.loop.has_work)
-        self._front.close()
-        # A step on a closed engine fails whatever is left.
-        self._front.step(_deliver)
-
-
-def _deliver(deliveries: Deliveries) -> None:
-    """Wake each event loop once, however many of its requests have news."""
-    by_event_loop: defaultdict[asyncio.AbstractEventLoop, Deliveries] = defaultdict(list)
-    for request, news in deliveries:
-        by_event_loop[cast(_Mailbox, request.sink).event_loop].append((request, news))
-    for event_loop, its_deliveries in by_event_loop.items():
-        # A closed event loop has no readers left.
-        with suppress(RuntimeError):
-            event_loop.call_soon_threadsafe(deliver_directly, its_deliveries)
+def _is_quick(batch: list[object], params: object) -> bool:
+    if len(batch) != 1 or getattr(params, "n", 1) != 1 or getattr(params, "bad_words", None):
+        return False
+    parts = batch[0].values() if isinstance(batch[0], dict) else batch
+    return all(len(part) < _QUICK_SIZE for part in parts if isinstance(part, str | list))

@@ -1,15 +1,20 @@
 """What `LLM` and `AsyncLLM` have in common."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 from transformers import PreTrainedTokenizerBase
 
 from engine.api.chat import Conversation
+from engine.api.codec import Codec
 from engine.api.front import Front
 from engine.api.prompts import TokensPrompt
 from engine.api.sampling_params import SamplingParams
-from engine.plugin import Plan
+from engine.api.stats import Stats
+from engine.parallel.supervisor import Health
+from engine.plugin import LoRARequest, Plan
+
+AdapterPerPrompt: TypeAlias = LoRARequest | Sequence[LoRARequest | None] | None
 
 
 class BaseLLM:
@@ -20,8 +25,13 @@ class BaseLLM:
         """What runs, and where the memory went."""
         return self._front.plan
 
+    @property
+    def codec(self) -> Codec:
+        """Text to tokens and back, as this engine does it."""
+        return self._front.admission.codec
+
     def get_tokenizer(self) -> PreTrainedTokenizerBase:
-        return self._front.admission.codec.tokenizer
+        return self.codec.tokenizer
 
     def get_default_sampling_params(self) -> SamplingParams:
         """What a call without parameters uses: those of the model's generation_config.json."""
@@ -30,6 +40,14 @@ class BaseLLM:
     def get_counters(self) -> Mapping[str, int]:
         """What offloading has done so far, such as `streamed_bytes`. This waits for the step in flight."""
         return self._front.read_counters()
+
+    def get_stats(self) -> Stats:
+        """Counts of tokens and requests, and their latencies. This never waits."""
+        return self._front.read_stats()
+
+    def get_health(self) -> Health:
+        """Whether a worker is serving, and what became of earlier ones. This never waits."""
+        return self._front.supervisor.health
 
     def render_chat(
         self,

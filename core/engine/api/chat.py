@@ -52,9 +52,13 @@ def render(
         raise RequestError("A conversation should be a list of at least one message.")
     if not isinstance(chat_template_kwargs or {}, Mapping):
         raise RequestError(f"chat_template_kwargs should be a dict, not {chat_template_kwargs!r:.60}.")
+    template = read_template(chat_template) if chat_template else None
+    # OpenAI's newer name for the system's messages. A template that has not heard of it would drop them.
+    if "developer" not in str(template or tokenizer.chat_template):
+        messages = [each | {"role": "system"} if each["role"] == "developer" else each for each in messages]
     arguments: dict[str, Any] = {
         "tools": tools,
-        "chat_template": chat_template and read_template(chat_template),
+        "chat_template": template,
         "add_generation_prompt": (
             not continue_final_message if add_generation_prompt is None else add_generation_prompt
         ),

@@ -5,9 +5,11 @@ from collections.abc import Callable, Sequence
 from functools import cached_property
 
 from transformers import PreTrainedTokenizerBase
+from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 REPLACEMENT = "\N{REPLACEMENT CHARACTER}"
 _BYTE_TOKEN = re.compile(r"<0x[0-9A-Fa-f]{2}>")
+_BYTE_OF = {character: byte for byte, character in bytes_to_unicode().items()}
 
 
 class Codec:
@@ -20,6 +22,7 @@ class Codec:
             *(id_ for id_, token in added.items() if token.special),
         }
         self._token_texts: dict[int, str] = {}
+        self._are_bytes: dict[int, bool] = {}
         self._decode: Callable[[list[int]], str]
         if backend := getattr(tokenizer, "backend_tokenizer", None):
             self._decode = lambda ids: backend.decode(ids, skip_special_tokens=False)
@@ -60,6 +63,19 @@ class Codec:
         """Visible tokens' text, as it reads after other text."""
         return self._decode(self._anchor + token_ids)[self._anchor_length :]
 
+    def decode_whole(self, token_ids: list[int]) -> str:
+        """Any tokens' text, from its start, special ones included."""
+        return self._decode(self.visible(token_ids, skip_special=False))
+
+    def token_bytes(self, token_id: int) -> bytes:
+        """Unlike its text, these are right for a token that holds part of a character."""
+        if REPLACEMENT not in (text := self.token_text(token_id)):
+            return text.encode()
+        piece = str(self.tokenizer.convert_ids_to_tokens(token_id))
+        if _BYTE_TOKEN.fullmatch(piece):
+            return bytes.fromhex(piece[3:5])
+        return bytes(map(_BYTE_OF.__getitem__, piece)) if set(piece) <= _BYTE_OF.keys() else text.encode()
+
     def token_text(self, token_id: int) -> str:
         if token_id not in self._token_texts:
             self._token_texts[token_id] = self.decode(self.visible([token_id], skip_special=False))
@@ -67,4 +83,7 @@ class Codec:
 
     def is_byte(self, token_id: int) -> bool:
         """Runs of such tokens decode as a whole: one bad byte turns all of them into replacement marks."""
-        return _BYTE_TOKEN.fullmatch(str(self.tokenizer.convert_ids_to_tokens(token_id))) is not None
+        if (answer := self._are_bytes.get(token_id)) is None:
+            piece = str(self.tokenizer.convert_ids_to_tokens(token_id))
+            answer = self._are_bytes[token_id] = _BYTE_TOKEN.fullmatch(piece) is not None
+        return answer

@@ -1,9 +1,11 @@
 """An engine put together: what `LLM`, `AsyncLLM` and the command line share."""
 
 import logging
+import time
 import weakref
 from collections import deque
-from collections.abc import Callable, Generator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 from transformers import PreTrainedTokenizerBase
@@ -11,6 +13,7 @@ from transformers import PreTrainedTokenizerBase
 from engine.api import chat
 from engine.api.admission import Admission
 from engine.api.codec import Codec
+from engine.api.gatekeepers import Gatekeepers
 from engine.api.generation_config import find_eos_ids, read_defaults, read_published
 from engine.api.interrupts import interrupts_deferred
 from engine.api.loop import Deliveries, Loop
@@ -18,12 +21,14 @@ from engine.api.outputs import RequestOutput
 from engine.api.prompts import TokensPrompt
 from engine.api.recipe import Vocabulary
 from engine.api.request import News, Request
+from engine.api.stats import Stats
 from engine.api.turns import Turns
 from engine.errors import EngineError, WorkerError, first_line
 from engine.loading.core_plugin import create_host
 from engine.loading.planner import Blueprint, draw_up
 from engine.loading.tokenizers import load_tokenizer
-from engine.parallel.process_worker import ProcessWorker
+from engine.parallel.process_worker import Launch, ProcessWorker, WorkerFault
+from engine.parallel.supervisor import Supervisor
 from engine.parallel.worker import LocalWorker, Worker
 from engine.plugin import Plan, RequestHandler
 
@@ -33,7 +38,11 @@ CLOSED = "This engine has been closed. Create a new one."
 
 class Front:
     def __init__(
-        self, values: Mapping[str, object], plugins: Sequence[object] | None, default_backend: str
+        self,
+        values: Mapping[str, object],
+        plugins: Sequence[object] | None,
+        default_backend: str,
+        arguments_to_check: Iterable[Mapping[str, object]] = (),
     ) -> None:
         plugins = [plugins] if isinstance(plugins, str) else list(plugins or ())
         host = create_host(plugins)
@@ -43,23 +52,32 @@ class Front:
         published = read_published(blueprint.checkpoint)
         eos_ids = find_eos_ids(published, blueprint.checkpoint.config, tokenizer, vocab_size)
         vocabulary = Vocabulary(vocab_size, eos_ids, None if tokenizer is None else Codec(tokenizer))
-        defaults = read_defaults(published, options.generation_config)
+        defaults = read_defaults(published, options)
         handlers = _request_handlers(blueprint)
+        self.gatekeepers = Gatekeepers(handlers)
+        for arguments in arguments_to_check:
+            self.gatekeepers.check(arguments)
 
         blueprint.checkpoint.fetch()
-        is_local = (options.distributed_executor_backend or default_backend) == "uni"
-        worker: Worker = LocalWorker(blueprint) if is_local else ProcessWorker(blueprint, plugins)
-        self._close_worker = weakref.finalize(self, worker.close)
-        try:
-            self.plan = worker.wait_ready()
-        except BaseException:
-            self._close_worker()
-            raise
+        create_worker: Callable[[], Worker] = partial(LocalWorker, blueprint)
+        if (options.distributed_executor_backend or default_backend) == "mp":
+            create_worker = partial(ProcessWorker, Launch(blueprint, plugins))
+        self.supervisor = Supervisor(create_worker, options.max_worker_restarts)
+        self._close_worker = weakref.finalize(self, self.supervisor.close)
         _announce(blueprint, self.plan)
-        self.admission = Admission(self.plan, options, vocabulary, defaults, handlers)
-        self.loop = Loop(worker, self.plan, options, vocab_size, handlers)
+        self.admission = Admission(self.plan, options, vocabulary, defaults, self.gatekeepers)
+        self.loop = Loop(self.supervisor.worker, self.plan, options, vocab_size, handlers)
         self._turns = Turns()
         self._is_closed = False
+        self._progress_at = time.monotonic()
+
+    @property
+    def plan(self) -> Plan:
+        return self.supervisor.plan
+
+    @property
+    def has_work(self) -> bool:
+        return self.loop.has_work or self.supervisor.state == "recovering"
 
     def render_chat(self, messages: chat.Conversation, **arguments: Any) -> TokensPrompt:
         text = chat.render(self.admission.codec.tokenizer, messages, **arguments)
@@ -86,11 +104,17 @@ class Front:
                 self.loop.abort(requests)
 
     def step(self, deliver: Callable[[Deliveries], None]) -> None:
-        """Run one step. If it fails, every request gets the error, and the next ones start afresh."""
+        """Run one step, or replace a lost worker. If that cannot be done, every request gets the error."""
         with self._turns.exclusive():
             try:
                 self._check_open()
-                deliver(self.loop.step())
+                if self.supervisor.state == "ready":
+                    deliver(self.loop.step())
+                    self._progress_at = time.monotonic()
+                else:
+                    self._recover(deliver)
+            except WorkerFault as fault:
+                self.supervisor.report(fault)
             except EngineError as error:
                 deliver(self.loop.fail_all(error))
             except BaseException as error:
@@ -100,16 +124,47 @@ class Front:
                 if not isinstance(error, Exception):
                     raise
 
-    def read_counters(self) -> Mapping[str, int]:
+    def check_worker(self) -> None:
+        """Notice a worker that was lost while it had nothing to do."""
         with self._turns.exclusive():
-            self._check_open()
-            return self.loop.worker.read_counters()
+            try:
+                if self.supervisor.state == "ready":
+                    self.supervisor.read_counters()
+                    self._progress_at = time.monotonic()
+            except WorkerFault as fault:
+                self.supervisor.report(fault)
+
+    def read_counters(self) -> Mapping[str, int]:
+        self._check_open()
+        self.check_worker()
+        return self.supervisor.counters
+
+    def read_stats(self) -> Stats:
+        stats = self.loop.read_stats()
+        stats.counters = dict(self.supervisor.counters)
+        stats.seconds_since_progress = time.monotonic() - self._progress_at
+        return stats
+
+    def interrupt(self) -> None:
+        """Stop a thread that is stepping, even if it waits for a worker to load. `close` must follow."""
+        self._is_closed = True
+        self.supervisor.interrupt()
 
     def close(self) -> None:
-        # Said first, so that a thread that is stepping stops.
-        self._is_closed = True
+        self.interrupt()
         with self._turns.exclusive():
             self._close_worker()
+
+    def _recover(self, deliver: Callable[[Deliveries], None]) -> None:
+        supervisor = self.supervisor
+        fault = supervisor.health.last_fault
+        assert fault
+        deliver(self.loop.suspend(fault.cause))
+        if supervisor.state == "failed":
+            raise WorkerError(supervisor.health.explain_failure())
+        if supervisor.restart():
+            self.admission.plan = self.plan
+            self.loop.resume(supervisor.worker, self.plan)
 
     def _check_open(self) -> None:
         if self._is_closed or not self._close_worker.alive:

@@ -47,11 +47,15 @@ class Gates:
                 data[handler.feature] = handler.describe(tickets)
         return data
 
-    def leave(self, request: Request) -> None:
+    def withdraw(self, request: Request) -> None:
+        """It may enter again."""
         for handler, ticket in request.tickets.items():
             if self._submitted[handler].pop(ticket, None):
                 handler.release(ticket)
-        # A request is freed only by the garbage collector, and its tickets should not wait for that.
+
+    def leave(self, request: Request) -> None:
+        self.withdraw(request)
+        # Its caller may hold on to it, but not to what its tickets keep in memory.
         request.tickets = {}
 
     def reset(self) -> None:

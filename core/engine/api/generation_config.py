@@ -7,7 +7,7 @@ from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
 from engine.api.sampling_params import SamplingParams
 from engine.errors import CheckpointError, OptionError, RequestError
-from engine.plugin import Checkpoint
+from engine.plugin import Checkpoint, CoreOptions
 from engine.plugin.files import Folder
 from engine.plugin.options import user_path
 
@@ -45,7 +45,21 @@ def find_eos_ids(
     return frozenset(id_ for id_ in ids if isinstance(id_, int) and 0 <= id_ < vocab_size)
 
 
-def read_defaults(published: Mapping[str, Any], source: str) -> SamplingParams:
+def read_defaults(published: Mapping[str, Any], options: CoreOptions) -> SamplingParams:
+    values = _read_parameters(published, options.generation_config).model_dump(exclude_unset=True)
+    overrides = options.override_generation_config or {}
+    if unknown := [name for name in overrides if name not in _PARAMETERS]:
+        raise OptionError(
+            f"override_generation_config takes {', '.join(_PARAMETERS)}, but not {unknown[0]!r}."
+        )
+    values |= {_PARAMETERS[name]: value for name, value in overrides.items()}
+    try:
+        return SamplingParams(**{name: value for name, value in values.items() if value is not None})
+    except RequestError as error:
+        raise OptionError(f"In override_generation_config, {error}") from None
+
+
+def _read_parameters(published: Mapping[str, Any], source: str) -> SamplingParams:
     entries: Mapping[str, Any] | None
     if source == "vllm":
         entries = {}

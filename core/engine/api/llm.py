@@ -3,19 +3,16 @@
 import os
 from collections.abc import Callable, Generator, Mapping, Sequence
 from contextlib import closing
-from typing import Any, Self, TypeAlias
+from typing import Any, Self
 
 from engine.api.admission import ParamsPerPrompt
-from engine.api.base import BaseLLM
+from engine.api.base import AdapterPerPrompt, BaseLLM
 from engine.api.chat import Conversation, as_conversations
 from engine.api.front import Front
 from engine.api.outputs import RequestOutput
 from engine.api.progress import with_progress
 from engine.api.prompts import Prompts, as_batch
 from engine.api.sampling_params import RequestOutputKind
-from engine.plugin import LoRARequest
-
-AdapterPerPrompt: TypeAlias = LoRARequest | Sequence[LoRARequest | None] | None
 
 
 class LLM(BaseLLM):

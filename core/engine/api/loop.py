@@ -6,9 +6,11 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeAlias
 
 from engine.api.gates import Gates
+from engine.api.meter import Meter
 from engine.api.outputs import FinishReason
+from engine.api.quarantine import Quarantine
 from engine.api.request import NOT_FINITE, Choice, News, Request
-from engine.api.sampling_params import RequestOutputKind
+from engine.api.stats import Stats
 from engine.api.steps import StepInFlight, build_step
 from engine.errors import EngineError
 from engine.loading.capabilities import PREFIX_CACHING
@@ -16,14 +18,20 @@ from engine.parallel.worker import Worker
 from engine.plugin import CoreOptions, Plan, RequestHandler
 from engine.runtime.messages import FAILED_TOKEN
 from engine.scheduling.kv_manager import KVManager
-from engine.scheduling.scheduler import Scheduler
+from engine.scheduling.scheduler import Schedule, Scheduler
 
 logger = logging.getLogger(__name__)
 Deliveries: TypeAlias = list[tuple[Request, News]]
 
 
 class Loop:
-    """`submit`, `abort` and `reset_prefix_cache` are safe from any thread, and act at the next step."""
+    """`submit`, `abort`, `reset_prefix_cache` and `read_stats` are safe from any thread.
+
+    The first three act at the next step.
+    """
+
+    scheduler: Scheduler[Choice]
+    _in_flight: StepInFlight | None
 
     def __init__(
         self,
@@ -39,15 +47,18 @@ class Loop:
             plan.device != "cpu" if options.async_scheduling is None else options.async_scheduling
         )
         self._inbox: deque[Callable[[], None]] = deque()
-        self._requests: set[Request] = set()
-        self._in_flight: StepInFlight | None = None
+        # In order of arrival.
+        self._requests: dict[Request, None] = {}
+        self._with_news: dict[Request, None] = {}
+        self._quarantine, self._meter = Quarantine(), Meter()
         self._start_afresh()
 
     @property
     def has_work(self) -> bool:
         return bool(self._inbox or self._requests or self._in_flight)
 
-    def submit(self, requests: Iterable[Request]) -> None:
+    def submit(self, requests: Sequence[Request]) -> None:
+        self._meter.note_submitted(requests)
         self._inbox.append(lambda: self._add(requests))
 
     def abort(self, requests: Iterable[Request]) -> None:
@@ -56,33 +67,60 @@ class Loop:
     def reset_prefix_cache(self) -> None:
         self._inbox.append(lambda: self.scheduler.kv.pool.forget_prefixes())
 
+    def read_stats(self) -> Stats:
+        stats, scheduler = self._meter.stats.copy(), self.scheduler
+        pool = scheduler.kv.pool
+        stats.num_running, stats.kv_cache_usage = (
+            len(scheduler.running),
+            1 - pool.num_available / pool.num_pages,
+        )
+        stats.num_waiting = max(self._meter.num_unfinished - stats.num_running, 0)
+        return stats
+
     def step(self) -> Deliveries:
-        """If this raises, `fail_all` must follow."""
+        """If this raises, `suspend` or `fail_all` must follow."""
         self._read_inbox()
+        if self._quarantine.is_on and self._quarantine.has_verdict():
+            self._next_trial()
         self._pass_gates()
         # Launching a step before reading the last one's tokens keeps the device busy while the host works.
-        if schedule := self.scheduler.schedule():
+        if schedule := self._schedule():
             self.worker.forward(build_step(schedule, self._gates.describe(schedule.sequences)))
         self._record()
         if schedule:
             self._in_flight = StepInFlight(schedule, self._vocab_size)
             self.worker.sample(self._in_flight.sampling)
-        if not self._overlaps:
+        if not self._overlaps or self._quarantine.is_on:
             self._record()
+        return self._take_news()
 
-        deliveries: Deliveries = [(request, request.take_output()) for request in self._with_news]
-        for request in self._with_news:
-            if not request.num_unfinished:
-                self._requests.discard(request)
-                self._gates.leave(request)
-        self._with_news.clear()
+    def suspend(self, cause: str) -> Deliveries:
+        """The worker is lost, which preempts every request. `resume` or `fail_all` must follow."""
+        sequences = [choice for schedule in self._unrecorded for choice in schedule.sequences]
+        in_flight = dict.fromkeys(choice.request for choice in sequences if not choice.finished)
+        if culprit := self._quarantine.blame(in_flight):
+            self._end(culprit, "error", f"This request brought down a worker even when it ran alone. {cause}")
+        deliveries = self._take_news()
+        self._gates.reset()
+        self._start_afresh()
+        for request in self._requests:
+            for choice in request.choices:
+                choice.forget_cache()
         return deliveries
+
+    def resume(self, worker: Worker, plan: Plan) -> None:
+        """With a new worker, which may have found more or less memory than the last."""
+        self.worker, self._plan = worker, plan
+        self._start_afresh()
+        for request in self._requests:
+            self._enter(request)
 
     def fail_all(self, error: EngineError) -> Deliveries:
         """End every request. A step broke off somewhere, so nothing in the cache is trusted any more."""
         self._read_inbox()
         deliveries: Deliveries = [(request, error) for request in self._requests]
-        self._requests.clear()
+        self._meter.note_failed(self._requests)
+        self._requests, self._with_news, self._quarantine = {}, {}, Quarantine()
         self._gates.reset()
         self._start_afresh()
         return deliveries
@@ -90,14 +128,14 @@ class Loop:
     def _start_afresh(self) -> None:
         plan = self._plan
         caches_prefixes = PREFIX_CACHING.name in plan.features
-        self.scheduler: Scheduler[Choice] = Scheduler(
+        self.scheduler = Scheduler(
             KVManager(plan.num_blocks, plan.cache_groups, caches_prefixes, plan.kv_stale_after),
             plan.max_num_seqs,
             plan.max_num_batched_tokens,
             plan.max_chunk_tokens,
         )
         self._in_flight = None
-        self._with_news: dict[Request, None] = {}
+        self._unrecorded: deque[Schedule[Choice]] = deque()
 
     def _read_inbox(self) -> None:
         while self._inbox:
@@ -105,46 +143,96 @@ class Loop:
 
     def _add(self, requests: Iterable[Request]) -> None:
         for request in requests:
-            self._requests.add(request)
+            self._requests[request] = None
+            self._enter(request)
+
+    def _enter(self, request: Request) -> None:
+        if not self._quarantine.is_on:
+            self._gates.enter(request)
+
+    def _next_trial(self) -> None:
+        if acquitted := self._quarantine.on_trial:
+            # Or it would hold what the next suspect needs, such as an adapter's slot.
+            self._gates.withdraw(acquitted)
+            for choice in acquitted.choices:
+                self.scheduler.withdraw(choice)
+        suspect = self._quarantine.next_trial()
+        for request in [suspect] if suspect else self._requests:
             self._gates.enter(request)
 
     def _pass_gates(self) -> None:
+        longest = self._plan.max_model_len
         for request, error in self._gates.take_passed():
             if error:
                 self._end(request, "error", str(error))
-            else:
-                for choice in request.choices:
+                continue
+            for choice in request.choices:
+                # It was admitted by an earlier worker's limit, perhaps.
+                choice.max_len = min(choice.max_len, longest)
+                if choice.finished:
+                    continue
+                if len(choice.token_ids) < choice.max_len:
                     self.scheduler.add(choice)
+                else:
+                    self._end_choice(choice, "error", f"A new worker has memory for only {longest} tokens.")
+
+    def _schedule(self) -> Schedule[Choice] | None:
+        num_preemptions = self.scheduler.num_preemptions
+        if schedule := self.scheduler.schedule():
+            self._unrecorded.append(schedule)
+            self._meter.note_scheduled(schedule.sequences)
+        self._meter.stats.num_preemptions += self.scheduler.num_preemptions - num_preemptions
+        return schedule
 
     def _abort(self, requests: Iterable[Request]) -> None:
-        for request in self._requests.intersection(requests):
-            self._end(request, "abort")
+        for request in requests:
+            if request in self._requests:
+                self._end(request, "abort")
 
     def _end(self, request: Request, reason: FinishReason, stop_reason: str | None = None) -> None:
         for choice in request.choices:
             if not choice.finished:
-                choice.end(reason, stop_reason)
-                self.scheduler.finish(choice)
+                self._end_choice(choice, reason, stop_reason)
         self._gates.leave(request)
-        self._with_news[request] = None
+
+    def _end_choice(self, choice: Choice, reason: FinishReason, stop_reason: str | None) -> None:
+        choice.end(reason, stop_reason)
+        self._finish(choice)
+        self._note_news(choice)
+
+    def _finish(self, choice: Choice) -> None:
+        self.scheduler.finish(choice)
+        self._meter.note_finished(choice)
+
+    def _note_news(self, choice: Choice) -> None:
+        if choice.request.may_report:
+            self._with_news[choice.request] = None
 
     def _record(self) -> None:
         if (step := self._in_flight) is None:
             return
         sampled, self._in_flight = self.worker.collect(), None
-        self.scheduler.record(step.schedule, sampled.token_ids)
+        self.scheduler.record(self._unrecorded.popleft(), sampled.token_ids)
         step.record_scores(sampled)
-        for choice in step.schedule.sampled:
-            if choice.finished:
-                continue
+        choices = [choice for choice in step.schedule.sampled if not choice.finished]
+        self._meter.note_step(choices)
+        for choice in choices:
             choice.take_token()
             if choice.finish_reason:
-                self.scheduler.finish(choice)
-            if choice.recipe.kind is not RequestOutputKind.FINAL_ONLY or not choice.request.num_unfinished:
-                self._with_news[choice.request] = None
-        if FAILED_TOKEN in sampled.token_ids and any(
-            c.stop_reason is NOT_FINITE for c in step.schedule.sampled
-        ):
+                self._finish(choice)
+            self._note_news(choice)
+        if FAILED_TOKEN in sampled.token_ids and any(c.stop_reason is NOT_FINITE for c in choices):
             logger.warning(NOT_FINITE)
             # An overflow can spread to earlier positions of the same step, which others might reuse.
             self.scheduler.kv.pool.forget_prefixes()
+
+    def _take_news(self) -> Deliveries:
+        deliveries: Deliveries = [(request, request.take_output()) for request in self._with_news]
+        for request in self._with_news:
+            if not request.num_unfinished:
+                del self._requests[request]
+                self._gates.leave(request)
+                # They refer back to it, and long prompts should not have to wait for the garbage collector.
+                request.choices = []
+        self._with_news.clear()
+        return deliveries

@@ -1,5 +1,6 @@
 """All the state of a request, and of each completion that it asks for."""
 
+import time
 from collections.abc import Callable, Iterable, Mapping
 from hashlib import blake2b
 from typing import Any, TypeAlias
@@ -45,6 +46,16 @@ class Request:
         self.tickets, salt = tickets, _salt_of(tickets.values()) + prompt.salt
         self.choices = [Choice(self, index, max_len, salt, seed) for index in range(recipe.params.n)]
         self.num_unfinished = len(self.choices)
+        self.arrived_at = time.monotonic()
+        self.num_faults = 0
+        """Of workers that were computing it."""
+
+    @property
+    def may_report(self) -> bool:
+        """Its first output waits for the prompt's logprobs, which only its first completion computes."""
+        if self.recipe.kind is RequestOutputKind.FINAL_ONLY or not self.num_unfinished:
+            return not self.num_unfinished
+        return self.prompt_logprobs is None or len(self.prompt_logprobs) == len(self.prompt_token_ids)
 
     def take_output(self) -> RequestOutput:
         is_delta = self.recipe.kind == RequestOutputKind.DELTA
@@ -83,7 +94,8 @@ class Choice(Sequence):
         self.cumulative_logprob = None if recipe.num_logprobs is None else 0.0
         self.finish_reason: FinishReason | None = None
         self.stop_reason: int | str | None = None
-        self.has_news = False
+        self.has_news = self.has_run = False
+        self.last_token_at: float | None = None
         self._text = recipe.codec and TextStream(
             recipe.codec, params.skip_special_tokens, params.stop, params.include_stop_str_in_output
         )

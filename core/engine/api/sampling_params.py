@@ -40,8 +40,8 @@ def _as_list(value: object) -> object:
     return [] if value is None else [value] if isinstance(value, str | int) else value
 
 
-_Phrases = Annotated[list[Annotated[str, Field(min_length=1)]], BeforeValidator(_as_list)]
-_TokenIds = Annotated[list[NonNegativeInt], BeforeValidator(_as_list)]
+_Phrases = Annotated[list[Annotated[str, Field(min_length=1)]], Field(fail_fast=True), BeforeValidator(_as_list)]
+_TokenIds = Annotated[list[NonNegativeInt], Field(fail_fast=True)]
 
 
 class SamplingParams(BaseModel):
@@ -69,7 +69,7 @@ class SamplingParams(BaseModel):
     """Makes this request repeatable, whatever runs beside it."""
     stop: _Phrases = Field(default_factory=list)
     """Strings that end the output."""
-    stop_token_ids: _TokenIds = Field(default_factory=list)
+    stop_token_ids: Annotated[_TokenIds, BeforeValidator(_as_list)] = Field(default_factory=list)
     """Tokens that end the output."""
     ignore_eos: bool = False
     """Go on past the model's end-of-sequence tokens."""
@@ -81,7 +81,7 @@ class SamplingParams(BaseModel):
     """Report each token's logprob, with this many best alternatives. -1 means all."""
     prompt_logprobs: int | None = Field(default=None, ge=-1)
     """The same, for the prompt's tokens."""
-    logprob_token_ids: Annotated[list[NonNegativeInt], Field(max_length=256)] | None = None
+    logprob_token_ids: Annotated[_TokenIds, Field(max_length=256)] | None = None
     """Also report these tokens' logprobs at each generated position."""
     detokenize: bool = True
     """Make text, as well as token ids."""
@@ -91,7 +91,7 @@ class SamplingParams(BaseModel):
     """Keep the stop string or token in the text."""
     logit_bias: Annotated[dict[NonNegativeInt, float], FromJson] | None = None
     """Added to the logits of these token ids."""
-    allowed_token_ids: Annotated[list[NonNegativeInt], Field(min_length=1)] | None = None
+    allowed_token_ids: Annotated[_TokenIds, Field(min_length=1)] | None = None
     """Draw only these tokens."""
     bad_words: _Phrases = Field(default_factory=list)
     """Words whose tokens are never completed."""

@@ -56,9 +56,9 @@ class TextStream:
     def num_showable(self) -> int:
         """How much of the text is sure to stay: it is settled, and cannot be the start of a stop string."""
         end = self._num_settled
-        if self._keeps_stop:
+        if self._keeps_stop or not self._stops:
             return end
-        return min((self._false_start(stop, end) for stop in self._stops), default=end)
+        return min(self._false_start(stop, end) for stop in self._stops)
 
     def _false_start(self, stop: str, end: int) -> int:
         start = max(0, end - len(stop) + 1)

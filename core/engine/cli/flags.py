@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import argparse
 import typing
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -28,12 +28,22 @@ def add_engine_flags(
     parser: argparse.ArgumentParser, host: PluginHost, model_help: str | None = None
 ) -> None:
     parser.add_argument("model", nargs="?", help=model_help or CoreOptions.model_fields["model"].description)
-    _add_fields(parser.add_argument_group("engine options"), CoreOptions, _OPTION)
+    add_option_flags(parser, "engine options", CoreOptions)
     for plugin in host.plugins:
         if plugin.info.options:
-            _add_fields(parser.add_argument_group(f"options of {plugin.name}"), plugin.info.options, _OPTION)
-    for name in IGNORED_OPTIONS:
-        action: Any = argparse.BooleanOptionalAction if name in IGNORED_SWITCHES else "store"
+            add_option_flags(parser, f"options of {plugin.name}", plugin.info.options)
+    add_hidden_flags(parser, IGNORED_OPTIONS, IGNORED_SWITCHES)
+
+
+def add_option_flags(parser: argparse.ArgumentParser, title: str, declaration: type[BaseModel]) -> None:
+    _add_fields(parser.add_argument_group(title), declaration, _OPTION)
+
+
+def add_hidden_flags(
+    parser: argparse.ArgumentParser, names: Collection[str], switches: Collection[str]
+) -> None:
+    for name in names:
+        action: Any = argparse.BooleanOptionalAction if name in switches else "store"
         parser.add_argument(
             flag_for(name),
             dest=_OPTION + name,
@@ -51,11 +61,18 @@ def add_sampling_flags(parser: argparse.ArgumentParser, leave_out: Collection[st
     _add_fields(group, SamplingParams, _SAMPLING, {"seed", "output_kind", *leave_out}, shows_defaults=False)
 
 
-def engine_options(arguments: argparse.Namespace) -> dict[str, Any]:
-    options = _given(arguments, _OPTION)
-    if (arguments.model is None) == ("model" not in options):
+def given_options(arguments: argparse.Namespace) -> dict[str, Any]:
+    return _given(arguments, _OPTION)
+
+
+def engine_options(
+    arguments: argparse.Namespace, defaults: Mapping[str, Any] | None = None
+) -> dict[str, Any]:
+    given = given_options(arguments)
+    options = {**(defaults or {}), **given} | ({} if arguments.model is None else {"model": arguments.model})
+    if "model" not in options or (arguments.model is not None and "model" in given):
         raise OptionError("Name the model once: before the flags, or with --model.")
-    return {"model": arguments.model} | options
+    return options
 
 
 def sampling_values(arguments: argparse.Namespace) -> dict[str, Any]:

@@ -6,7 +6,7 @@ import os
 import sys
 from collections.abc import Sequence
 
-from engine.errors import EngineError
+from engine.errors import EngineError, describe
 
 _INTERRUPTED, _PIPE_CLOSED = 130, 141
 
@@ -32,6 +32,6 @@ def main(argv: Sequence[str] | None = None) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return _PIPE_CLOSED
     except (EngineError, OSError) as error:
-        print(f"engine: error: {error}", file=sys.stderr)
+        print(f"engine: error: {describe(error)}", file=sys.stderr)
         return 1
     return status

@@ -5,7 +5,7 @@ import re
 from collections.abc import Sequence
 
 import engine
-from engine.cli import bench, chat, generate, reports
+from engine.cli import bench, bench_serve, chat, generate, reports, serve
 from engine.errors import suggest
 from engine.loading.core_plugin import create_host
 from engine.plugin.host import PluginHost
@@ -13,6 +13,7 @@ from engine.plugin.host import PluginHost
 _COMMANDS = {
     "generate": ("Complete a prompt, or a file of them", generate.configure),
     "chat": ("Talk with a model", chat.configure),
+    "serve": ("Serve a model through OpenAI's HTTP API", serve.configure),
     "plan": (
         "Show what would run and where memory would go, without loading weights",
         reports.configure_plan,
@@ -20,6 +21,7 @@ _COMMANDS = {
     "plugins": ("List the plugins", reports.configure_plugins),
     "matrix": ("Show which formats, features, devices and dtypes work together", reports.configure_matrix),
     "bench": ("Measure speed, with random weights", bench.configure),
+    "bench serve": ("Measure the throughput and latency of any OpenAI server", bench_serve.configure),
 }
 
 
@@ -29,6 +31,8 @@ def _with_dashes(word: str) -> str:
 
 def parse(argv: Sequence[str]) -> argparse.Namespace:
     words = [_with_dashes(word) for word in argv]
+    if (pair := " ".join(words[:2])) in _COMMANDS:
+        words[:2] = [pair]
     plugin_flag = argparse.ArgumentParser(prog="engine", add_help=False, allow_abbrev=False)
     plugin_flag.add_argument(
         "--plugins",

@@ -32,6 +32,7 @@ FILE_KINDS: dict[str, Sequence[type[WeightFile]]] = {
 class HuggingFaceCheckpoint(Checkpoint):
     def __init__(self, files: Files, options: CoreOptions) -> None:
         self._files, self._options = files, options
+        self.commit = files.revision if isinstance(files, HubRepository) else None
         super().__init__(files.name)
 
     def read_json(self, filename: str) -> dict[str, Any] | None:
@@ -48,7 +49,7 @@ class HuggingFaceCheckpoint(Checkpoint):
             self.name,
             trust_remote_code=self._options.trust_remote_code,
             cache_dir=self._options.download_dir,
-            revision=self._files.revision if isinstance(self._files, HubRepository) else None,
+            revision=self.commit,
             config=self.config,
         )
 

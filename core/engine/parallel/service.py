@@ -17,24 +17,21 @@ _QUESTIONS = ("wait_ready", "collect", "read_counters")
 
 
 def serve(connection: Connection) -> None:
-    """Only questions are answered. After a failure, calls are skipped until a question can report it."""
+    """Only questions are answered. After a failure nothing here is trusted, and that is the only answer."""
     # The front has already reported on the plugins.
     logging.getLogger("engine.plugin").setLevel(logging.ERROR)
     service = _Service()
-    failure: EngineError | None = None
+    answer: object = None
     with suppress(EOFError, ConnectionError):
         while True:
             method, argument = connection.recv()
-            # Counters are read between steps, and a step's failure is still owed to its `collect`.
-            answer, owed = None, failure if method == "read_counters" else None
-            if failure is None:
+            if not isinstance(answer, EngineError):
                 try:
                     answer = service.call(method, argument)
                 except Exception as error:
-                    failure = _portable(error)
+                    answer = _portable(error)
             if method in _QUESTIONS:
-                connection.send((argument, failure or answer))
-                failure = owed
+                connection.send((argument, answer))
 
 
 class _Service:
@@ -56,5 +53,5 @@ def _portable(error: Exception) -> EngineError:
     if isinstance(error, EngineError) and type(error).__module__ == EngineError.__module__:
         return error
     portable = WorkerError(f"The worker failed with {type(error).__name__}: {first_line(error)}")
-    portable.add_note("".join(traceback.format_exception(error)))
+    portable.add_note("".join(traceback.format_exception(error)).rstrip())
     return portable

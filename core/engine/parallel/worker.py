@@ -4,6 +4,7 @@ import gc
 import traceback
 from collections.abc import Mapping
 from contextlib import ExitStack
+from math import inf
 from typing import Protocol
 
 import torch
@@ -20,7 +21,7 @@ from engine.runtime.torch_state import isolated
 class Worker(Protocol):
     """`forward` and `sample` do not wait, so their failures may surface in `collect`."""
 
-    def wait_ready(self) -> Plan:
+    def wait_ready(self, longest_seconds: float) -> Plan:
         """Finish loading, and return the plan as measured."""
 
     def forward(self, step: Step) -> None: ...
@@ -32,6 +33,9 @@ class Worker(Protocol):
 
     def read_counters(self) -> Mapping[str, int]:
         """Those of the weights' store, if there is one."""
+
+    def interrupt(self) -> None:
+        """From any thread: cut short a call that might not return soon. `close` must follow."""
 
     def close(self) -> None:
         """Give all memory back. It may be called again."""
@@ -45,7 +49,7 @@ class LocalWorker:
         self._device = blueprint.target.device
         self._cleanup = ExitStack()
 
-    def wait_ready(self) -> Plan:
+    def wait_ready(self, longest_seconds: float = inf) -> Plan:
         try:
             self.runner, plan = start_runner(self._blueprint, self._cleanup)
         except torch.OutOfMemoryError as error:
@@ -68,6 +72,9 @@ class LocalWorker:
     def read_counters(self) -> Mapping[str, int]:
         with isolated(self.runner.target):
             return dict(self.runner.store.counters()) if self.runner.store else {}
+
+    def interrupt(self) -> None:
+        pass
 
     def close(self) -> None:
         if "_blueprint" not in vars(self):

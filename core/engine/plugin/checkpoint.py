@@ -35,6 +35,8 @@ class Checkpoint(ABC):
 
     config: PreTrainedConfig
     """The core makes it from `read_json("config.json")`, the plugins' amendments and `hf_overrides`."""
+    commit: str | None = None
+    """On the hub. Workers are given it as their `revision`, so that a restart finds the same weights."""
     is_dummy = False
     """If so it lists no tensor at first, and invents each one that is expected."""
 

@@ -56,6 +56,8 @@ class CoreOptions(Options):
     """A Jinja chat template, or a file holding one."""
     generation_config: Text = "auto"
     """Where default sampling parameters come from: "auto" (the model), "vllm" (nowhere) or a folder."""
+    override_generation_config: JsonObject | None = None
+    """Entries that replace those of generation_config.json, such as {"temperature": 0.6}."""
 
     device: str = "auto"
     """One of cpu, cuda and cuda:N, or auto for a GPU if there is one."""
@@ -100,6 +102,10 @@ class CoreOptions(Options):
 
     distributed_executor_backend: Annotated[Literal["uni", "mp"], AnyCase] | None = None
     """Keep the worker in this process ("uni", LLM's default) or in its own ("mp", AsyncLLM's)."""
+    worker_timeout: float | None = Field(None, ge=0.1, le=10**6)
+    """Seconds after which a worker's process counts as hung in a step. Unset, 120 on a GPU, 900 on a CPU."""
+    max_worker_restarts: NonNegativeInt = 10
+    """Give up after this many. A worker that lasts ten minutes clears the count."""
     tensor_parallel_size: int = Field(1, json_schema_extra={"flag": "-tp"})
     """Must be 1."""
     pipeline_parallel_size: int = Field(1, json_schema_extra={"flag": "-pp"})

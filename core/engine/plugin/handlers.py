@@ -62,10 +62,13 @@ class RequestHandler(ABC, Generic[TicketT, DataT]):
         return None
 
     def release(self, ticket: TicketT) -> None:
-        """Its request has ended, ready or not. Any step that holds it has been sent to the worker."""
+        """Its request has ended or been set aside, ready or not. Its steps have been sent to the worker."""
 
     def reset(self) -> None:
-        """Forget every ticket, and whatever the worker has been told: a step has broken off."""
+        """Forget every ticket, and whatever the worker has been told: a step has broken off.
+
+        After this or `release`, a ticket may be submitted again, and its steps may go to a new worker.
+        """
 
 
 @dataclass(frozen=True, slots=True)

@@ -3,6 +3,7 @@
 import json
 import os
 import re
+from collections.abc import Collection
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -22,7 +23,7 @@ class Options(BaseModel):
     )
 
 
-def explain(error: ValidationError) -> str:
+def explain(error: ValidationError, secret: Collection[str] = ()) -> str:
     """Each bad value by name, with what is wrong with it."""
     problems = {}
     for problem in error.errors():
@@ -30,7 +31,8 @@ def explain(error: ValidationError) -> str:
         if problem["loc"]:
             value = repr(problem["input"])
             shown = value if len(value) <= _SHOWN_CHARACTERS else value[:_SHOWN_CHARACTERS] + "..."
-            reason = f"{problem['loc'][0]}: {reason} (got {shown})"
+            name = problem["loc"][0]
+            reason = f"{name}: {reason}" + ("" if name in secret else f" (got {shown})")
         problems[problem["loc"][:1]] = reason
     return "; ".join(problems.values()) + "."
 
@@ -48,7 +50,7 @@ def _lower(value: object) -> object:
     return value.lower() if isinstance(value, str) else value
 
 
-def _decode_json(value: object) -> object:
+def decode_json(value: object) -> object:
     return json.loads(value) if isinstance(value, str) else value
 
 
@@ -66,7 +68,7 @@ def _count_tokens(value: object) -> object:
 
 
 AnyCase = BeforeValidator(_lower)
-FromJson = BeforeValidator(_decode_json)
+FromJson = BeforeValidator(decode_json)
 Text = Annotated[str, BeforeValidator(_path_as_text), Field(min_length=1)]
 JsonObject = Annotated[dict[str, Any], FromJson]
 Bytes = Annotated[int, Field(gt=0), BeforeValidator(_count_bytes)]

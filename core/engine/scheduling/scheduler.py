@@ -49,6 +49,10 @@ class Scheduler(Generic[S]):
     def finish(self, sequence: S) -> None:
         """End a sequence, for whatever reason. Its blocks are freed once no step in flight uses them."""
         sequence.finished = True
+        self.withdraw(sequence)
+
+    def withdraw(self, sequence: S) -> None:
+        """One that is in no step in flight may be added again."""
         self.waiting.pop(sequence, None)
         if sequence in self.running:
             del self.running[sequence]

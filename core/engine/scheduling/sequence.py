@@ -61,6 +61,10 @@ class Sequence:
     forks: tuple[int, ...] = ()
     """Positions at which other sequences are likely to part from this one."""
 
+    def forget_cache(self) -> None:
+        """The pool is gone, and so are the steps in flight."""
+        self.tables, self.pending_sample, self.num_steps_in_flight = (), None, 0
+
     @property
     def num_known_tokens(self) -> int:
         return len(self.token_ids) + (self.pending_sample is not None)

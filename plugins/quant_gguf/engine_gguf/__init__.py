@@ -27,7 +27,9 @@ def engine_open_checkpoint(settings: Settings) -> Checkpoint | None:
     from engine_gguf.container.split_sets import read_headers
 
     kind = RandomCheckpoint if settings.core.load_format == "dummy" else GgufCheckpoint
-    return kind(read_headers(location))
+    checkpoint = kind(read_headers(location))
+    checkpoint.commit = location.collection.commit
+    return checkpoint
 
 
 @hookimpl

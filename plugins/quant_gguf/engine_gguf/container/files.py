@@ -27,6 +27,7 @@ class Collection(ABC):
     """A folder or a repository. Its files go by relative paths, with forward slashes."""
 
     name: str
+    commit: str | None = None
     caveat = ""
     """A sentence for errors, if the listing may be incomplete."""
 

@@ -33,6 +33,7 @@ class Repository(Collection):
                 raise
             self.caveat = " Only its cached files are known: check the connection and HF_HUB_OFFLINE."
         else:
+            self.commit = info.sha
             self._snapshots = [Folder(self._cache / "snapshots" / str(info.sha))]
             self._sizes = {each.rfilename: each.size or 0 for each in info.siblings or ()}
 

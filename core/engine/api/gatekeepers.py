@@ -1,0 +1,52 @@
+"""Hands a call's plugin arguments, such as `lora_request`, to the plugins that admit requests."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, TypeGuard
+
+from engine.api.request import Tickets
+from engine.errors import RequestError, suggest
+from engine.plugin import RequestHandler
+
+
+class Gatekeepers:
+    def __init__(self, handlers: Sequence[RequestHandler[Any, Any]]) -> None:
+        self._handlers = handlers
+
+    def spread(self, arguments: Mapping[str, object], count: int) -> list[dict[str, object]]:
+        """The arguments of each prompt."""
+        spread: list[dict[str, object]] = [{} for _ in range(count)]
+        known = [handler.argument for handler in self._handlers]
+        for name, given in arguments.items():
+            values = list(given) if _is_one_each(given) else [given] * count
+            if name not in known and any(value is not None for value in values):
+                hint = suggest(name, known) or " `engine plugins` lists the installed ones."
+                raise RequestError(f"Neither the engine nor any of its plugins takes {name}.{hint}")
+            if len(values) != count:
+                raise RequestError(
+                    f"There are {count} prompts but {len(values)} of {name}. Give one, or one each."
+                )
+            for own, value in zip(spread, values, strict=True):
+                own[name] = value
+        return spread
+
+    def issue_tickets(self, arguments: Mapping[str, object]) -> Tickets:
+        """For one prompt. A handler may read files."""
+        tickets = {handler: handler.admit(arguments.get(handler.argument)) for handler in self._handlers}
+        return {handler: ticket for handler, ticket in tickets.items() if ticket}
+
+    def check(self, arguments: Mapping[str, object]) -> None:
+        """Raise whatever a request with these would."""
+        self.issue_tickets(*self.spread(arguments, 1))
+
+    def may_block(self, arguments: Mapping[str, object], count: int) -> bool:
+        """Whether a plugin could take long to admit the prompts."""
+        return any(
+            handler.may_block(own.get(handler.argument))
+            for own in self.spread(arguments, count)
+            for handler in self._handlers
+        )
+
+
+def _is_one_each(value: object) -> TypeGuard[Iterable[object]]:
+    """An array of numbers is one value, such as a vector. An array or a column of objects is not."""
+    return isinstance(value, list | tuple) or getattr(getattr(value, "dtype", None), "kind", None) == "O"

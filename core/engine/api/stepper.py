@@ -1,0 +1,56 @@
+"""The thread that steps for an `AsyncLLM`, and keeps an eye on its worker in between."""
+
+import threading
+import time
+from collections.abc import Sequence
+
+from engine.api.front import CLOSED, Front
+from engine.api.output_stream import deliver_to_streams
+from engine.api.request import Request
+from engine.errors import EngineError
+
+_CHECK_SECONDS = 1
+
+
+class Stepper:
+    def __init__(self, front: Front) -> None:
+        self._front = front
+        self._wake = threading.Condition()
+        self._thread = threading.Thread(target=self._run, name="engine-steps", daemon=True)
+        self._is_closing = False
+        self._thread.start()
+
+    def submit(self, requests: Sequence[Request]) -> None:
+        with self._wake:
+            if self._is_closing:
+                raise EngineError(CLOSED)
+            self._front.loop.submit(requests)
+            self._wake.notify()
+
+    def abort(self, requests: Sequence[Request]) -> None:
+        with self._wake:
+            self._front.loop.abort(requests)
+            self._wake.notify()
+
+    def close(self) -> None:
+        with self._wake:
+            self._is_closing = True
+            self._wake.notify()
+        self._front.interrupt()
+        if threading.current_thread() is not self._thread:
+            self._thread.join()
+
+    def _run(self) -> None:
+        front, checked_at = self._front, time.monotonic()
+        while not self._is_closing:
+            if front.has_work:
+                front.step(deliver_to_streams)
+            else:
+                with self._wake:
+                    self._wake.wait_for(lambda: self._is_closing or front.has_work, _CHECK_SECONDS)
+            if time.monotonic() - checked_at >= _CHECK_SECONDS:
+                front.check_worker()
+                checked_at = time.monotonic()
+        front.close()
+        # A step on a closed engine fails whatever is left.
+        front.step(deliver_to_streams)

@@ -1,0 +1,80 @@
+"""`engine serve`: the flags and the config file. The server itself is `engine.server`."""
+
+import argparse
+import logging
+import signal
+from contextlib import suppress
+from typing import Any
+
+import yaml
+from pydantic import ValidationError
+
+from engine.cli import flags
+from engine.errors import OptionError, suggest
+from engine.plugin import CoreOptions
+from engine.plugin.discovery import is_importable
+from engine.plugin.host import PluginHost
+from engine.plugin.options import explain, user_path
+from engine.server.options import ServerOptions
+
+_NEEDED_MODULES = "fastapi", "prometheus_client", "uvicorn"
+_TOOL_OPTIONS = "enable_auto_tool_choice", "tool_call_parser"
+
+
+def configure(parser: argparse.ArgumentParser, host: PluginHost) -> None:
+    parser.add_argument("--config", metavar="FILE", help="A YAML file of options. Flags override it.")
+    flags.add_option_flags(parser, "server options", ServerOptions)
+    flags.add_hidden_flags(parser, _TOOL_OPTIONS, switches=_TOOL_OPTIONS[:1])
+    flags.add_engine_flags(parser, host)
+    parser.set_defaults(run=run)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    configured = _read_config(arguments.config) if arguments.config else {}
+    named = configured.pop("plugins", None) or []
+    plugins = [*(named.split(",") if isinstance(named, str) else named), *arguments.plugins]
+    values = flags.engine_options(arguments, configured)
+    if given := [name for name in _TOOL_OPTIONS if values.pop(name, None)]:
+        raise OptionError(f"This server does not call tools. Leave out {flags.flag_for(given[0])}.")
+    options = _take_server_options(values)
+    if missing := [module for module in _NEEDED_MODULES if not is_importable(module)]:
+        raise OptionError(f"The server needs {', '.join(missing)}: pip install 'engine[serve]'")
+
+    logging.basicConfig(format="%(asctime)s engine: %(message)s", force=True)
+    logging.getLogger("engine").setLevel(logging.INFO)
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, signal.default_int_handler)
+    with suppress(KeyboardInterrupt):
+        from engine.server.lifecycle import serve
+
+        serve(options, values, plugins)
+    return 0
+
+
+def _take_server_options(values: dict[str, Any]) -> ServerOptions:
+    for name in values.keys() - {*ServerOptions.model_fields, *CoreOptions.model_fields}:
+        # The engine would refuse it, but without knowing these names.
+        if hint := suggest(name, ServerOptions.model_fields, closeness=0.85):
+            raise OptionError(f"Unknown option {name!r}.{hint}")
+    own = {name: values.pop(name) for name in ServerOptions.model_fields if name in values}
+    try:
+        return ServerOptions(**own)
+    except ValidationError as error:
+        raise OptionError(explain(error, secret=["api_key"])) from None
+
+
+def _read_config(filename: str) -> dict[str, Any]:
+    try:
+        # Given bytes, the parser recognizes byte order marks and UTF-16.
+        entries = yaml.safe_load(user_path(filename).read_bytes()) or {}
+    except OSError as error:
+        raise OptionError(f"--config {filename} cannot be read: {error.strerror}.") from None
+    except (yaml.YAMLError, ValueError, RecursionError) as error:
+        # Without the line itself, which may hold the key.
+        mark, problem = getattr(error, "problem_mark", None), getattr(error, "problem", None)
+        where = f" at line {mark.line + 1}: {problem}" if mark else " in UTF-8"
+        raise OptionError(f"--config {filename} is not valid YAML{where}.") from None
+    if not isinstance(entries, dict):
+        raise OptionError(f"--config {filename} should hold lines such as 'port: 8000'.")
+    named = {str(key).lower().lstrip("-").replace("-", "_"): value for key, value in entries.items()}
+    return {name: value for name, value in named.items() if value is not None}

@@ -1,0 +1,1 @@
+"""`engine serve`: OpenAI's HTTP API, as a thin front over `AsyncLLM`."""

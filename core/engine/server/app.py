@@ -1,0 +1,24 @@
+"""Puts the routes and their guards together."""
+
+from fastapi import FastAPI
+
+import engine
+from engine.server.errors import handle_errors
+from engine.server.guards import add_guards
+from engine.server.metrics import create_registry
+from engine.server.options import ServerOptions
+from engine.server.routes import chat, completions, models, probes, tokens
+from engine.server.status import Status
+
+
+def create_app(options: ServerOptions, status: Status) -> FastAPI:
+    # FastAPI's own pages would fetch their scripts from elsewhere.
+    app = FastAPI(title="engine", version=engine.__version__, docs_url=None, redoc_url=None)
+    app.state.options, app.state.status, app.state.registry = options, status, create_registry(status)
+    for routes in (chat, completions, models, tokens, probes):
+        app.include_router(routes.router)
+    if options.lora_dir:
+        app.include_router(models.adapter_router)
+    handle_errors(app)
+    add_guards(app, options, status)
+    return app

@@ -1,0 +1,154 @@
+"""What clients send. Unknown fields are ignored, but those that would change a result are refused."""
+
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field, StrictInt, ValidationError, WrapValidator
+from pydantic_core.core_schema import ValidatorFunctionWrapHandler
+
+from engine.api.sampling_params import REFUSED_PARAMETERS, SamplingParams
+from engine.server.errors import ApiError
+
+MAX_N = 1024
+MAX_PHRASE_CHARACTERS = 1024
+MAX_ITEMS = {"stop": 64, "bad_words": 1024, "logit_bias": 65536}
+
+# These go to `SamplingParams` as they are, which checks them as it does for Python.
+_SAMPLING = SamplingParams.model_fields.keys() - {"logprobs", "detokenize", "output_kind"}
+_NO_GRAMMAR = REFUSED_PARAMETERS["structured_outputs"]
+_REFUSED = {
+    **REFUSED_PARAMETERS,
+    **dict.fromkeys(("guided_json", "guided_regex", "guided_choice", "guided_grammar"), _NO_GRAMMAR),
+    **dict.fromkeys(("grammar", "json_schema"), _NO_GRAMMAR),
+    "use_beam_search": "is not supported: n draws several completions",
+    "suffix": "is not supported: write the model's fill-in-the-middle tokens into the prompt",
+    "prompt_embeds": "is not supported: send text or token ids",
+    "audio": "is not supported: this engine makes text only",
+    "thinking_token_budget": "is not supported: max_tokens limits thinking and answer together",
+    "functions": "is not supported: this server does not call tools",
+}
+TokenIds = Annotated[list[StrictInt], Field(fail_fast=True)]
+_Objects = Annotated[list[dict[str, Any]], Field(fail_fast=True)]
+
+
+def _describe_sampling(schema: dict[str, Any]) -> None:
+    fields = SamplingParams.model_json_schema()["properties"]
+    # Their defaults are the model's.
+    schema["properties"] |= {
+        name: {key: value for key, value in fields[name].items() if key != "default"}
+        for name in sorted(_SAMPLING)
+    }
+
+
+def _explain_prompt(prompt: object, validate: ValidatorFunctionWrapHandler) -> object:
+    try:
+        if prompt != []:
+            return validate(prompt)
+    except ValidationError:
+        pass
+    raise ValueError("should be a string, a list of token ids, or a list of several of either")
+
+
+class Body(BaseModel):
+    model: str | None = None
+    """The base model or an adapter, as listed in /v1/models."""
+
+    model_config = ConfigDict(use_attribute_docstrings=True)
+
+
+class StreamOptions(BaseModel):
+    include_usage: bool | None = None
+    continuous_usage_stats: bool | None = None
+
+
+class Generation(Body):
+    model_config = ConfigDict(extra="allow", json_schema_extra=_describe_sampling)
+
+    stream: bool | None = None
+    stream_options: StreamOptions | None = None
+    request_id: Annotated[str, Field(max_length=256)] | None = None
+    """Goes into the reply's id. It need not be unique."""
+    cache_salt: str | None = None
+    truncate_prompt_tokens: Annotated[int, Field(ge=-1)] | None = None
+    """Keep this many of the prompt's tokens. -1 leaves room for the output, up to half of the context."""
+    truncation_side: Literal["left", "right"] | None = None
+    return_token_ids: bool | None = None
+    return_tokens_as_token_ids: bool | None = None
+
+    def sampling_values(self) -> dict[str, Any]:
+        extra = self.model_extra or {}
+        _refuse_unsupported(extra)
+        values = {name: extra[name] for name in _SAMPLING if extra.get(name) is not None}
+        for name, limit in MAX_ITEMS.items():
+            if isinstance(given := values.get(name), list | dict) and len(given) > limit:
+                raise ApiError(f"{name} has {len(given):,} entries, and the limit is {limit:,}.", param=name)
+        for name in values.keys() & {"stop", "bad_words"}:
+            phrases = values[name] if isinstance(values[name], list) else [values[name]]
+            if any(isinstance(each, str) and len(each) > MAX_PHRASE_CHARACTERS for each in phrases):
+                raise ApiError(f"{name} has more than {MAX_PHRASE_CHARACTERS} characters in one.", param=name)
+            # Front ends send their empty fields.
+            values[name] = [each for each in phrases if each != ""]
+        if isinstance(values.get("logit_bias"), str):
+            raise ApiError("logit_bias should be an object, from token ids to numbers.", param="logit_bias")
+        return values
+
+
+class Conversation(Body):
+    messages: _Objects
+    tools: _Objects | None = None
+    documents: _Objects | None = None
+    reasoning_effort: str | None = None
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool | None = None
+    add_special_tokens: bool | None = None
+    chat_template_kwargs: dict[str, Any] | None = None
+    chat_template: Annotated[Any, Field(description="Refused.")] = None
+
+    def template_variables(self) -> dict[str, Any]:
+        variables = {"documents": self.documents, "reasoning_effort": self.reasoning_effort}
+        variables = {name: value for name, value in variables.items() if value is not None}
+        variables |= self.chat_template_kwargs or {}
+        # A template is a program, which could run for ever.
+        if self.chat_template or "chat_template" in variables:
+            message = "A request cannot bring a chat_template. Start the server with --chat-template."
+            raise ApiError(message, param="chat_template")
+        return variables
+
+    def is_plain_text_within(self, num_characters: int) -> bool:
+        values = [value for message in self.messages for value in message.values()]
+        if self.tools or self.documents or self.chat_template_kwargs:
+            return False
+        return all(isinstance(value, str) for value in values) and sum(map(len, values)) < num_characters
+
+
+class ChatBody(Generation, Conversation):
+    max_completion_tokens: int | None = None
+    logprobs: bool | None = None
+    top_logprobs: Annotated[int, Field(ge=-1)] | None = None
+    tool_choice: str | dict[str, Any] | None = None
+    """Only "none" goes with tools."""
+    include_reasoning: bool | None = None
+    echo: Literal[False] | None = None
+
+
+class CompletionBody(Generation):
+    prompt: Annotated[
+        str
+        | Annotated[list[str], Field(fail_fast=True)]
+        | TokenIds
+        | Annotated[list[TokenIds], Field(fail_fast=True)],
+        WrapValidator(_explain_prompt),
+    ]
+    echo: bool | None = None
+    logprobs: int | None = None
+    add_special_tokens: bool | None = None
+
+
+def _refuse_unsupported(extra: Mapping[str, Any]) -> None:
+    for name, reason in _REFUSED.items():
+        if extra.get(name):
+            raise ApiError(f"{name} {reason}.", param=name)
+    if extra.get("response_format") not in (None, {}, {"type": "text"}):
+        raise ApiError(f"response_format, other than text, {_NO_GRAMMAR}.", param="response_format")
+    if extra.get("best_of") not in (None, 1, extra.get("n")):
+        raise ApiError("best_of is not supported: n draws several completions.", param="best_of")

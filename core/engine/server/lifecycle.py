@@ -1,0 +1,80 @@
+"""The server's life, on the main thread: listen, load, serve, drain. Signals come as `KeyboardInterrupt`."""
+
+import gc
+import logging
+import sys
+import threading
+import time
+from collections.abc import Mapping, Sequence
+from contextlib import closing, suppress
+from typing import Any
+
+from engine.api.async_llm import AsyncLLM
+from engine.errors import EngineError, OptionError, WorkerError
+from engine.plugin.options import decode_json
+from engine.server.app import create_app
+from engine.server.catalog import Catalog
+from engine.server.http import answering, listen, url_of
+from engine.server.options import ServerOptions
+from engine.server.service import Service
+from engine.server.status import Status
+
+logger = logging.getLogger(__name__)
+_POLL_SECONDS = 0.1
+# How long the thread that feeds the device may have to wait for the one that writes to clients.
+_SWITCH_SECONDS = 0.001
+
+
+def serve(options: ServerOptions, engine_options: Mapping[str, Any], plugins: Sequence[str]) -> None:
+    """Returns once it has been told to stop. If it cannot start or go on, it raises the cause."""
+    if str(engine_options.get("distributed_executor_backend")).lower() == "uni":
+        raise OptionError(
+            "A server needs its worker in another process, to outlive it. "
+            "Leave distributed_executor_backend unset."
+        )
+    if options.lora_modules or options.lora_dir:
+        engine_options = {"enable_lora": True, **engine_options}
+    catalog, status = Catalog(str(engine_options["model"]), options), Status()
+    with listen(options) as listener, answering(create_app(options, status), listener) as http_thread:
+        logger.info("Listening on %s, and loading the model.", url := url_of(listener))
+        llm = AsyncLLM(**engine_options, plugins=plugins, check_loras=catalog.adapters.values())
+        with closing(llm):
+            status.service = Service(llm, catalog, options, _output_limit(llm, engine_options))
+            # A full collection would otherwise walk torch and transformers, and halt all streams meanwhile.
+            gc.collect()
+            gc.freeze()
+            sys.setswitchinterval(_SWITCH_SECONDS)
+            with suppress(KeyboardInterrupt):
+                status.phase = "serving"
+                logger.info("Serving %r on %s.", catalog.base_names[0], url)
+                while _is_working(llm, http_thread):
+                    time.sleep(_POLL_SECONDS)
+            status.phase = "stopping"
+            has_failed = not _is_working(llm, http_thread)
+            _drain(status, _POLL_SECONDS * 10 if has_failed else options.shutdown_timeout)
+            if (health := llm.get_health()).state == "failed":
+                raise WorkerError(health.explain_failure())
+            if has_failed:
+                raise EngineError("The HTTP thread has ended. The lines above say why.")
+
+
+def _is_working(llm: AsyncLLM, http_thread: threading.Thread) -> bool:
+    return llm.get_health().state != "failed" and http_thread.is_alive()
+
+
+def _output_limit(llm: AsyncLLM, engine_options: Mapping[str, Any]) -> int | None:
+    """As in vLLM, the model's max_new_tokens is a default, and the operator's a limit."""
+    overrides = decode_json(engine_options.get("override_generation_config"))
+    is_limited = isinstance(overrides, dict) and overrides.get("max_new_tokens")
+    return llm.get_default_sampling_params().max_tokens if is_limited else None
+
+
+def _drain(status: Status, seconds: float) -> None:
+    deadline = time.monotonic() + seconds
+    with suppress(KeyboardInterrupt):
+        if status.num_open_calls:
+            logger.info(
+                "Stopping once %d open requests are done, or in %g s.", status.num_open_calls, seconds
+            )
+        while status.num_open_calls and time.monotonic() < deadline:
+            time.sleep(_POLL_SECONDS)
