@@ -103,13 +103,15 @@ class Front:
             if num_open:
                 self.loop.abort(requests)
 
-    def step(self, deliver: Callable[[Deliveries], None]) -> None:
+    def step(
+        self, deliver: Callable[[Deliveries], None], are_readers_free: Callable[[], bool] = lambda: True
+    ) -> None:
         """Run one step, or replace a lost worker. If that cannot be done, every request gets the error."""
         with self._turns.exclusive():
             try:
                 self._check_open()
                 if self.supervisor.state == "ready":
-                    deliver(self.loop.step())
+                    deliver(self.loop.step(are_readers_free))
                     self._progress_at = time.monotonic()
                 else:
                     self._recover(deliver)

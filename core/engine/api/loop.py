@@ -77,8 +77,11 @@ class Loop:
         stats.num_waiting = max(self._meter.num_unfinished - stats.num_running, 0)
         return stats
 
-    def step(self) -> Deliveries:
-        """If this raises, `suspend` or `fail_all` must follow."""
+    def step(self, are_readers_free: Callable[[], bool] = lambda: True) -> Deliveries:
+        """If this raises, `suspend` or `fail_all` must follow.
+
+        Readers that are not free get only first and last outputs. The others wait, and grow.
+        """
         self._read_inbox()
         if self._quarantine.is_on and self._quarantine.has_verdict():
             self._next_trial()
@@ -92,7 +95,7 @@ class Loop:
             self.worker.sample(self._in_flight.sampling)
         if not self._overlaps or self._quarantine.is_on:
             self._record()
-        return self._take_news()
+        return self._take_news(are_readers_free())
 
     def suspend(self, cause: str) -> Deliveries:
         """The worker is lost, which preempts every request. `resume` or `fail_all` must follow."""
@@ -100,7 +103,7 @@ class Loop:
         in_flight = dict.fromkeys(choice.request for choice in sequences if not choice.finished)
         if culprit := self._quarantine.blame(in_flight):
             self._end(culprit, "error", f"This request brought down a worker even when it ran alone. {cause}")
-        deliveries = self._take_news()
+        deliveries = self._take_news(takes_all=True)
         self._gates.reset()
         self._start_afresh()
         for request in self._requests:
@@ -226,13 +229,16 @@ class Loop:
             # An overflow can spread to earlier positions of the same step, which others might reuse.
             self.scheduler.kv.pool.forget_prefixes()
 
-    def _take_news(self) -> Deliveries:
-        deliveries: Deliveries = [(request, request.take_output()) for request in self._with_news]
-        for request in self._with_news:
+    def _take_news(self, takes_all: bool) -> Deliveries:
+        due = [
+            each for each in self._with_news if takes_all or not (each.has_reported and each.num_unfinished)
+        ]
+        deliveries: Deliveries = [(request, request.take_output()) for request in due]
+        for request in due:
+            del self._with_news[request]
             if not request.num_unfinished:
                 del self._requests[request]
                 self._gates.leave(request)
                 # They refer back to it, and long prompts should not have to wait for the garbage collector.
                 request.choices = []
-        self._with_news.clear()
         return deliveries

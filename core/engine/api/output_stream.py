@@ -1,6 +1,7 @@
 """Carries outputs from the thread that steps to a reader on an event loop."""
 
 import asyncio
+import time
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -12,6 +13,8 @@ from engine.api.outputs import RequestOutput
 from engine.api.request import News, Request
 from engine.api.sampling_params import RequestOutputKind
 from engine.errors import EngineError
+
+_LONGEST_HOLD_SECONDS = 0.05
 
 
 class OutputStream:
@@ -76,15 +79,41 @@ class _Mailbox:
             self.reader.set_result(None)
 
 
-def deliver_to_streams(deliveries: Deliveries) -> None:
-    """Wake each event loop once, however many of its requests have news."""
-    by_event_loop: defaultdict[asyncio.AbstractEventLoop, Deliveries] = defaultdict(list)
-    for delivery in deliveries:
-        by_event_loop[cast(_Mailbox, delivery[0].sink).event_loop].append(delivery)
-    for event_loop, its_deliveries in by_event_loop.items():
-        # A closed event loop has no readers left.
-        with suppress(RuntimeError):
-            event_loop.call_soon_threadsafe(deliver_directly, its_deliveries)
+class Courier:
+    """Brings outputs to the event loops, at a pace that leaves the thread that steps its share of the GIL.
+
+    After a round of outputs, the readers rest for as long as they worked. With hundreds of streams on a slow
+    host, an output then holds several tokens, and the device never waits for the front.
+    """
+
+    def __init__(self) -> None:
+        self._resting_until, self._is_full_round = 0.0, False
+
+    def are_readers_free(self) -> bool:
+        self._is_full_round = time.monotonic() >= self._resting_until
+        return self._is_full_round
+
+    def deliver(self, deliveries: Deliveries) -> None:
+        """Wake each event loop once, however many of its requests have news."""
+        by_event_loop: defaultdict[asyncio.AbstractEventLoop, Deliveries] = defaultdict(list)
+        for delivery in deliveries:
+            by_event_loop[cast(_Mailbox, delivery[0].sink).event_loop].append(delivery)
+        if is_timed := self._is_full_round and bool(deliveries):
+            self._resting_until = time.monotonic() + _LONGEST_HOLD_SECONDS
+        for event_loop, its_deliveries in by_event_loop.items():
+            # A closed event loop has no readers left.
+            with suppress(RuntimeError):
+                event_loop.call_soon_threadsafe(self._hand_out, its_deliveries, is_timed)
+
+    def _hand_out(self, deliveries: Deliveries, is_timed: bool) -> None:
+        event_loop, started_at = asyncio.get_running_loop(), time.monotonic()
+        deliver_directly(deliveries)
+        if is_timed:
+            # One turn of the loop for the readers, and one for what they have written.
+            event_loop.call_soon(event_loop.call_soon, self._rest, started_at)
+
+    def _rest(self, started_at: float) -> None:
+        self._resting_until = min(2 * time.monotonic() - started_at, self._resting_until)
 
 
 def _join(output: RequestOutput, later: RequestOutput) -> None:

@@ -37,9 +37,6 @@ class Recipe:
 
         self.eos_ids = frozenset() if params.ignore_eos else vocabulary.eos_ids
         self.stop_ids = self.eos_ids | set(params.stop_token_ids)
-        self.follows_text = self.codec is not None and (
-            bool(params.stop) or kind != RequestOutputKind.FINAL_ONLY
-        )
 
         self.num_logprobs = _count_logprobs("logprobs", params.logprobs, vocabulary.size, options)
         if self.num_logprobs is None and params.logprob_token_ids:

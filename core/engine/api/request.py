@@ -47,6 +47,7 @@ class Request:
         self.choices = [Choice(self, index, max_len, salt, seed) for index in range(recipe.params.n)]
         self.num_unfinished = len(self.choices)
         self.arrived_at = time.monotonic()
+        self.has_reported = False
         self.num_faults = 0
         """Of workers that were computing it."""
 
@@ -59,7 +60,7 @@ class Request:
 
     def take_output(self) -> RequestOutput:
         is_delta = self.recipe.kind == RequestOutputKind.DELTA
-        prompt_logprobs = None
+        self.has_reported, prompt_logprobs = True, None
         if self.prompt_logprobs and len(self.prompt_logprobs) == len(self.prompt_token_ids):
             prompt_logprobs = self.prompt_logprobs
             if is_delta:
@@ -114,7 +115,7 @@ class Choice(Sequence):
             self._decode(len(self.token_ids) - (not recipe.params.include_stop_str_in_output))
             self._num_decoded = len(self.token_ids)
             self.end("stop", None if token_id in recipe.eos_ids else token_id)
-        elif recipe.follows_text and (stop := self._find_stop()) is not None:
+        elif recipe.params.stop and (stop := self._find_stop()) is not None:
             self.end("stop", stop)
         elif len(self.token_ids) >= self.max_len:
             self.end("length")
@@ -132,6 +133,7 @@ class Choice(Sequence):
     def take_output(self, is_delta: bool) -> CompletionOutput:
         first_token, text = self._num_reported, ""
         if self._text:
+            self._decode(len(self.token_ids))
             end = len(self._text.text) if self.finish_reason else self._text.num_showable()
             text = self._text.text[self._num_characters_reported : end]
         if is_delta:

@@ -40,7 +40,9 @@ def _as_list(value: object) -> object:
     return [] if value is None else [value] if isinstance(value, str | int) else value
 
 
-_Phrases = Annotated[list[Annotated[str, Field(min_length=1)]], Field(fail_fast=True), BeforeValidator(_as_list)]
+_Phrases = Annotated[
+    list[Annotated[str, Field(min_length=1)]], Field(fail_fast=True), BeforeValidator(_as_list)
+]
 _TokenIds = Annotated[list[NonNegativeInt], Field(fail_fast=True)]
 
 

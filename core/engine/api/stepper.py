@@ -5,7 +5,7 @@ import time
 from collections.abc import Sequence
 
 from engine.api.front import CLOSED, Front
-from engine.api.output_stream import deliver_to_streams
+from engine.api.output_stream import Courier
 from engine.api.request import Request
 from engine.errors import EngineError
 
@@ -41,10 +41,10 @@ class Stepper:
             self._thread.join()
 
     def _run(self) -> None:
-        front, checked_at = self._front, time.monotonic()
+        front, courier, checked_at = self._front, Courier(), time.monotonic()
         while not self._is_closing:
             if front.has_work:
-                front.step(deliver_to_streams)
+                front.step(courier.deliver, courier.are_readers_free)
             else:
                 with self._wake:
                     self._wake.wait_for(lambda: self._is_closing or front.has_work, _CHECK_SECONDS)
@@ -53,4 +53,4 @@ class Stepper:
                 checked_at = time.monotonic()
         front.close()
         # A step on a closed engine fails whatever is left.
-        front.step(deliver_to_streams)
+        front.step(courier.deliver)

@@ -12,8 +12,15 @@ from engine.server.status import Status
 
 
 def create_app(options: ServerOptions, status: Status) -> FastAPI:
-    # FastAPI's own pages would fetch their scripts from elsewhere.
-    app = FastAPI(title="engine", version=engine.__version__, docs_url=None, redoc_url=None)
+    app = FastAPI(
+        title="engine",
+        version=engine.__version__,
+        # These pages would fetch their scripts from elsewhere.
+        docs_url=None,
+        redoc_url=None,
+        # It costs time on each request, and could carry prompts off.
+        telemetry={"tracing": False, "metrics": False, "logs": False, "auto_configure": False},
+    )
     app.state.options, app.state.status, app.state.registry = options, status, create_registry(status)
     for routes in (chat, completions, models, tokens, probes):
         app.include_router(routes.router)

@@ -22,7 +22,7 @@ from engine.server.status import Status
 logger = logging.getLogger(__name__)
 _POLL_SECONDS = 0.1
 # How long the thread that feeds the device may have to wait for the one that writes to clients.
-_SWITCH_SECONDS = 0.001
+_SWITCH_SECONDS = 0.0003
 
 
 def serve(options: ServerOptions, engine_options: Mapping[str, Any], plugins: Sequence[str]) -> None:
