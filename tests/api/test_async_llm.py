@@ -46,7 +46,44 @@ def test_a_slow_reader_loses_no_delta(engine):
         return outputs
 
     (whole,) = asyncio.run(main(RequestOutputKind.FINAL_ONLY))
-    assert asyncio.run(main(RequestOutputKind.DELTA)) == [[token] for token in whole]
+    assert [token for delta in asyncio.run(main(RequestOutputKind.DELTA)) for token in delta] == whole
+
+
+def test_submit_starts_all_prompts_or_none_and_joins_what_is_unread(engine, tiny):
+    params = scored(12, prompt_logprobs=-1, output_kind=RequestOutputKind.DELTA)
+
+    async def main():
+        with pytest.raises(RequestError, match="index 1"):
+            await engine.submit(["a", ""], params)
+        assert engine.get_stats().num_waiting == 0
+        with await engine.submit(random_prompts(5, 170), params) as stream:
+            while (stats := engine.get_stats()).num_running + stats.num_waiting:
+                await asyncio.sleep(0.01)
+            await asyncio.sleep(0.1)
+            return await collect(stream)
+
+    outputs = asyncio.run(main())
+    assert [(output.finished, len(output.outputs[0].token_ids)) for output in outputs] == [(True, 12)] * 2
+    assert_matches(tiny.model, outputs, with_prompts=True)
+
+
+def test_streams_go_on_while_a_long_prompt_is_tokenized(engine, monkeypatch):
+    encode, may_finish = engine.codec.encode, threading.Event()
+
+    def slowly(texts, **options):
+        assert sum(map(len, texts)) < 100 or may_finish.wait(20)
+        return encode(texts, **options)
+
+    async def main():
+        long = asyncio.create_task(engine.submit("weights " * 255))
+        await asyncio.sleep(0)
+        assert (await collect(engine.generate("the dog", scored())))[-1].finished
+        may_finish.set()
+        with pytest.raises(RequestError, match="maximum context length"):
+            await long
+
+    monkeypatch.setattr(engine.codec, "encode", slowly)
+    asyncio.run(main())
 
 
 def test_abort_cancel_and_leaving_early_give_everything_back(engine):

@@ -202,6 +202,9 @@ def test_the_models_defaults_and_template_can_be_replaced(tiny, tmp_path):
         assert llm.render_chat(hello)["prompt"] == "hi!"
     with open_engine(tiny.path, generation_config=folder) as llm:
         assert llm.get_default_sampling_params().top_k == 1
+    with open_engine(folder, override_generation_config={"max_new_tokens": None, "top_p": 0.5}) as llm:
+        # The commands and the server have lengths of their own, for a model that sets none.
+        assert llm.get_default_sampling_params().model_dump(exclude_unset=True) == {"top_k": 1, "top_p": 0.5}
 
 
 def test_progress_is_shown_unless_declined(cpu_llm, capsys):

@@ -37,9 +37,9 @@ def test_help_and_listings_do_not_import_torch():
     script = """
 import contextlib, sys, engine
 from engine.cli.main import main
-for words in (["--help"], ["generate", "--help"], ["bench", "--help"], ["plugins"], ["matrix"]):
+for words in ("--help", "generate --help", "serve --help", "bench --help", "plugins", "matrix"):
     with contextlib.suppress(SystemExit):
-        main(words)
+        main(words.split())
 assert not {"torch", "transformers", "numba"} & set(sys.modules)
 """
     shown = subprocess.run([sys.executable, "-c", script], check=True, capture_output=True, text=True).stdout

@@ -1,23 +1,30 @@
-"""A worker fails alike in this process and in its own, and never outlives its front."""
+"""How workers fail, in this process and in their own, and that none outlives its front."""
 
+import math
+import shutil
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 import pytest
 
-from engine import OptionError, PluginError, WorkerError
-from tests.support.plugins import faulty
+from engine import EngineError, OptionError, RequestOutputKind, WorkerError
+from engine.loading.core_plugin import create_host
+from engine.loading.planner import draw_up
+from engine.parallel import process_worker
+from engine.parallel.process_worker import Launch, ProcessWorker
+from tests.support.hub import mock_hub
+from tests.support.plugins import faulty, hazard
 from tests.support.reference import assert_idle, assert_matches
+from tests.support.server import wait_until
 from tests.support.tiny import generate, open_engine, random_prompts, scored
 
 SEPARATE = {"distributed_executor_backend": "mp"}
 
 
-@pytest.mark.parametrize("backend", ["uni", "mp"])
-def test_a_failed_step_reports_its_cause_and_the_engine_goes_on(backend, tiny):
-    options = {"distributed_executor_backend": backend, "async_scheduling": True}
-    with open_engine(tiny.path, plugins=[faulty.__name__], **options) as llm:
+def test_a_failed_step_in_this_process_reports_its_cause_and_the_engine_goes_on(tiny):
+    with open_engine(tiny.path, plugins=[faulty.__name__], async_scheduling=True) as llm:
         bystander = llm.stream(random_prompts(40), scored(50))
         next(bystander)
         with pytest.raises(WorkerError, match="ZeroDivisionError: planted in a step"):
@@ -28,26 +35,49 @@ def test_a_failed_step_reports_its_cause_and_the_engine_goes_on(backend, tiny):
         assert_matches(tiny.model, generate(llm, random_prompts(40, 3), scored()))
 
 
-def test_a_failed_start_shows_the_workers_error_and_leaves_no_process(tiny):
-    before = set(psutil.Process().children())
-    with pytest.raises(PluginError, match=r"faulty' failed in engine_wrap_forward .* planted at start-up"):
-        open_engine(tiny.path, plugins=[faulty.__name__], fail_to_start=True, **SEPARATE)
-    assert set(psutil.Process().children()) <= before
-
-
 def test_plugin_objects_cannot_cross(tiny):
     with pytest.raises(OptionError, match="names or import paths"):
         open_engine(tiny.path, plugins=[faulty], **SEPARATE)
 
 
-def test_a_killed_worker_is_an_error_not_a_hang(tiny):
-    with open_engine(tiny.path, **SEPARATE) as llm:
-        stream = llm.stream(random_prompts(9), scored(50))
+def test_a_killed_worker_is_replaced_and_closing_does_not_wait_for_one_that_loads(tiny, tmp_path):
+    before = set(psutil.Process().children())
+    options = {"plugins": [hazard.__name__], "orders": str(tmp_path), "async_scheduling": True}
+    with ThreadPoolExecutor(1) as pool, open_engine(tiny.path, **SEPARATE, **options) as llm:
+        stream = llm.stream(random_prompts(9), scored(50, output_kind=RequestOutputKind.CUMULATIVE))
         next(stream)
         psutil.Process(llm._front.loop.worker.pid).kill()
-        for call in (lambda: list(stream), lambda: generate(llm, "a", scored())):
-            with pytest.raises(WorkerError, match="killed by SIGKILL"):
-                call()
+        *_, last = stream
+        assert len(last.outputs[0].token_ids) == 50
+        assert_matches(tiny.model, [last])
+
+        hazard.leave_order(tmp_path, "hold")
+        hazard.leave_order(tmp_path, "once", "raise")
+        call = pool.submit(generate, llm, "a", scored())
+        wait_until(lambda: llm.get_health().restarts == 2)
+        llm.close()
+        with pytest.raises(EngineError, match="closed"):
+            call.result()
+    assert set(psutil.Process().children()) <= before
+
+
+def test_a_worker_that_freezes_while_loading_or_in_a_long_message_is_noticed(tiny, monkeypatch):
+    monkeypatch.setattr(process_worker, "_LEAST_LOADING_PAUSE_SECONDS", 0)
+    launch = Launch(draw_up(create_host(), {"model": tiny.path, "device": "cpu", "worker_timeout": 0.2}), [])
+    for call in (lambda: worker.wait_ready(math.inf), lambda: worker.forward(bytes(2**24))):
+        (process := psutil.Process((worker := ProcessWorker(launch)).pid)).suspend()
+        with pytest.raises(WorkerError, match="hung"):
+            call()
+        assert not process.is_running()
+
+
+def test_workers_are_pinned_to_the_commit_that_the_front_opened(tiny, tmp_path):
+    with mock_hub("owner/tiny", tmp_path) as hub:
+        shutil.copytree(tiny.path, hub.folder, dirs_exist_ok=True)
+        options = {"model": "owner/tiny", "device": "cpu", "load_format": "dummy"}
+        values, *_ = Launch(draw_up(create_host(), options), []).configuration
+        opened, hub.commit = hub.commit, "b" * 40
+        assert draw_up(create_host(), values).checkpoint.commit == opened
 
 
 def test_a_script_needs_no_main_guard_and_its_worker_dies_with_it(tiny, tmp_path):

@@ -35,7 +35,8 @@ class BaseLLM:
 
     def get_default_sampling_params(self) -> SamplingParams:
         """What a call without parameters uses: those of the model's generation_config.json."""
-        return self._front.admission.defaults.clone()
+        # Unlike a clone, this remembers which fields the model has set.
+        return self._front.admission.defaults.model_copy(deep=True)
 
     def get_counters(self) -> Mapping[str, int]:
         """What offloading has done so far, such as `streamed_bytes`. This waits for the step in flight."""

@@ -1,26 +1,18 @@
-"""Fails any step of exactly 13 tokens, and start-up if asked to."""
+"""Fails any step of exactly 13 tokens."""
 
-from engine.plugin import Feature, Options, PluginInfo, Wrapper, hookimpl, traits
+from engine.plugin import Feature, PluginInfo, Wrapper, hookimpl, traits
 
 FATAL_LENGTH = 13
-
-
-class FaultyOptions(Options):
-    fail_to_start: bool = False
-    """Raise while loading."""
 
 
 @hookimpl
 def engine_plugin_info():
     feature = Feature(name="faulty", traits=frozenset({traits.PREFIX_SAFE}), wanted=lambda settings: True)
-    return PluginInfo(api_version=1, options=FaultyOptions, provides=(feature,))
+    return PluginInfo(api_version=1, provides=(feature,))
 
 
 @hookimpl
-def engine_wrap_forward(stage, settings):
-    if settings[FaultyOptions].fail_to_start:
-        raise ZeroDivisionError("planted at start-up")
-
+def engine_wrap_forward(stage):
     def fail(inner, state, batch):
         if len(state[0]) == FATAL_LENGTH:
             raise ZeroDivisionError("planted in a step")
