@@ -67,23 +67,26 @@ def test_submit_starts_all_prompts_or_none_and_joins_what_is_unread(engine, tiny
     assert_matches(tiny.model, outputs, with_prompts=True)
 
 
-def test_streams_go_on_while_a_long_prompt_is_tokenized(engine, monkeypatch):
-    encode, may_finish = engine.codec.encode, threading.Event()
+def test_huge_prompts_hold_up_no_stream_and_no_other_prompt(engine, monkeypatch):
+    encode, may_finish, seen = engine.codec.encode, threading.Event(), []
 
     def slowly(texts, **options):
-        assert sum(map(len, texts)) < 100 or may_finish.wait(20)
+        if any(text.startswith("zzz") for text in texts):
+            assert may_finish.wait(20)
+            seen.extend(texts)
         return encode(texts, **options)
 
     async def main():
-        long = asyncio.create_task(engine.submit("weights " * 255))
+        huge = [asyncio.create_task(engine.submit("z" * 10**7)) for _ in range(40)]
         await asyncio.sleep(0)
-        assert (await collect(engine.generate("the dog", scored())))[-1].finished
+        assert (await collect(engine.generate("weights " * 250, scored(2))))[-1].finished
         may_finish.set()
-        with pytest.raises(RequestError, match="maximum context length"):
-            await long
+        for error in await asyncio.gather(*huge, return_exceptions=True):
+            assert "maximum context length" in str(error)
 
     monkeypatch.setattr(engine.codec, "encode", slowly)
     asyncio.run(main())
+    assert sum(map(len, seen)) < 10**7, "a text that cannot fit is not tokenized to its end"
 
 
 def test_abort_cancel_and_leaving_early_give_everything_back(engine):

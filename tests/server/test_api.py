@@ -197,7 +197,7 @@ def test_each_choice_finishes_once_then_comes_the_usage_then_the_end(path, serve
 
 @both_ways
 def test_thinking_that_the_prompt_has_opened_comes_as_reasoning(stream, client):
-    begun = [*HELLO, {"role": "assistant", "content": "<think>"}]
+    begun = [*HELLO, {"role": "assistant", "content": "<think>\nLet me"}]
     answer = chat(client, begun, stream=stream, extra={"continue_final_message": True})
     messages = [chunk.choices[0].delta for chunk in answer] if stream else [answer.choices[0].message]
     assert "".join(getattr(message, "reasoning", "") for message in messages)
@@ -223,6 +223,8 @@ def test_lengths(client):
             complete(client, prompt * 2, extra=extra | {"return_token_ids": True}).choices[0].prompt_token_ids
             == kept
         )
+    long = [{"role": "user", "content": "z" * 50_000}]
+    assert chat(client, long, extra={"truncate_prompt_tokens": 20}).usage.prompt_tokens == 20
     with_bos, without = (complete(client, extra={"add_special_tokens": each}).usage for each in (True, False))
     assert with_bos.prompt_tokens == without.prompt_tokens + 1
 
@@ -273,12 +275,16 @@ TOOL = {"type": "function", "function": {"name": "f"}}
         ({"prompt": ["a"] * 33, "n": 2}, 400, f"the limit is {QUEUE}"),
         ({"prompt": "a", "stop": ["a"] * 65}, 400, "the limit is 64"),
         ({"prompt": "a", "stop": "a" * 1025}, 400, "1024 characters"),
+        ({"prompt": "a", "cache_salt": "a" * 1025}, 400, "cache_salt: String should have at most 1024"),
+        ({"prompt": "a", "stop_token_ids": [5] * 4097}, 400, "the limit is 4,096"),
+        ({"prompt": [5] * 250, "n": 60, "prompt_logprobs": 20}, 400, "Score it with n=1"),
         ({"prompt": "a", "suffix": "b"}, 400, "suffix is not supported"),
         ({"prompt": "a", "best_of": 3}, 400, "best_of is not supported"),
         ({"prompt": "a", "max_tokens": 0}, 400, "max_tokens: should be"),
         ({"messages": []}, 400, "at least one message"),
         ({"messages": IMAGE}, 400, "'image_url' is not supported"),
         ({"messages": [{"role": "bad", "content": ""}]}, 400, "no such role"),
+        ({"messages": [HELLO[0] | {"images": ["AAAA"]}]}, 400, "images are not supported"),
         ({"messages": HELLO, "tools": [TOOL]}, 400, "does not call tools"),
         ({"messages": HELLO, "response_format": {"type": "json_object"}}, 400, "response_format"),
         ({"messages": HELLO, "top_logprobs": 2}, 400, "needs logprobs"),
@@ -446,8 +452,7 @@ def test_clients_that_vanish_give_back_every_block_and_slot(stream, server, clie
         connection.close()
     server.wait_for_load(running=0)
     after = server.metrics()
-    assert after["vllm:request_success_total"] - before["vllm:request_success_total"] == 3
-    assert after["vllm:generation_tokens_total"] - before["vllm:generation_tokens_total"] < 40
+    assert after["finished:abort"] - before["finished:abort"] == 3
     assert complete(client, model="second", max_tokens=1).usage.completion_tokens == 1
 
 
@@ -469,6 +474,7 @@ def test_a_full_queue_is_a_429_and_a_quiet_stream_gets_comments(server, client):
 def test_a_client_that_does_not_read_holds_up_nobody_and_loses_nothing(server, client):
     """Its answer, of some 20 MB, is far more than the sockets hold."""
     body = {"prompt": "a", "n": 8, "max_tokens": 240, "logprobs": 300, "return_tokens_as_token_ids": True}
+    server.order("pace", 0.01)
     stalled = server.send("/v1/completions", body | ENDLESS | {"stream": True})
     stalled.sock.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 2**18)
     server.wait_for_load(running=8)

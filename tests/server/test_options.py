@@ -10,6 +10,7 @@ from fastapi import FastAPI
 
 from engine.cli import serve
 from engine.cli.main import main
+from engine.plugin.core_options import IGNORED_SWITCHES
 from engine.server import lifecycle
 from engine.server.guards import add_guards
 from engine.server.http import warn_if_exposed
@@ -55,18 +56,23 @@ def test_flags_override_the_config_file(encoding, parsed, tmp_path):
     lines = [
         "model: m",
         "Port: 1",
-        "served-model-name: [a, 7]",
-        "api_key: 1234",
+        "served-model-name: [a, 3.10]",
+        "api_key: 01234",
         "max-model-len: 9",
         "dtype:",
     ]
     lines += ["plugins: no:awq", "lora-modules:", "  - name: one", "    path: p", "enforce-eager: true"]
     (config := tmp_path / "serve.yaml").write_bytes("\r\n".join(lines).encode(encoding))
     options, values, plugins = parsed("--config", config)
-    assert (options.port, options.served_model_name, options.api_key) == (1, ["a", "7"], ["1234"])
-    assert (values, plugins) == ({"model": "m", "max_model_len": 9, "enforce_eager": True}, ["no:awq"])
+    assert (options.port, options.served_model_name, options.api_key) == (1, ["a", "3.10"], ["01234"])
+    assert (values, plugins) == ({"model": "m", "max_model_len": "9", "enforce_eager": True}, ["no:awq"])
     options, values, _ = parsed("n", "--config", config, "--served-model-name", "b", "--no-enforce-eager")
     assert (options.served_model_name, values["model"], values["enforce_eager"]) == (["b"], "n", False)
+
+
+def test_vllms_idle_flags_are_passed_on(parsed):
+    flags = [f"--{name}" for name in IGNORED_SWITCHES]
+    assert parsed("m", *flags)[1] == {"model": "m"} | dict.fromkeys(IGNORED_SWITCHES, True)
 
 
 def test_the_key_may_come_from_the_environment(parsed, monkeypatch):
@@ -90,6 +96,9 @@ def test_the_key_may_come_from_the_environment(parsed, monkeypatch):
         (["--override-generation-config", '{"temprature": 1}'], None, "but not 'temprature'"),
         (["--config", "/no/such/file"], None, "cannot be read"),
         ([], "api-key: secret: [", "not valid YAML at line 1"),
+        ([], "api-key: *secret", "not valid YAML"),
+        ([], "api-key: #secret", "is empty"),
+        (["--allowed-origins", "http://a,http://b"], None, "with spaces between them"),
         ([], "- port", "should hold lines"),
         ([], "api-kee: secret", "Did you mean 'api_key'?"),
         ([], "max-model-length: 9", "Did you mean 'max_model_len'?"),

@@ -12,7 +12,7 @@ CHANNEL = ReasoningParser("<|channel>thought", "<channel|>", {"<|channel>", "<ch
 
 
 def split(parser, pieces, prompt=""):
-    splitter = ReasoningSplitter(parser, prompt, hides_special_tokens=True)
+    splitter = ReasoningSplitter(parser, parser.leaves_open(prompt), hides_special_tokens=True)
     parts = [
         splitter.feed(piece, is_last=place == len(pieces)) for place, piece in enumerate(pieces, start=1)
     ]

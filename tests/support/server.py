@@ -133,11 +133,13 @@ class Server:
         return self.call("/health").json
 
     def metrics(self):
-        """Summed over their labels."""
+        """Summed over their labels, and the ends by reason too."""
         totals = {}
         for family in text_string_to_metric_families(self.call("/metrics").text):
             for sample in family.samples:
                 totals[sample.name] = totals.get(sample.name, 0) + sample.value
+                if reason := sample.labels.get("finished_reason"):
+                    totals[f"finished:{reason}"] = sample.value
         return totals
 
     def wait_for_load(self, running, waiting=0):

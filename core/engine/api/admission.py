@@ -36,7 +36,7 @@ class Admission:
     def codec(self) -> Codec:
         if self._vocabulary.codec is None:
             raise RequestError(
-                "skip_tokenizer_init=True left the tokenizer out. Pass {'prompt_token_ids': [...]}."
+                "skip_tokenizer_init=True left the tokenizer out. Give the prompt as a list of token ids."
             )
         return self._vocabulary.codec
 
@@ -57,8 +57,9 @@ class Admission:
                 parsed.append(parse_prompt(prompt))
                 if parsed[-1].token_ids is None:
                     self._check_text_length(parsed[-1].text or "")
-        if as_text := [prompt for prompt in parsed if prompt.token_ids is None]:
-            encoded = self.codec.encode([prompt.text or "" for prompt in as_text], add_special_tokens=True)
+        for adds in {prompt.adds_special_tokens for prompt in parsed if prompt.token_ids is None}:
+            as_text = [each for each in parsed if each.token_ids is None and each.adds_special_tokens == adds]
+            encoded = self.codec.encode([prompt.text or "" for prompt in as_text], add_special_tokens=adds)
             for prompt, token_ids in zip(as_text, encoded, strict=True):
                 prompt.token_ids = token_ids if prompt.text else []
         for index, prompt in enumerate(parsed):
@@ -78,9 +79,9 @@ class Admission:
         return self.codec.encode([text], add_special_tokens=False)[0]
 
     def _check_text_length(self, text: str) -> None:
-        """Refuse a text that no tokenization could fit, without the seconds that tokenizing would take."""
+        """Refuse a huge text without the seconds and the memory that tokenizing all of it would take."""
         limit = self.plan.max_model_len
-        if len(text) > 8 * limit and len(text) > self.codec.longest_token * limit:
+        if len(text) > 8 * limit and self.codec.is_far_longer(text, limit):
             raise self._too_long(f"{len(text):,} characters")
 
     def _recipes(

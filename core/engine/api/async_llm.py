@@ -11,6 +11,7 @@ from typing import Any, Self
 
 from engine.api.admission import ParamsPerPrompt
 from engine.api.base import AdapterPerPrompt, BaseLLM
+from engine.api.chores import run_chore, size_of
 from engine.api.front import Front
 from engine.api.output_stream import OutputStream
 from engine.api.outputs import RequestOutput
@@ -20,9 +21,6 @@ from engine.api.sampling_params import RequestOutputKind, SamplingParams
 from engine.api.stepper import Stepper
 from engine.errors import RequestError
 from engine.plugin import LoRARequest
-
-# Admitting fewer characters or tokens than this takes less time than handing them to a thread.
-_QUICK_SIZE = 2000
 
 
 class AsyncLLM(BaseLLM):
@@ -126,8 +124,8 @@ class AsyncLLM(BaseLLM):
         )
         if self._front.gatekeepers.may_block(arguments, len(batch)):
             return await asyncio.get_running_loop().run_in_executor(self._plugin_threads, admit)
-        # Tokenizing a long text takes time. The other streams go on meanwhile.
-        return admit() if _is_quick(batch, params) else await asyncio.to_thread(admit)
+        size = size_of(batch) * (params.n if isinstance(params, SamplingParams) else 1)
+        return await run_chore(size + size_of(getattr(params, "bad_words", None)), admit)
 
     def _start(self, requests: list[Request]) -> OutputStream:
         stream = OutputStream(requests, self._stepper.abort)
@@ -142,10 +140,3 @@ class _Call:
     request_id: str | None
     requests: list[Request] = field(default_factory=list)
     is_aborted: bool = False
-
-
-def _is_quick(batch: list[object], params: object) -> bool:
-    if len(batch) != 1 or getattr(params, "n", 1) != 1 or getattr(params, "bad_words", None):
-        return False
-    parts = batch[0].values() if isinstance(batch[0], dict) else batch
-    return all(len(part) < _QUICK_SIZE for part in parts if isinstance(part, str | list))

@@ -79,6 +79,8 @@ def _flatten(message: object) -> dict[str, Any]:
         raise RequestError(f"A message should be a dict with a 'role' and a 'content', not {message!r:.60}.")
     if "content" not in message and "tool_calls" not in message:
         raise RequestError(f"The {message['role']!r} message has no 'content'.")
+    if message.get("images"):
+        raise RequestError("A message's images are not supported: this engine takes text only.")
     content = message.get("content")
     parts = content if isinstance(content, list | tuple) else ["" if content is None else content]
     return {**message, "content": "\n".join(map(_text_of, parts))}

@@ -2,13 +2,13 @@
 
 import re
 from collections.abc import Callable, Sequence
-from functools import cached_property
 
 from transformers import PreTrainedTokenizerBase
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 REPLACEMENT = "\N{REPLACEMENT CHARACTER}"
 _BYTE_TOKEN = re.compile(r"<0x[0-9A-Fa-f]{2}>")
+_PIECE_CHARACTERS, _MOST_TOKENS_FROM_A_CUT = 2**15, 64
 _BYTE_OF = {character: byte for byte, character in bytes_to_unicode().items()}
 
 
@@ -32,10 +32,13 @@ class Codec:
         self._anchor = self.encode(["a"], add_special_tokens=False)[0][-1:]
         self._anchor_length = len(self._decode(self._anchor))
 
-    @cached_property
-    def longest_token(self) -> int:
-        """In characters, or more."""
-        return max(map(len, self.tokenizer.get_vocab()))
+    def is_far_longer(self, text: str, num_tokens: int) -> bool:
+        """Tokenizes piece by piece, and so never much more than that many tokens."""
+        for start in range(0, len(text), _PIECE_CHARACTERS):
+            (piece,) = self.encode([text[start : start + _PIECE_CHARACTERS]], add_special_tokens=False)
+            if (num_tokens := num_tokens - len(piece) + _MOST_TOKENS_FROM_A_CUT) < 0:
+                return True
+        return False
 
     def encode(self, texts: list[str], *, add_special_tokens: bool) -> list[list[int]]:
         if not texts:

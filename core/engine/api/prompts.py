@@ -14,6 +14,8 @@ class TextPrompt(TypedDict):
     prompt: str
     cache_salt: NotRequired[str]
     """Only prompts with the same salt share cached prefixes."""
+    add_special_tokens: NotRequired[bool]
+    """False for a text that has all it needs, as from a chat template."""
 
 
 class TokensPrompt(TypedDict):
@@ -25,7 +27,7 @@ class TokensPrompt(TypedDict):
 
 Prompt: TypeAlias = str | TextPrompt | TokensPrompt | list[int]
 Prompts: TypeAlias = Prompt | Iterable[Prompt]
-PROMPT_KEYS = ("prompt", "prompt_token_ids", "cache_salt")
+PROMPT_KEYS = ("prompt", "prompt_token_ids", "cache_salt", "add_special_tokens")
 
 
 @dataclass(slots=True)
@@ -33,6 +35,7 @@ class ParsedPrompt:
     text: str | None = None
     token_ids: list[int] | None = None
     salt: bytes = b""
+    adds_special_tokens: bool = True
 
 
 def as_batch(prompts: object) -> list[object]:
@@ -63,13 +66,14 @@ def parse_prompt(prompt: object) -> ParsedPrompt:
             raise RequestError("Messages are not prompts. Pass them to chat() or render_chat().")
         if key not in PROMPT_KEYS:
             raise RequestError(f"Unknown key {key!r} in a prompt.{suggest(str(key), PROMPT_KEYS)}")
-    text, token_ids, salt = (prompt.get(key) for key in PROMPT_KEYS)
+    text, token_ids, salt, adds_special_tokens = (prompt.get(key) for key in PROMPT_KEYS)
     if text is None and token_ids is None:
         raise RequestError("A prompt's dict needs 'prompt' or 'prompt_token_ids'.")
     return ParsedPrompt(
         None if text is None else check_text(text, "The prompt"),
         None if token_ids is None else _check_token_ids(token_ids),
         b"" if salt is None else check_text(salt, "cache_salt").encode(),
+        adds_special_tokens is None or bool(adds_special_tokens),
     )
 
 

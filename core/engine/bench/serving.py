@@ -94,7 +94,7 @@ class _Client:
                     call.error = first_line(error)[:300]
                 return call
 
-        delays = accumulate((rng.expovariate(rate) if rate else 0 for _ in prompts), initial=0.0)
+        delays = accumulate((rng.expovariate(rate) for _ in prompts), initial=0.0)
         return await asyncio.gather(*map(send, prompts, delays))
 
     async def _stream(self, model: str, prompt: str, call: Call) -> None:

@@ -1,5 +1,6 @@
 """The load that `engine bench serve` puts on a server. The names of its options are vLLM's."""
 
+import math
 import random
 from typing import Literal
 
@@ -18,7 +19,7 @@ WORDS = """
 
 
 class Traffic(Options):
-    base_url: Text = "http://127.0.0.1:8000"
+    base_url: Text = Field("http://127.0.0.1:8000", pattern="^https?://")
     """Of any server that speaks OpenAI's API."""
     endpoint: Literal["/v1/completions", "/v1/chat/completions"] = "/v1/completions"
     """The route to call."""
@@ -32,8 +33,8 @@ class Traffic(Options):
     """The requests to send before those."""
     max_concurrency: PositiveInt = 256
     """The most requests under way at once."""
-    request_rate: PositiveFloat | None = None
-    """Requests per second, at random times. Unset, each is sent as soon as there is room."""
+    request_rate: float = Field(float("inf"), gt=0, allow_inf_nan=True, exclude_if=math.isinf)
+    """Requests per second, at random times. At inf, each is sent as soon as there is room."""
     random_input_len: PositiveInt = 128
     """The words of a prompt, each about one token."""
     random_output_len: PositiveInt = 128

@@ -6,15 +6,16 @@ import signal
 from contextlib import suppress
 from typing import Any
 
-import yaml
 from pydantic import ValidationError
 
 from engine.cli import flags
+from engine.cli.config_file import read_config
 from engine.errors import OptionError, suggest
-from engine.plugin import CoreOptions
+from engine.plugin import CoreOptions, Options
+from engine.plugin.core_options import IGNORED_OPTIONS
 from engine.plugin.discovery import is_importable
 from engine.plugin.host import PluginHost
-from engine.plugin.options import explain, user_path
+from engine.plugin.options import explain
 from engine.server.options import ServerOptions
 
 _NEEDED_MODULES = "fastapi", "prometheus_client", "uvicorn"
@@ -30,13 +31,13 @@ def configure(parser: argparse.ArgumentParser, host: PluginHost) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    configured = _read_config(arguments.config) if arguments.config else {}
-    named = configured.pop("plugins", None) or []
-    plugins = [*(named.split(",") if isinstance(named, str) else named), *arguments.plugins]
+    configured = read_config(arguments.config) if arguments.config else {}
+    named = configured.pop("plugins", [])
+    plugins = [*map(str, named if isinstance(named, list) else str(named).split(",")), *arguments.plugins]
     values = flags.engine_options(arguments, configured)
     if given := [name for name in _TOOL_OPTIONS if values.pop(name, None)]:
         raise OptionError(f"This server does not call tools. Leave out {flags.flag_for(given[0])}.")
-    options = _take_server_options(values)
+    options = _take_server_options(values, arguments.host)
     if missing := [module for module in _NEEDED_MODULES if not is_importable(module)]:
         raise OptionError(f"The server needs {', '.join(missing)}: pip install 'engine[serve]'")
 
@@ -51,8 +52,12 @@ def run(arguments: argparse.Namespace) -> int:
     return 0
 
 
-def _take_server_options(values: dict[str, Any]) -> ServerOptions:
-    for name in values.keys() - {*ServerOptions.model_fields, *CoreOptions.model_fields}:
+def _take_server_options(values: dict[str, Any], host: PluginHost) -> ServerOptions:
+    declared: list[type[Options]] = [ServerOptions, CoreOptions, *host.options]
+    for name in values.keys() - {
+        *IGNORED_OPTIONS,
+        *(name for each in declared for name in each.model_fields),
+    }:
         # The engine would refuse it, but without knowing these names.
         if hint := suggest(name, ServerOptions.model_fields, closeness=0.85):
             raise OptionError(f"Unknown option {name!r}.{hint}")
@@ -61,20 +66,3 @@ def _take_server_options(values: dict[str, Any]) -> ServerOptions:
         return ServerOptions(**own)
     except ValidationError as error:
         raise OptionError(explain(error, secret=["api_key"])) from None
-
-
-def _read_config(filename: str) -> dict[str, Any]:
-    try:
-        # Given bytes, the parser recognizes byte order marks and UTF-16.
-        entries = yaml.safe_load(user_path(filename).read_bytes()) or {}
-    except OSError as error:
-        raise OptionError(f"--config {filename} cannot be read: {error.strerror}.") from None
-    except (yaml.YAMLError, ValueError, RecursionError) as error:
-        # Without the line itself, which may hold the key.
-        mark, problem = getattr(error, "problem_mark", None), getattr(error, "problem", None)
-        where = f" at line {mark.line + 1}: {problem}" if mark else " in UTF-8"
-        raise OptionError(f"--config {filename} is not valid YAML{where}.") from None
-    if not isinstance(entries, dict):
-        raise OptionError(f"--config {filename} should hold lines such as 'port: 8000'.")
-    named = {str(key).lower().lstrip("-").replace("-", "_"): value for key, value in entries.items()}
-    return {name: value for name, value in named.items() if value is not None}

@@ -11,7 +11,13 @@ from engine.server.errors import ApiError
 
 MAX_N = 1024
 MAX_PHRASE_CHARACTERS = 1024
-MAX_ITEMS = {"stop": 64, "bad_words": 1024, "logit_bias": 65536}
+MAX_ITEMS = {
+    "stop": 64,
+    "bad_words": 1024,
+    "stop_token_ids": 4096,
+    "logit_bias": 2**16,
+    "allowed_token_ids": 2**19,
+}
 
 # These go to `SamplingParams` as they are, which checks them as it does for Python.
 _SAMPLING = SamplingParams.model_fields.keys() - {"logprobs", "detokenize", "output_kind"}
@@ -19,7 +25,8 @@ _NO_GRAMMAR = REFUSED_PARAMETERS["structured_outputs"]
 _REFUSED = {
     **REFUSED_PARAMETERS,
     **dict.fromkeys(("guided_json", "guided_regex", "guided_choice", "guided_grammar"), _NO_GRAMMAR),
-    **dict.fromkeys(("grammar", "json_schema"), _NO_GRAMMAR),
+    **dict.fromkeys(("grammar", "json_schema", "structural_tag"), _NO_GRAMMAR),
+    "repetition_detection": "is not supported: repetition_penalty discourages repeats",
     "use_beam_search": "is not supported: n draws several completions",
     "suffix": "is not supported: write the model's fill-in-the-middle tokens into the prompt",
     "prompt_embeds": "is not supported: send text or token ids",
@@ -68,7 +75,8 @@ class Generation(Body):
     stream_options: StreamOptions | None = None
     request_id: Annotated[str, Field(max_length=256)] | None = None
     """Goes into the reply's id. It need not be unique."""
-    cache_salt: str | None = None
+    max_completion_tokens: int | None = None
+    cache_salt: Annotated[str, Field(max_length=1024)] | None = None
     truncate_prompt_tokens: Annotated[int, Field(ge=-1)] | None = None
     """Keep this many of the prompt's tokens. -1 leaves room for the output, up to half of the context."""
     truncation_side: Literal["left", "right"] | None = None
@@ -79,6 +87,8 @@ class Generation(Body):
         extra = self.model_extra or {}
         _refuse_unsupported(extra)
         values = {name: extra[name] for name in _SAMPLING if extra.get(name) is not None}
+        if self.max_completion_tokens is not None:
+            values["max_tokens"] = self.max_completion_tokens
         for name, limit in MAX_ITEMS.items():
             if isinstance(given := values.get(name), list | dict) and len(given) > limit:
                 raise ApiError(f"{name} has {len(given):,} entries, and the limit is {limit:,}.", param=name)
@@ -114,15 +124,8 @@ class Conversation(Body):
             raise ApiError(message, param="chat_template")
         return variables
 
-    def is_plain_text_within(self, num_characters: int) -> bool:
-        values = [value for message in self.messages for value in message.values()]
-        if self.tools or self.documents or self.chat_template_kwargs:
-            return False
-        return all(isinstance(value, str) for value in values) and sum(map(len, values)) < num_characters
-
 
 class ChatBody(Generation, Conversation):
-    max_completion_tokens: int | None = None
     logprobs: bool | None = None
     top_logprobs: Annotated[int, Field(ge=-1)] | None = None
     tool_choice: str | dict[str, Any] | None = None
@@ -137,6 +140,7 @@ class CompletionBody(Generation):
         | Annotated[list[str], Field(fail_fast=True)]
         | TokenIds
         | Annotated[list[TokenIds], Field(fail_fast=True)],
+        Field(union_mode="left_to_right"),
         WrapValidator(_explain_prompt),
     ]
     echo: bool | None = None
@@ -150,5 +154,7 @@ def _refuse_unsupported(extra: Mapping[str, Any]) -> None:
             raise ApiError(f"{name} {reason}.", param=name)
     if extra.get("response_format") not in (None, {}, {"type": "text"}):
         raise ApiError(f"response_format, other than text, {_NO_GRAMMAR}.", param="response_format")
+    if extra.get("modalities") not in (None, [], ["text"]):
+        raise ApiError(f"modalities, other than text, {_REFUSED['audio']}.", param="modalities")
     if extra.get("best_of") not in (None, 1, extra.get("n")):
         raise ApiError("best_of is not supported: n draws several completions.", param="best_of")

@@ -38,8 +38,7 @@ def add_guards(app: FastAPI, options: ServerOptions, status: Status) -> None:
 def _origins(options: ServerOptions) -> str:
     if options.allowed_origins is None:
         return ".*" if options.api_key else _LOCAL_ORIGIN
-    origins = [origin.lower().rstrip("/") for origin in options.allowed_origins]
-    return ".*" if "*" in origins else "|".join(map(re.escape, origins))
+    return ".*" if "*" in options.allowed_origins else "|".join(map(re.escape, options.allowed_origins))
 
 
 class _Guard:

@@ -4,7 +4,7 @@ import os
 import re
 from typing import Annotated, Literal
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PositiveInt, field_validator
+from pydantic import AfterValidator, BaseModel, BeforeValidator, Field, PositiveInt, field_validator
 
 from engine.plugin.options import AnyCase, Bytes, JsonObject, Options, Text, decode_json
 
@@ -14,7 +14,7 @@ _KEY_VARIABLES = "ENGINE_API_KEY", "VLLM_API_KEY"
 def _as_list(value: object) -> object:
     """A list comes as one value, as several, or as JSON."""
     items = value if isinstance(value, list) else [value]
-    is_json = len(items) == 1 and isinstance(items[0], str) and items[0].startswith('["')
+    is_json = len(items) == 1 and isinstance(items[0], str) and items[0].startswith("[")
     return decode_json(items[0]) if is_json else items
 
 
@@ -25,6 +25,12 @@ def _as_adapter(value: object) -> object:
     if not (name and path):
         raise ValueError("should be NAME=PATH")
     return {"name": name, "path": path}
+
+
+def _check_origin(origin: str) -> str:
+    if not re.fullmatch(r"\*|null|[\w+.-]+://[^\s/,*]*/?", origin):
+        raise ValueError("should each be * or like https://chat.example:3000, with spaces between them")
+    return origin.lower().rstrip("/")
 
 
 def _keys_in_environment() -> list[str]:
@@ -40,9 +46,6 @@ _AsList = BeforeValidator(_as_list)
 
 
 class ServerOptions(Options):
-    # YAML makes numbers of keys and names that look like them.
-    model_config = ConfigDict(coerce_numbers_to_str=True)
-
     host: Text = "127.0.0.1"
     """The address to listen on. 0.0.0.0 lets other machines in."""
     port: int = Field(8000, ge=0, le=65535)
@@ -53,7 +56,7 @@ class ServerOptions(Options):
         default_factory=_keys_in_environment, validate_default=True, repr=False
     )
     """Clients must send one of these. Unset, that of ENGINE_API_KEY or VLLM_API_KEY, if any."""
-    allowed_origins: Annotated[list[Text], _AsList] | None = None
+    allowed_origins: Annotated[list[Annotated[str, AfterValidator(_check_origin)]], _AsList] | None = None
     """The web pages that may call the server, or '*'. Unset, all if there is a key, else this machine's."""
 
     lora_modules: Annotated[list[Annotated[NamedAdapter, BeforeValidator(_as_adapter)]], _AsList] = Field(

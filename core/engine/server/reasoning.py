@@ -23,6 +23,9 @@ class ReasoningParser:
         self._longest = len(markers[0])
         self._beginnings = {marker[:end] for marker in markers for end in range(1, len(marker))}
 
+    def leaves_open(self, text: str) -> bool:
+        return text.rfind(self.opener) > text.rfind(self.closer)
+
     def settled_length(self, text: str) -> int:
         """Up to where no marker can be under way."""
         starts = range(max(len(text) - self._longest, 0), len(text))
@@ -32,13 +35,11 @@ class ReasoningParser:
 class ReasoningSplitter:
     """For one completion. Thinking counts only at its start, or where the prompt has opened it."""
 
-    def __init__(self, parser: ReasoningParser, prompt: str, hides_special_tokens: bool) -> None:
+    def __init__(self, parser: ReasoningParser, is_thinking: bool, hides_special_tokens: bool) -> None:
         self._parser, self._hidden = parser, parser.hidden if hides_special_tokens else frozenset()
-        self._part: Literal["start", "reasoning", "content"] = "start"
-        if prompt[-100:].rstrip().endswith(parser.opener):
-            self._part = "reasoning"
+        self._part: Literal["start", "reasoning", "content"] = "reasoning" if is_thinking else "start"
         self._unsettled = self._leading_space = ""
-        self._follows_marker = self._part == "reasoning"
+        self._follows_marker = is_thinking
 
     def feed(self, text: str, is_last: bool) -> dict[str, str]:
         """What is new of the `reasoning` and of the `content`."""

@@ -5,6 +5,7 @@ import time
 import uuid
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from functools import partial
 from http import HTTPStatus
 from math import inf
 from typing import Any, ClassVar
@@ -14,6 +15,7 @@ from pydantic_core import to_json
 from starlette.datastructures import Headers
 from starlette.types import Receive, Scope, Send
 
+from engine.api.chores import run_chore
 from engine.api.output_stream import OutputStream
 from engine.api.outputs import CompletionOutput, RequestOutput
 from engine.api.prompts import Prompt
@@ -21,10 +23,12 @@ from engine.api.request import ALL_BANNED
 from engine.api.sampling_params import RequestOutputKind, SamplingParams
 from engine.errors import EngineError
 from engine.server.bodies import Generation, StreamOptions
-from engine.server.errors import ApiError, json_response, translate
+from engine.server.errors import ApiError, translate
 from engine.server.service import Service
 
 KEEP_ALIVE_SECONDS = 5
+# Writing one logprob takes as long as tokenizing this many characters.
+_LOGPROB_SIZE = 4
 _EVENT_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
@@ -67,11 +71,10 @@ class Reply(Response, ABC):
             asyncio.create_task(_wait_for_disconnect(receive)),
         ]
         try:
-            while not (await asyncio.wait(tasks, timeout=KEEP_ALIVE_SECONDS, return_when="FIRST_COMPLETED"))[
-                0
-            ]:
+            while not any(task.done() for task in tasks):
                 if time.monotonic() - self._quiet_since > KEEP_ALIVE_SECONDS / 2:
                     await self._write(send, b": keep-alive\n\n")
+                await asyncio.wait(tasks, timeout=KEEP_ALIVE_SECONDS, return_when=asyncio.FIRST_COMPLETED)
             if answering.done():
                 answering.result()
         finally:
@@ -93,23 +96,27 @@ class Reply(Response, ABC):
             if self.is_streamed:
                 return await self._stream(head, outputs, send)
             finished = [self._count(output) async for output in outputs]
-        is_quick = len(finished) == 1 and self.params.logprobs is self.params.prompt_logprobs is None
-        response = (
-            self._whole(head, finished) if is_quick else await asyncio.to_thread(self._whole, head, finished)
-        )
-        return await response(scope, receive, send)
+        whole = await run_chore(sum(map(self._size_of, finished)), partial(self._write_whole, head, finished))
+        return await Response(whole, media_type="application/json")(scope, receive, send)
 
-    def _whole(self, head: dict[str, Any], outputs: list[RequestOutput]) -> Response:
+    def _size_of(self, output: RequestOutput) -> int:
+        """What writing it costs, in a chore's units."""
+        if self.params.logprobs is None and not output.prompt_logprobs:
+            return len(output.outputs)
+        lists = [output.prompt_logprobs, *(completion.logprobs for completion in output.outputs)]
+        return sum(_LOGPROB_SIZE * len(each) * len(each[-1] or ()) for each in lists if each)
+
+    def _write_whole(self, head: dict[str, Any], outputs: list[RequestOutput]) -> bytes:
         outputs.sort(key=lambda output: output.prompt_index)
+        # One by one, because the serializer holds the GIL.
         choices = [
-            choice
+            to_json(choice)
             for output in outputs
-            for each in output.outputs
-            for choice in self.write_choices(output, each)
+            for completion in output.outputs
+            for choice in self.write_choices(output, completion)
         ]
-        return json_response(
-            {**head, "choices": choices, "usage": self._usage(), **self.write_extras(outputs[0])}
-        )
+        rest = to_json({**head, "usage": self._usage(), **self.write_extras(outputs[0])})
+        return b'%b,"choices":[%b]}' % (rest.removesuffix(b"}"), b",".join(choices))
 
     async def _stream(self, head: dict[str, Any], outputs: OutputStream, send: Send) -> None:
         options = self._request.stream_options or StreamOptions()
@@ -128,12 +135,8 @@ class Reply(Response, ABC):
         self._quiet_since = time.monotonic()
         try:
             async for output in outputs:
-                self._count(output)
-                is_heavy = output.prompt_logprobs
-                if (
-                    events := await asyncio.to_thread(write_events, output)
-                    if is_heavy
-                    else write_events(output)
+                if events := await run_chore(
+                    self._size_of(self._count(output)), partial(write_events, output)
                 ):
                     is_first = False
                     await self._write(send, events)

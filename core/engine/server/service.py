@@ -1,19 +1,20 @@
 """The loaded engine, with all that the routes need to turn a body into its requests."""
 
-import asyncio
 import logging
 from collections.abc import Sequence
 from contextlib import suppress
-from functools import cached_property
+from functools import cached_property, partial
 from http import HTTPStatus
-from typing import Annotated, Any, cast
+from typing import Annotated
 
 from fastapi import Depends, Request
 
+from engine.api import chat
 from engine.api.async_llm import AsyncLLM
+from engine.api.chores import run_chore, size_of
 from engine.api.codec import Codec
 from engine.api.output_stream import OutputStream
-from engine.api.prompts import Prompt, TokensPrompt
+from engine.api.prompts import Prompt
 from engine.api.sampling_params import SamplingParams
 from engine.errors import RequestError
 from engine.plugin import LoRARequest
@@ -26,8 +27,9 @@ from engine.server.reasoning import ReasoningParser, choose_parser
 logger = logging.getLogger(__name__)
 MAX_COMPLETIONS = 8192
 """Of one request: its prompts, times `n`."""
-# Rendering less than this takes less time than handing it to a thread.
-_QUICK_CHARACTERS, _QUICK_MESSAGES = 2000, 16
+MAX_COPIED_LENGTH = 2**26
+"""Each completion has its own copy of the prompt. This counts characters, or token ids."""
+MAX_TOKENIZED_CHARACTERS = 2**20
 
 
 class Service:
@@ -63,21 +65,25 @@ class Service:
             params.min_tokens = min(params.min_tokens, limit)
         return params
 
-    async def render(self, body: Conversation) -> TokensPrompt:
-        def render() -> TokensPrompt:
-            prompt = self.llm.render_chat(
-                body.messages,
-                add_generation_prompt=body.add_generation_prompt,
-                continue_final_message=bool(body.continue_final_message),
-                tools=body.tools or None,
-                chat_template_kwargs=self._options.default_chat_template_kwargs | body.template_variables(),
-            )
-            if body.add_special_tokens:
-                prompt["prompt_token_ids"] = self.codec.encode([prompt["prompt"]], add_special_tokens=True)[0]
-            return prompt
+    async def render(self, body: Conversation) -> str:
+        variables = self._options.default_chat_template_kwargs | body.template_variables()
+        render = partial(
+            chat.render,
+            self.codec.tokenizer,
+            body.messages,
+            add_generation_prompt=body.add_generation_prompt,
+            continue_final_message=bool(body.continue_final_message),
+            tools=body.tools or None,
+            chat_template_kwargs=variables,
+        )
+        return await run_chore(size_of([body.messages, body.tools, variables]), render)
 
-        is_quick = len(body.messages) <= _QUICK_MESSAGES and body.is_plain_text_within(_QUICK_CHARACTERS)
-        return render() if is_quick else await asyncio.to_thread(render)
+    async def tokenize(self, text: str, add_special_tokens: bool) -> list[int]:
+        """For texts that need not fit the context."""
+        if len(text) > (limit := max(MAX_TOKENIZED_CHARACTERS, 8 * self.llm.plan.max_model_len)):
+            raise ApiError(f"The text has {len(text):,} characters, and the limit is {limit:,}. Send less.")
+        encode = partial(self.codec.encode, [text], add_special_tokens=add_special_tokens)
+        return (await run_chore(len(text), encode))[0]
 
     def check_room(self, num_completions: int) -> None:
         limit = self._options.max_num_queued_reqs
@@ -104,33 +110,35 @@ class Service:
         finally:
             self._num_admitting -= num_completions
 
-    async def adjust(
+    async def make_prompts(
         self,
-        prompts: list[dict[str, Any]],
+        batch: Sequence[str | list[int]],
         body: Generation,
         params: SamplingParams,
-        add_special_tokens: bool = True,
+        add_special_tokens: bool,
     ) -> list[Prompt]:
-        """Apply what the body says about its prompts. Tokenizing is left to the engine where it can be."""
-        length = body.truncate_prompt_tokens
-        if length == -1:
+        self.check_room(len(batch) * params.n)
+        if params.n * sum(map(len, batch)) > MAX_COPIED_LENGTH:
+            raise ApiError(f"n times the prompts' length is above {MAX_COPIED_LENGTH:,}. Lower n.", param="n")
+        if (length := body.truncate_prompt_tokens) == -1:
             context = self.llm.plan.max_model_len
             length = max(context - min(params.max_tokens or 1, context // 2), 1)
-
-        def tokenize() -> None:
-            for prompt in prompts:
-                if (token_ids := prompt.get("prompt_token_ids")) is None:
-                    (token_ids,) = self.codec.encode(
-                        [prompt["prompt"]], add_special_tokens=add_special_tokens
-                    )
-                if length and len(token_ids) > length:
-                    token_ids = token_ids[:length] if body.truncation_side == "right" else token_ids[-length:]
-                    prompt.pop("prompt", None)
-                prompt["prompt_token_ids"] = token_ids
-
-        if length or not add_special_tokens:
-            await asyncio.to_thread(tokenize)
-        return [cast(Prompt, prompt | {"cache_salt": body.cache_salt}) for prompt in prompts]
+        prompts: list[Prompt] = []
+        salt = body.cache_salt or ""
+        for given in batch:
+            if length:
+                token_ids = (
+                    await self.tokenize(given, add_special_tokens) if isinstance(given, str) else given
+                )
+                if len(token_ids) > length:
+                    given = token_ids[:length] if body.truncation_side == "right" else token_ids[-length:]
+            if isinstance(given, str):
+                prompts.append(
+                    {"prompt": given, "cache_salt": salt, "add_special_tokens": add_special_tokens}
+                )
+            else:
+                prompts.append({"prompt_token_ids": given, "cache_salt": salt})
+        return prompts
 
 
 async def _get_service(request: Request) -> Service:

@@ -34,21 +34,23 @@ class _ChatReply(Reply):
 
     def __init__(self, service: Service, body: ChatBody) -> None:
         values = body.sampling_values() | {"logprobs": body.top_logprobs or 0 if body.logprobs else None}
-        if body.max_completion_tokens is not None:
-            values["max_tokens"] = body.max_completion_tokens
         super().__init__(service, body, params := service.make_params(values, usual_max_tokens=None))
         self._body, self._parser = body, service.reasoning_parser
         self._hides_special_tokens = params.skip_special_tokens
         params.skip_special_tokens &= not (self._parser and self._parser.hidden)
         self._logprobs = LogprobWriter(service.codec, params, bool(body.return_tokens_as_token_ids))
         self._splitters: dict[int, ReasoningSplitter | None] = {}
-        self._prompt_text = ""
+        self._is_thinking = False
 
     async def make_prompts(self) -> Sequence[Prompt]:
-        self.service.check_room(self.params.n)
-        prompt = await self.service.render(self._body)
-        self._prompt_text = prompt["prompt"]
-        return await self.service.adjust([dict(prompt)], self._body, self.params)
+        body, parser = self._body, self._parser
+        text = await self.service.render(body)
+        # Only the reply's own beginning counts, for anyone may write a marker earlier on.
+        begun = str(body.messages[-1].get("content")) if body.continue_final_message else ""
+        self._is_thinking = bool(
+            parser and (text[-100:].rstrip().endswith(parser.opener) or parser.leaves_open(begun))
+        )
+        return await self.service.make_prompts([text], body, self.params, bool(body.add_special_tokens))
 
     def write_choices(self, output: RequestOutput, completion: CompletionOutput) -> list[dict[str, Any]]:
         index, logprobs = completion.index, completion.logprobs
@@ -81,7 +83,7 @@ class _ChatReply(Reply):
 
     def _make_splitter(self) -> ReasoningSplitter | None:
         parser = self._parser
-        return ReasoningSplitter(parser, self._prompt_text, self._hides_special_tokens) if parser else None
+        return ReasoningSplitter(parser, self._is_thinking, self._hides_special_tokens) if parser else None
 
     def _split(self, completion: CompletionOutput) -> dict[str, str]:
         if (splitter := self._splitters[completion.index]) is None:

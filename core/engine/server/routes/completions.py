@@ -8,6 +8,7 @@ from fastapi import APIRouter, Response
 from engine.api.outputs import CompletionOutput, PositionLogprobs, RequestOutput
 from engine.api.prompts import Prompt
 from engine.server.bodies import CompletionBody
+from engine.server.errors import ApiError
 from engine.server.guards import JsonRoute
 from engine.server.logprobs import LogprobWriter, TextOffsets, for_prompt
 from engine.server.reply import Reply
@@ -15,6 +16,7 @@ from engine.server.service import Service, TheService
 
 router = APIRouter(route_class=JsonRoute)
 _USUAL_MAX_TOKENS = 16
+_MOST_REPEATED = 2**18
 
 
 @router.post("/v1/completions")
@@ -46,10 +48,15 @@ class _CompletionReply(Reply):
     async def make_prompts(self) -> Sequence[Prompt]:
         given = self._body.prompt
         batch: Sequence[Any] = [given] if isinstance(given, str) or isinstance(given[0], int) else given
-        self.service.check_room(len(batch) * self.params.n)
-        prompts = [{"prompt" if isinstance(each, str) else "prompt_token_ids": each} for each in batch]
-        return await self.service.adjust(
-            prompts, self._body, self.params, self._body.add_special_tokens is not False
+        n, num_logprobs = self.params.n, self.params.prompt_logprobs
+        if (
+            num_logprobs is not None
+            and (n - 1) * sum(map(len, batch)) * (abs(num_logprobs) + 1) > _MOST_REPEATED
+        ):
+            message = f"Each of the {n} choices would repeat the prompt's logprobs. Score it with n=1."
+            raise ApiError(message, param="n")
+        return await self.service.make_prompts(
+            batch, self._body, self.params, self._body.add_special_tokens is not False
         )
 
     def count_tokens(self, completion: CompletionOutput) -> int:

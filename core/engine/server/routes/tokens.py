@@ -1,11 +1,12 @@
 """The tokenizer, for clients that count or score tokens."""
 
-import asyncio
+from functools import partial
 from typing import Annotated, Any
 
 from fastapi import APIRouter, Response
 from pydantic import Field
 
+from engine.api.chores import run_chore
 from engine.server.bodies import Body, Conversation, TokenIds
 from engine.server.errors import ApiError, json_response
 from engine.server.guards import JsonRoute
@@ -21,7 +22,7 @@ class TokenizeBody(Conversation):
 
 
 class DetokenizeBody(Body):
-    tokens: TokenIds
+    tokens: Annotated[TokenIds, Field(max_length=2**21)]
 
 
 @router.post("/tokenize")
@@ -29,33 +30,23 @@ async def tokenize(body: TokenizeBody, service: TheService) -> Response:
     service.catalog.find(body.model)
     if (body.prompt is None) == (not body.messages):
         raise ApiError("Send either a prompt or messages.")
-    rendered = await service.render(body) if body.messages else None
-
-    def answer() -> Response:
-        if rendered:
-            token_ids = rendered["prompt_token_ids"]
-        else:
-            adds_special = body.add_special_tokens is not False
-            (token_ids,) = service.codec.encode([body.prompt or ""], add_special_tokens=adds_special)
-        names = service.codec.tokenizer.convert_ids_to_tokens(token_ids) if body.return_token_strs else None
-        limit = service.llm.plan.max_model_len
-        return json_response(
-            {"count": len(token_ids), "max_model_len": limit, "tokens": token_ids, "token_strs": names}
-        )
-
-    return await asyncio.to_thread(answer)
+    if body.prompt is None:
+        token_ids = await service.tokenize(await service.render(body), bool(body.add_special_tokens))
+    else:
+        token_ids = await service.tokenize(body.prompt, body.add_special_tokens is not False)
+    answer = {"count": len(token_ids), "max_model_len": service.llm.plan.max_model_len, "tokens": token_ids}
+    name_all = partial(service.codec.tokenizer.convert_ids_to_tokens, token_ids)
+    names = await run_chore(len(token_ids), name_all) if body.return_token_strs else None
+    return json_response(answer | {"token_strs": names})
 
 
 @router.post("/detokenize")
 async def detokenize(body: DetokenizeBody, service: TheService) -> Response:
     service.catalog.find(body.model)
-
-    def answer() -> Response:
-        if body.tokens and not 0 <= min(body.tokens) <= max(body.tokens) < 2**32:
-            raise ApiError("tokens should be token ids, which start at 0.", param="tokens")
-        return json_response({"prompt": service.codec.decode_whole(body.tokens)})
-
-    return await asyncio.to_thread(answer)
+    if min(body.tokens, default=0) < 0:
+        raise ApiError("tokens should be token ids, which start at 0.", param="tokens")
+    text = await run_chore(len(body.tokens), partial(service.codec.decode_whole, body.tokens))
+    return json_response({"prompt": text})
 
 
 @router.get("/tokenizer_info")
