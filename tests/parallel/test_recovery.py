@@ -3,10 +3,19 @@
 import asyncio
 import logging
 import random
+import shutil
+import time
 
 import pytest
 
-from engine import AsyncLLM, EngineError, InsufficientMemoryError, SamplingParams, WorkerError
+from engine import (
+    AsyncLLM,
+    EngineError,
+    InsufficientMemoryError,
+    RequestOutputKind,
+    SamplingParams,
+    WorkerError,
+)
 from engine.api import front
 from engine.loading.core_plugin import create_host
 from engine.loading.planner import draw_up
@@ -14,6 +23,7 @@ from engine.parallel import supervisor
 from engine.parallel.process_worker import WorkerFault
 from engine.parallel.worker import LocalWorker
 from tests.lora.helpers import open_with_lora, tuned
+from tests.support.families import tiny_family
 from tests.support.plugins.hazard import POISON
 from tests.support.reference import assert_idle, assert_matches, poison_pool
 from tests.support.server import wait_until
@@ -27,7 +37,7 @@ class Fate:
 
     def __init__(self):
         self.is_fatal = lambda method, argument: False
-        self.changes, self.refusals, self.num_started = {}, [], 0
+        self.changes, self.refusals, self.num_started, self.is_loading_slow = {}, [], 0, False
 
     def strike_at(self, *numbers, methods=("forward", "sample", "collect")):
         calls = iter(range(10**9))
@@ -43,10 +53,12 @@ def fate(monkeypatch):
             super().__init__(draw_up(create_host(), blueprint.settings.as_values() | fate.changes))
             fate.num_started += 1
 
-        def wait_ready(self, longest_seconds):
+        def wait_ready(self, keeps_waiting):
+            while fate.is_loading_slow and keeps_waiting():
+                time.sleep(0.01)
             if fate.refusals:
                 raise fate.refusals.pop(0)
-            return super().wait_ready()
+            return super().wait_ready(keeps_waiting)
 
     def mortal(method):
         def call(self, *arguments):
@@ -60,6 +72,8 @@ def fate(monkeypatch):
     for method in ("forward", "sample", "collect", "read_counters"):
         setattr(Mortal, method, mortal(method))
     monkeypatch.setattr(front, "LocalWorker", Mortal)
+    monkeypatch.setattr(front, "ProcessWorker", Mortal)
+    monkeypatch.setattr(front, "Launch", lambda blueprint, plugins: blueprint)
     monkeypatch.setattr(supervisor, "_RETRY_PAUSE_SECONDS", 0)
     return fate
 
@@ -112,7 +126,7 @@ def test_faults_at_random_lose_and_repeat_nothing(seed, overlap, fate, tiny, dev
         def is_fatal(method, argument):
             nonlocal calls
             # A fault in a suspect's trial would convict it.
-            if strikes and not llm._front.loop._quarantine.is_on and next(calls) == strikes[0]:
+            if strikes and not llm._front.loop.quarantine.is_on and next(calls) == strikes[0]:
                 calls = iter(range(10**9))
                 return strikes.pop(0) is not None
             return False
@@ -160,14 +174,20 @@ def test_a_poisonous_request_fails_alone(place, overlap, fate, tiny, tmp_path):
         assert_idle(llm)
 
 
-def test_a_request_that_is_fatal_only_while_decoding_is_found_too(fate, tiny):
+@pytest.mark.parametrize("period", [1, 16])
+def test_a_request_that_is_fatal_only_while_decoding_is_found_too(period, fate, tiny):
     def decodes_far_out(method, step):
-        return method == "forward" and ((step.lengths == 1) & (step.first_positions > 105)).any()
+        if method != "forward":
+            return False
+        return (
+            (step.lengths == 1) & (step.first_positions > 105) & (step.first_positions % period == 0)
+        ).any()
 
     with open_engine(tiny.path, async_scheduling=True, enforce_eager=True) as llm:
         fate.is_fatal = decodes_far_out
-        innocent, culprit = generate(llm, random_prompts(10, 100), scored(40))
-        assert (culprit.outputs[0].finish_reason, len(innocent.outputs[0].token_ids)) == ("error", 40)
+        innocent, culprit = generate(llm, random_prompts(10, 100), scored(90))
+        assert (culprit.outputs[0].finish_reason, len(innocent.outputs[0].token_ids)) == ("error", 90)
+        assert llm.get_health().restarts <= 4
 
 
 def test_suspects_run_alone_only_for_a_moment(fate, tiny):
@@ -175,6 +195,74 @@ def test_suspects_run_alone_only_for_a_moment(fate, tiny):
         fate.strike_at(3, 6, methods=["forward"])
         assert list(map(len, tokens_of(generate(llm, random_prompts(*[9] * 8), scored(60))))) == [60] * 8
         assert llm.get_stats().num_steps < 60 + 8 * 4
+
+
+def test_so_do_the_completions_of_a_suspect_that_cannot_all_run_at_once(fate, tiny):
+    with open_engine(tiny.path, enforce_eager=True, max_num_seqs=4) as llm:
+        strikes, steps_on_trial = [3, 6], []
+
+        def is_fatal(method, argument):
+            steps_on_trial.append(method == "forward" and llm._front.loop.quarantine.is_on)
+            return method == "forward" and strikes[:1] == [llm.get_stats().num_steps] and strikes.pop(0)
+
+        fate.is_fatal = is_fatal
+        outputs = generate(llm, "a", scored(40, n=12, temperature=1))
+        assert (list(map(len, tokens_of(outputs))), sum(steps_on_trial)) == ([40] * 12, 3 * 4)
+
+
+def test_poison_does_not_use_up_the_budget_while_others_are_served(fate, tiny):
+    with open_engine(tiny.path, max_worker_restarts=3, enforce_eager=True) as llm:
+        fate.is_fatal = is_poisoned
+        for _ in range(2):
+            outputs = generate(llm, [POISON, [5]], scored())
+            assert [output.outputs[0].finish_reason for output in outputs] == ["error", "length"]
+        fate.is_fatal = lambda method, argument: True
+        with pytest.raises(WorkerError, match="given up"):
+            generate(llm, random_prompts(3, 4, 5), scored())
+
+
+@both_loops
+@pytest.mark.parametrize("family", ["gemma2", "phi3"])
+def test_windows_and_a_rope_that_changes_with_the_length_recover_too(family, overlap, fate, tmp_path):
+    model = tiny_family(tmp_path, family)
+    with open_engine(model.path, async_scheduling=overlap, enforce_eager=True) as llm:
+        fate.strike_at(9, 14, methods=["collect"])
+        assert_matches(model.model, generate(llm, random_prompts(30, 32, 70), scored(30)))
+        assert llm.get_health().restarts == 2
+        assert_idle(llm)
+
+
+def test_adapters_outlive_a_worker_though_their_files_are_gone(fate, tiny, tmp_path):
+    running, idle, latest = (tuned(tmp_path / str(seed), tiny.model, seed) for seed in range(3))
+    options = {"distributed_executor_backend": "mp", "max_loras": 2, "enforce_eager": True}
+    with open_with_lora(tiny.path, **options) as llm:
+        params = scored(20, output_kind=RequestOutputKind.CUMULATIVE)
+        next(stream := llm.stream([5, 6], params, lora_request=running.request))
+        # These two push the first out of host memory, though not out of its slot.
+        for adapter in (latest, idle):
+            llm.generate([5], scored(1), lora_request=adapter.request, use_tqdm=False)
+        shutil.rmtree(tmp_path)
+        fate.strike_at(0)
+        assert_matches(running.model, list(stream)[-1:])
+        assert_matches(idle.model, llm.generate([5], scored(), lora_request=idle.request, use_tqdm=False))
+        assert llm.get_health().restarts == 1
+
+
+def test_requests_come_and_go_while_a_worker_loads(fate, tiny):
+    async def main():
+        async with AsyncLLM(tiny.path, **OPTIONS, enforce_eager=True) as llm:
+            fate.is_loading_slow = True
+            fate.strike_at(3)
+            leaving = await llm.submit("the", scored(50))
+            await asyncio.to_thread(wait_until, lambda: llm.get_health().restarts == 1)
+            staying = await llm.submit("dog", scored(50))
+            leaving.abort()
+            assert [output async for output in leaving][-1].outputs[0].finish_reason == "abort"
+            assert (llm.get_stats().num_waiting, llm.get_health().state) == (1, "recovering")
+            fate.is_loading_slow = False
+            return [output async for output in staying][-1]
+
+    assert_matches(tiny.model, [asyncio.run(main())])
 
 
 def test_past_its_budget_it_gives_up_with_the_first_cause_logged_once(fate, tiny, caplog):

@@ -1,6 +1,5 @@
 """How workers fail, in this process and in their own, and that none outlives its front."""
 
-import math
 import shutil
 import subprocess
 import sys
@@ -64,7 +63,7 @@ def test_a_killed_worker_is_replaced_and_closing_does_not_wait_for_one_that_load
 def test_a_worker_that_freezes_while_loading_or_in_a_long_message_is_noticed(tiny, monkeypatch):
     monkeypatch.setattr(process_worker, "_LEAST_LOADING_PAUSE_SECONDS", 0)
     launch = Launch(draw_up(create_host(), {"model": tiny.path, "device": "cpu", "worker_timeout": 0.2}), [])
-    for call in (lambda: worker.wait_ready(math.inf), lambda: worker.forward(bytes(2**24))):
+    for call in (lambda: worker.wait_ready(lambda: True), lambda: worker.forward(bytes(2**24))):
         (process := psutil.Process((worker := ProcessWorker(launch)).pid)).suspend()
         with pytest.raises(WorkerError, match="hung"):
             call()

@@ -50,6 +50,12 @@ def wait_for_tokens(server, count=3):
     wait_until(lambda: server.metrics()["vllm:generation_tokens_total"] >= before + count)
 
 
+def pester(server):
+    """Its exit status, which no signal during the cleaning up may change."""
+    wait_until(lambda: server.process.terminate() or server.process.poll() is not None, seconds=20)
+    return server.process.returncode
+
+
 def assert_left_nothing(server, worker):
     wait_until(lambda: is_gone(worker), GONE_SECONDS)
     socket.create_server(("127.0.0.1", server.port)).close()
@@ -114,7 +120,7 @@ def test_past_its_budget_the_server_tells_its_clients_and_exits_with_the_cause(s
         for error in read_answer(streamed).events[-1], read_answer(whole).json:
             assert error["error"]["code"] == 503
             assert "ZeroDivisionError: planted in a step" in error["error"]["message"]
-        assert server.process.wait(20) == 1
+        assert pester(server) == 1
         assert "given up" in server.log.splitlines()[-1]
         assert "planted in a step" in server.log.splitlines()[-1]
         assert server.log.count("Traceback") == 1
@@ -123,9 +129,9 @@ def test_past_its_budget_the_server_tells_its_clients_and_exits_with_the_cause(s
 
 def test_sigterm_lets_open_requests_finish_until_the_timeout_and_exits_0(start, story):
     limited = {"override_generation_config": {"max_new_tokens": 30}, "enable_log_requests": True}
-    with start(shutdown_timeout=3, max_num_seqs=2, **limited) as server:
+    with start(shutdown_timeout=5, max_num_seqs=2, **limited) as server:
         worker = server.wait_ready().worker()
-        server.order("pace", 0.02)
+        server.order("pace", 0.5)
         short = tell(server)
         server.wait_for_load(running=1)
         endless = tell(server, n=100, prompt="one\ntwo")
@@ -134,11 +140,12 @@ def test_sigterm_lets_open_requests_finish_until_the_timeout_and_exits_0(start, 
         for process in psutil.Process(server.process.pid), worker:
             process.terminate()
         wait_until(lambda: server.health()["status"] == "stopping")
+        server.order("pace", 0.01)
         assert server.call("/v1/completions", STORY).status == 503
         tokens = [token for event in read_answer(short).events for token in event["choices"][0]["token_ids"]]
         assert tokens == story.token_ids[:30]
         assert "server stopped" in read_answer(endless).events[-1]["error"]["message"]
-        assert server.process.wait(20) == 0
+        assert pester(server) == 0
         assert "Restarting" not in server.log
         assert "one\\ntwo" in server.log
         assert_left_nothing(server, worker)

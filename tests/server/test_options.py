@@ -32,7 +32,7 @@ def untouched_process(monkeypatch):
 def parsed(monkeypatch):
     def parse(*words):
         calls = []
-        monkeypatch.setattr(lifecycle, "serve", lambda *arguments: calls.append(arguments))
+        monkeypatch.setattr(lifecycle, "serve", lambda *arguments: calls.append(arguments[:3]))
         assert main(["serve", *map(str, words)]) == 0
         return calls[0]
 

@@ -46,7 +46,8 @@ class Front:
     ) -> None:
         plugins = [plugins] if isinstance(plugins, str) else list(plugins or ())
         host = create_host(plugins)
-        blueprint = draw_up(host, values)
+        backend = values.get("distributed_executor_backend") or default_backend
+        blueprint = draw_up(host, {**values, "distributed_executor_backend": backend})
         options, vocab_size = blueprint.settings.core, blueprint.model.vocab_size
         tokenizer = _load_tokenizer(blueprint)
         published = read_published(blueprint.checkpoint)
@@ -60,7 +61,7 @@ class Front:
 
         blueprint.checkpoint.fetch()
         create_worker: Callable[[], Worker] = partial(LocalWorker, blueprint)
-        if (options.distributed_executor_backend or default_backend) == "mp":
+        if options.distributed_executor_backend == "mp":
             create_worker = partial(ProcessWorker, Launch(blueprint, plugins))
         self.supervisor = Supervisor(create_worker, options.max_worker_restarts)
         self._close_worker = weakref.finalize(self, self.supervisor.close)
@@ -113,6 +114,7 @@ class Front:
                 if self.supervisor.state == "ready":
                     deliver(self.loop.step(are_readers_free))
                     self._progress_at = time.monotonic()
+                    self.supervisor.excuse(self.loop.quarantine.take_explained_faults())
                 else:
                     self._recover(deliver)
             except WorkerFault as fault:
@@ -164,7 +166,7 @@ class Front:
         deliver(self.loop.suspend(fault.cause))
         if supervisor.state == "failed":
             raise WorkerError(supervisor.health.explain_failure())
-        if supervisor.restart():
+        if supervisor.restart(meanwhile=lambda: deliver(self.loop.stand_by())):
             self.admission.plan = self.plan
             self.loop.resume(supervisor.worker, self.plan)
 

@@ -50,7 +50,8 @@ class Loop:
         # In order of arrival.
         self._requests: dict[Request, None] = {}
         self._with_news: dict[Request, None] = {}
-        self._quarantine, self._meter = Quarantine(), Meter()
+        self.quarantine, self._meter = Quarantine(), Meter()
+        self._is_suspended = False
         self._start_afresh()
 
     @property
@@ -83,9 +84,11 @@ class Loop:
         Readers that are not free get only first and last outputs. The others wait, and grow.
         """
         self._read_inbox()
-        if self._quarantine.is_on and self._quarantine.has_verdict():
+        if self.quarantine.is_on and self.quarantine.has_verdict():
             self._next_trial()
         self._pass_gates()
+        for choice in self.quarantine.list_cleared():
+            self.scheduler.withdraw(choice)
         # Launching a step before reading the last one's tokens keeps the device busy while the host works.
         if schedule := self._schedule():
             self.worker.forward(build_step(schedule, self._gates.describe(schedule.sequences)))
@@ -93,7 +96,7 @@ class Loop:
         if schedule:
             self._in_flight = StepInFlight(schedule, self._vocab_size)
             self.worker.sample(self._in_flight.sampling)
-        if not self._overlaps or self._quarantine.is_on:
+        if not self._overlaps or self.quarantine.is_on:
             self._record()
         return self._take_news(are_readers_free())
 
@@ -101,19 +104,25 @@ class Loop:
         """The worker is lost, which preempts every request. `resume` or `fail_all` must follow."""
         sequences = [choice for schedule in self._unrecorded for choice in schedule.sequences]
         in_flight = dict.fromkeys(choice.request for choice in sequences if not choice.finished)
-        if culprit := self._quarantine.blame(in_flight):
+        if culprit := self.quarantine.blame(in_flight):
             self._end(culprit, "error", f"This request brought down a worker even when it ran alone. {cause}")
         deliveries = self._take_news(takes_all=True)
         self._gates.reset()
         self._start_afresh()
+        self._is_suspended = True
         for request in self._requests:
             for choice in request.choices:
                 choice.forget_cache()
         return deliveries
 
+    def stand_by(self) -> Deliveries:
+        """While suspended, requests still come and go."""
+        self._read_inbox()
+        return self._take_news(takes_all=True)
+
     def resume(self, worker: Worker, plan: Plan) -> None:
         """With a new worker, which may have found more or less memory than the last."""
-        self.worker, self._plan = worker, plan
+        self.worker, self._plan, self._is_suspended = worker, plan, False
         self._start_afresh()
         for request in self._requests:
             self._enter(request)
@@ -123,7 +132,7 @@ class Loop:
         self._read_inbox()
         deliveries: Deliveries = [(request, error) for request in self._requests]
         self._meter.note_failed(self._requests)
-        self._requests, self._with_news, self._quarantine = {}, {}, Quarantine()
+        self._requests, self._with_news, self.quarantine = {}, {}, Quarantine()
         self._gates.reset()
         self._start_afresh()
         return deliveries
@@ -150,16 +159,16 @@ class Loop:
             self._enter(request)
 
     def _enter(self, request: Request) -> None:
-        if not self._quarantine.is_on:
+        if not (self._is_suspended or self.quarantine.is_on):
             self._gates.enter(request)
 
     def _next_trial(self) -> None:
-        if acquitted := self._quarantine.on_trial:
+        if acquitted := self.quarantine.on_trial:
             # Or it would hold what the next suspect needs, such as an adapter's slot.
             self._gates.withdraw(acquitted)
             for choice in acquitted.choices:
                 self.scheduler.withdraw(choice)
-        suspect = self._quarantine.next_trial()
+        suspect = self.quarantine.next_trial()
         for request in [suspect] if suspect else self._requests:
             self._gates.enter(request)
 
@@ -206,6 +215,7 @@ class Loop:
     def _finish(self, choice: Choice) -> None:
         self.scheduler.finish(choice)
         self._meter.note_finished(choice)
+        self.quarantine.note_finished(choice)
 
     def _note_news(self, choice: Choice) -> None:
         if choice.request.may_report:

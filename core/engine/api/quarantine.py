@@ -3,11 +3,12 @@
 from collections import deque
 from collections.abc import Collection
 
-from engine.api.request import Request
+from engine.api.request import Choice, Request
 
 _FAULTS_TO_SUSPECT = 2
-# Two steps are in flight at a fault. Past them, a suspect has done alone all that it was doing then.
-_TRIAL_TOKENS = 4
+# The first trial is short, because a full batch of innocents may have to go through it. A fault that comes
+# only now and then while decoding gets past it, so each further one is longer.
+_FIRST_TRIAL_TOKENS, _TRIAL_GROWTH = 4, 16
 
 
 class Quarantine:
@@ -15,7 +16,8 @@ class Quarantine:
 
     def __init__(self) -> None:
         self._suspects: deque[Request] = deque()
-        self._goals: list[int] = []
+        self._goals: dict[Choice, int] = {}
+        self._num_blamed_faults = self._num_explained_faults = 0
         self.on_trial: Request | None = None
 
     @property
@@ -24,28 +26,43 @@ class Quarantine:
 
     def blame(self, in_flight: Collection[Request]) -> Request | None:
         """Take note of a fault. Returns the culprit, if there is no doubt."""
-        accused, self.on_trial = self.on_trial, None
+        accused, self.on_trial, self._goals = self.on_trial, None, {}
         if accused is None:
             for request in in_flight:
                 request.num_faults += 1
             self._suspects += [request for request in in_flight if request.num_faults >= _FAULTS_TO_SUSPECT]
         elif accused in in_flight:
+            self._num_blamed_faults += accused.num_faults + 1
             return accused
         else:
             self._suspects.appendleft(accused)
         return None
 
+    def note_finished(self, choice: Choice) -> None:
+        """Until another request comes through, it may be the workers that fail whatever they are given."""
+        if choice.finish_reason in ("stop", "length"):
+            self._num_explained_faults += self._num_blamed_faults
+            self._num_blamed_faults = 0
+
+    def take_explained_faults(self) -> int:
+        count, self._num_explained_faults = self._num_explained_faults, 0
+        return count
+
+    def list_cleared(self) -> list[Choice]:
+        """The completions on trial that have got far enough, and should make room for the others."""
+        return [
+            choice for choice, goal in self._goals.items() if choice.finished or len(choice.token_ids) >= goal
+        ]
+
     def has_verdict(self) -> bool:
         """Whether it is time for `next_trial`."""
-        return self.on_trial is None or all(
-            choice.finished or len(choice.token_ids) >= goal
-            for choice, goal in zip(self.on_trial.choices, self._goals, strict=False)
-        )
+        return len(self.list_cleared()) == len(self._goals)
 
     def next_trial(self) -> Request | None:
-        self.on_trial = None
+        self.on_trial, self._goals = None, {}
         while self._suspects and not self.on_trial:
             if (suspect := self._suspects.popleft()).num_unfinished:
+                length = _FIRST_TRIAL_TOKENS * _TRIAL_GROWTH ** (suspect.num_faults - _FAULTS_TO_SUSPECT)
                 self.on_trial = suspect
-                self._goals = [len(choice.token_ids) + _TRIAL_TOKENS for choice in suspect.choices]
+                self._goals = {choice: len(choice.token_ids) + length for choice in suspect.choices}
         return self.on_trial

@@ -3,6 +3,7 @@
 import threading
 import time
 from collections.abc import Sequence
+from contextlib import suppress
 
 from engine.api.front import CLOSED, Front
 from engine.api.output_stream import Courier
@@ -41,7 +42,18 @@ class Stepper:
             self._thread.join()
 
     def _run(self) -> None:
-        front, courier, checked_at = self._front, Courier(), time.monotonic()
+        courier = Courier()
+        try:
+            self._keep_stepping(courier)
+        finally:
+            with self._wake:
+                self._is_closing = True
+            self._front.close()
+            # A step on a closed engine fails whatever is left.
+            self._front.step(courier.deliver)
+
+    def _keep_stepping(self, courier: Courier) -> None:
+        front, checked_at = self._front, time.monotonic()
         while not self._is_closing:
             if front.has_work:
                 front.step(courier.deliver, courier.are_readers_free)
@@ -49,8 +61,7 @@ class Stepper:
                 with self._wake:
                     self._wake.wait_for(lambda: self._is_closing or front.has_work, _CHECK_SECONDS)
             if time.monotonic() - checked_at >= _CHECK_SECONDS:
-                front.check_worker()
+                # What ails a worker in this process will fail the next step, whose requests are told.
+                with suppress(Exception):
+                    front.check_worker()
                 checked_at = time.monotonic()
-        front.close()
-        # A step on a closed engine fails whatever is left.
-        front.step(courier.deliver)

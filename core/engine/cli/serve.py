@@ -2,7 +2,6 @@
 
 import argparse
 import logging
-import signal
 from contextlib import suppress
 from typing import Any
 
@@ -17,6 +16,7 @@ from engine.plugin.discovery import is_importable
 from engine.plugin.host import PluginHost
 from engine.plugin.options import explain
 from engine.server.options import ServerOptions
+from engine.server.signals import StopRequests
 
 _NEEDED_MODULES = "fastapi", "prometheus_client", "uvicorn"
 _TOOL_OPTIONS = "enable_auto_tool_choice", "tool_call_parser"
@@ -43,12 +43,10 @@ def run(arguments: argparse.Namespace) -> int:
 
     logging.basicConfig(format="%(asctime)s engine: %(message)s", force=True)
     logging.getLogger("engine").setLevel(logging.INFO)
-    for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, signal.default_int_handler)
-    with suppress(KeyboardInterrupt):
+    with StopRequests() as stop_requests, suppress(KeyboardInterrupt):
         from engine.server.lifecycle import serve
 
-        serve(options, values, plugins)
+        serve(options, values, plugins, stop_requests)
     return 0
 
 

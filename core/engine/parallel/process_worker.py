@@ -85,9 +85,9 @@ class ProcessWorker:
     def pid(self) -> int:
         return self._process.pid
 
-    def wait_ready(self, longest_seconds: float) -> Plan:
+    def wait_ready(self, keeps_waiting: Callable[[], bool]) -> Plan:
         """Loading may take hours, so a worker is waited for as long as it uses the processor."""
-        started_at = active_at = time.monotonic()
+        active_at = time.monotonic()
         usage, longest_pause = None, max(self._timeout, _LEAST_LOADING_PAUSE_SECONDS)
 
         def is_loading() -> bool:
@@ -95,7 +95,7 @@ class ProcessWorker:
             with suppress(psutil.Error):
                 if usage != (usage := psutil.Process(self.pid).cpu_times()):
                     active_at = time.monotonic()
-            return time.monotonic() < min(active_at + longest_pause, started_at + longest_seconds)
+            return keeps_waiting() and time.monotonic() < active_at + longest_pause
 
         if isinstance(answer := self._exchange("wait_ready", _WATCH_SECONDS, is_loading), EngineError):
             raise answer

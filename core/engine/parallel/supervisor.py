@@ -3,13 +3,13 @@
 import logging
 import threading
 import time
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from typing import Literal, TypeAlias
 
-from engine.errors import EngineError, WorkerError, describe
+from engine.errors import EngineError, WorkerError, describe, first_line
 from engine.parallel.worker import Worker
 from engine.plugin import Plan
 
@@ -49,6 +49,7 @@ class Supervisor:
         self.state: State = "ready"
         self._first_fault: Fault | None = None
         self._last_fault: Fault | None = None
+        self._logged_causes: deque[str] = deque(maxlen=100)
         self._num_restarts = self._num_recent_restarts = 0
         self._is_interrupted = threading.Event()
         self.counters: Mapping[str, int] = {}
@@ -56,7 +57,7 @@ class Supervisor:
         self._earlier_counters: Mapping[str, int] = {}
 
         started_at = time.monotonic()
-        self.plan = self._start(float("inf"))
+        self.plan = self._start(lambda: True)
         self._ready_at = time.monotonic()
         self._restart_seconds = max(
             _RESTART_ALLOWANCE * (self._ready_at - started_at), FORGIVEN_AFTER_SECONDS
@@ -71,32 +72,43 @@ class Supervisor:
         counters.update(self.worker.read_counters())
         self.counters = dict(counters)
 
-    def report(self, fault: EngineError) -> None:
+    def report(self, fault: Exception) -> None:
         """The worker is lost. `restart` must follow."""
         if self._is_interrupted.is_set():
             return
         if self.state == "ready" and time.monotonic() - self._ready_at > FORGIVEN_AFTER_SECONDS:
             self._num_recent_restarts = 0
-        is_new = self._last_fault is None or self._last_fault.cause != str(fault)
-        logger.error("%s", describe(fault) if is_new else "The worker was lost again, for the same reason.")
+        if str(fault) in self._logged_causes:
+            logger.error("The worker was lost again, for a reason given above.")
+        else:
+            logger.error("%s", describe(fault))
+            self._logged_causes.append(str(fault))
         self._last_fault = Fault(str(fault), datetime.now(UTC))
         self._first_fault = self._first_fault or self._last_fault
         self._earlier_counters = self.counters
         self.state = "recovering" if self._num_recent_restarts < self._max_restarts else "failed"
 
-    def restart(self) -> bool:
+    def excuse(self, num_restarts: int) -> None:
+        """Those were the fault of a request, which has been dealt with."""
+        self._num_recent_restarts = max(self._num_recent_restarts - num_restarts, 0)
+
+    def restart(self, meanwhile: Callable[[], None]) -> bool:
         """Try once."""
         self._num_restarts += 1
         self._num_recent_restarts += 1
         started_at = time.monotonic()
+
+        def keeps_waiting() -> bool:
+            meanwhile()
+            return time.monotonic() < started_at + self._restart_seconds
+
         logger.warning("Restarting the worker (%d of %d).", self._num_recent_restarts, self._max_restarts)
         try:
-            self.plan = _check_same_model(self._start(self._restart_seconds), self.plan)
-        except (EngineError, OSError) as error:
+            self.plan = _check_same_model(self._start(keeps_waiting), self.plan)
+        except Exception as error:
             self.worker.close()
-            self.report(
-                error if isinstance(error, EngineError) else WorkerError(f"No worker started: {error}.")
-            )
+            is_ours = isinstance(error, EngineError)
+            self.report(error if is_ours else WorkerError(f"No worker started: {first_line(error)}."))
             self._is_interrupted.wait(_RETRY_PAUSE_SECONDS if self.state == "recovering" else 0)
             return False
         self.state, self._ready_at = "ready", time.monotonic()
@@ -114,12 +126,12 @@ class Supervisor:
         # It may hold the model's structure.
         del self._create_worker
 
-    def _start(self, longest_seconds: float) -> Plan:
+    def _start(self, keeps_waiting: Callable[[], bool]) -> Plan:
         self.worker = self._create_worker()
         try:
             if self._is_interrupted.is_set():
                 self.worker.interrupt()
-            return self.worker.wait_ready(longest_seconds)
+            return self.worker.wait_ready(keeps_waiting)
         except BaseException:
             self.worker.close()
             raise

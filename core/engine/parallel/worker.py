@@ -2,9 +2,8 @@
 
 import gc
 import traceback
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack
-from math import inf
 from typing import Protocol
 
 import torch
@@ -21,8 +20,8 @@ from engine.runtime.torch_state import isolated
 class Worker(Protocol):
     """`forward` and `sample` do not wait, so their failures may surface in `collect`."""
 
-    def wait_ready(self, longest_seconds: float) -> Plan:
-        """Finish loading, and return the plan as measured."""
+    def wait_ready(self, keeps_waiting: Callable[[], bool]) -> Plan:
+        """Finish loading, and return the plan as measured. One that loads elsewhere asks every second."""
 
     def forward(self, step: Step) -> None: ...
 
@@ -49,7 +48,7 @@ class LocalWorker:
         self._device = blueprint.target.device
         self._cleanup = ExitStack()
 
-    def wait_ready(self, longest_seconds: float = inf) -> Plan:
+    def wait_ready(self, keeps_waiting: Callable[[], bool] | None = None) -> Plan:
         try:
             self.runner, plan = start_runner(self._blueprint, self._cleanup)
         except torch.OutOfMemoryError as error:

@@ -1,4 +1,4 @@
-"""The server's life, on the main thread: listen, load, serve, drain. Signals come as `KeyboardInterrupt`."""
+"""The server's life, on the main thread: listen, load, serve, drain."""
 
 import gc
 import logging
@@ -6,7 +6,7 @@ import sys
 import threading
 import time
 from collections.abc import Mapping, Sequence
-from contextlib import closing, suppress
+from contextlib import closing
 from typing import Any
 
 from engine.api.async_llm import AsyncLLM
@@ -17,15 +17,23 @@ from engine.server.catalog import Catalog
 from engine.server.http import answering, listen, url_of
 from engine.server.options import ServerOptions
 from engine.server.service import Service
+from engine.server.signals import StopRequests
 from engine.server.status import Status
 
 logger = logging.getLogger(__name__)
 _POLL_SECONDS = 0.1
+# For open requests to be told of a failure.
+_TELLING_SECONDS = 1
 # How long the thread that feeds the device may have to wait for the one that writes to clients.
 _SWITCH_SECONDS = 0.0003
 
 
-def serve(options: ServerOptions, engine_options: Mapping[str, Any], plugins: Sequence[str]) -> None:
+def serve(
+    options: ServerOptions,
+    engine_options: Mapping[str, Any],
+    plugins: Sequence[str],
+    stop_requests: StopRequests,
+) -> None:
     """Returns once it has been told to stop. If it cannot start or go on, it raises the cause."""
     if str(engine_options.get("distributed_executor_backend")).lower() == "uni":
         raise OptionError(
@@ -37,29 +45,32 @@ def serve(options: ServerOptions, engine_options: Mapping[str, Any], plugins: Se
     catalog, status = Catalog(str(engine_options["model"]), options), Status()
     with listen(options) as listener, answering(create_app(options, status), listener) as http_thread:
         logger.info("Listening on %s, and loading the model.", url := url_of(listener))
-        llm = AsyncLLM(**engine_options, plugins=plugins, check_loras=catalog.adapters.values())
+        with stop_requests.interrupting():
+            llm = AsyncLLM(**engine_options, plugins=plugins, check_loras=catalog.adapters.values())
         with closing(llm):
             status.service = Service(llm, catalog, options, _output_limit(llm, engine_options))
             # A full collection would otherwise walk torch and transformers, and halt all streams meanwhile.
             gc.collect()
             gc.freeze()
             sys.setswitchinterval(_SWITCH_SECONDS)
-            with suppress(KeyboardInterrupt):
-                status.phase = "serving"
-                logger.info("Serving %r on %s.", catalog.base_names[0], url)
-                while _is_working(llm, http_thread):
-                    time.sleep(_POLL_SECONDS)
+            status.phase = "serving"
+            logger.info("Serving %r on %s.", catalog.base_names[0], url)
+            while not (stop_requests.count or _find_failure(llm, http_thread)):
+                time.sleep(_POLL_SECONDS)
             status.phase = "stopping"
-            has_failed = not _is_working(llm, http_thread)
-            _drain(status, _POLL_SECONDS * 10 if has_failed else options.shutdown_timeout)
-            if (health := llm.get_health()).state == "failed":
-                raise WorkerError(health.explain_failure())
-            if has_failed:
-                raise EngineError("The HTTP thread has ended. The lines above say why.")
+            _drain(
+                status, options.shutdown_timeout if stop_requests.count else _TELLING_SECONDS, stop_requests
+            )
+            if failure := _find_failure(llm, http_thread):
+                raise failure
 
 
-def _is_working(llm: AsyncLLM, http_thread: threading.Thread) -> bool:
-    return llm.get_health().state != "failed" and http_thread.is_alive()
+def _find_failure(llm: AsyncLLM, http_thread: threading.Thread) -> EngineError | None:
+    if (health := llm.get_health()).state == "failed":
+        return WorkerError(health.explain_failure())
+    if health.state == "closed" or not http_thread.is_alive():
+        return EngineError("One of the server's threads has failed. The lines above say why.")
+    return None
 
 
 def _output_limit(llm: AsyncLLM, engine_options: Mapping[str, Any]) -> int | None:
@@ -69,12 +80,9 @@ def _output_limit(llm: AsyncLLM, engine_options: Mapping[str, Any]) -> int | Non
     return llm.get_default_sampling_params().max_tokens if is_limited else None
 
 
-def _drain(status: Status, seconds: float) -> None:
+def _drain(status: Status, seconds: float, stop_requests: StopRequests) -> None:
     deadline = time.monotonic() + seconds
-    with suppress(KeyboardInterrupt):
-        if status.num_open_calls:
-            logger.info(
-                "Stopping once %d open requests are done, or in %g s.", status.num_open_calls, seconds
-            )
-        while status.num_open_calls and time.monotonic() < deadline:
-            time.sleep(_POLL_SECONDS)
+    if status.num_open_calls:
+        logger.info("Stopping once %d open requests are done, or in %g s.", status.num_open_calls, seconds)
+    while status.num_open_calls and stop_requests.count < 2 and time.monotonic() < deadline:
+        time.sleep(_POLL_SECONDS)

@@ -30,7 +30,8 @@ class Source:
 @dataclass
 class _InMemory:
     adapter: PackedAdapter | None
-    """None once the worker has it."""
+    """None if only the worker has it."""
+    is_in_worker: bool = False
     sources: set[Source] = field(default_factory=set)
 
     @property
@@ -39,10 +40,15 @@ class _InMemory:
 
 
 class Library:
-    """An adapter is held here until it is first placed, and from then on by the worker. Thread-safe."""
+    """An adapter is held here until it is first placed, and from then on by the worker. Thread-safe.
 
-    def __init__(self, capacity: int, read: Callable[[str], PackedAdapter]) -> None:
-        self._capacity, self._read = capacity, read
+    With `keeps_copies` it also stays here, for the next worker: its file may have changed by then.
+    """
+
+    def __init__(
+        self, capacity: int, read: Callable[[str], PackedAdapter], keeps_copies: bool = False
+    ) -> None:
+        self._capacity, self._read, self._keeps_copies = capacity, read, keeps_copies
         self._lock, self._clock = threading.Lock(), itertools.count()
         self._sources: WeakValueDictionary[tuple[int, Path], Source] = WeakValueDictionary()
         self._in_memory: dict[bytes, _InMemory] = {}
@@ -73,21 +79,26 @@ class Library:
         with self._lock:
             if kept := self._in_memory.get(source.digest):
                 kept.sources.add(source)
-                return Placement(source.digest, kept.adapter)
-        adapter = source.lasting_copy or self._read_again(source)
-        self._keep(source, adapter)
-        return Placement(source.digest, adapter)
+        if not kept:
+            kept = _InMemory(adapter := source.lasting_copy or self._read_again(source))
+            self._keep(source, adapter)
+        if self._keeps_copies:
+            source.lasting_copy = kept.adapter
+        return Placement(source.digest, None if kept.is_in_worker else kept.adapter)
 
     def hand_over(self, digests: set[bytes]) -> frozenset[bytes]:
         """Let go of those that the worker is being sent, and return all that it should keep."""
         with self._lock:
             for digest in digests & self._in_memory.keys():
-                self._in_memory[digest].adapter = None
-            return frozenset(digest for digest, kept in self._in_memory.items() if not kept.adapter)
+                kept = self._in_memory[digest]
+                kept.adapter, kept.is_in_worker = kept.adapter if self._keeps_copies else None, True
+            return frozenset(digest for digest, kept in self._in_memory.items() if kept.is_in_worker)
 
     def forget_workers(self) -> None:
         with self._lock:
             self._in_memory = {digest: kept for digest, kept in self._in_memory.items() if kept.adapter}
+            for kept in self._in_memory.values():
+                kept.is_in_worker = False
 
     def _read_again(self, source: Source) -> PackedAdapter:
         if digest_of(adapter := self._read(source.reference)) == source.digest:

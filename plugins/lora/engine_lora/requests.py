@@ -40,7 +40,10 @@ class AdapterRequests(RequestHandler[AdapterTicket, AdapterStep]):
                 return pack(adapter, layout)
 
         options = self._options = settings[LoraOptions]
-        self._library = Library(options.max_cpu_loras or options.max_loras, read)
+        may_lose_worker = settings.core.distributed_executor_backend == "mp"
+        self._library = Library(
+            options.max_cpu_loras or options.max_loras, read, keeps_copies=may_lose_worker
+        )
         self._default = self._library.open(0, options.lora, is_lasting=True) if options.lora else None
         self.reset()
 
