@@ -28,7 +28,7 @@ from engine.testing.adapters import write_adapter
 from engine.testing.samples import load_reference
 from tests.formats.samples import gptq_sample
 from tests.support.reference import FLOAT32_TOLERANCE
-from tests.support.server import Server
+from tests.support.server import Server, wait_until
 from tests.support.tokenizers import byte_level_tokenizer
 
 VOCAB_SIZE, NUM_STEMS, MOST_OUTPUT_TOKENS = 331, 4, 100
@@ -38,7 +38,7 @@ SIZES = {"hidden_size": 256, "intermediate_size": 640, "num_attention_heads": 4,
 TOLERANCES = {"float32": FLOAT32_TOLERANCE, "float16": 0.03}
 DISCONNECT_SHARE = 0.05
 # Faults fall into the first half, so that the last worker's memory can be watched through the second.
-FAULTS_END, WATCH_START = 0.5, 0.65
+FAULTS_END, WATCHED_SHARES = 0.5, (0.6, 0.95)
 MOST_GROWTH_BYTES = 32 * 2**20
 
 
@@ -103,13 +103,15 @@ class Soak:
             )
 
     async def _watch_memory(self) -> None:
-        for share in (WATCH_START, 1):
+        server = self.server
+        for share in WATCHED_SHARES:
             await self._reach(share)
-            processes = {"front": psutil.Process(self.server.process.pid), "worker": self.server.worker()}
-            self.memory.append({name: process.memory_info().rss for name, process in processes.items()})
-            if self.arguments.device != "cpu":
-                free_bytes, total_bytes = torch.cuda.mem_get_info()
-                self.memory[-1]["device"] = total_bytes - free_bytes
+            server.order("weigh")
+            await asyncio.to_thread(wait_until, (weight := server.orders / "weight").exists)
+            processes = {"front": psutil.Process(server.process.pid), "worker": server.worker()}
+            sizes = {name: process.memory_info().rss for name, process in processes.items()}
+            self.memory.append(sizes | {"device": int(weight.read_text())})
+            weight.unlink()
 
     async def _keep_calling(self, session: aiohttp.ClientSession) -> None:
         while self._num_started < self.arguments.calls:
@@ -205,9 +207,6 @@ def start_server(folder: Path, arguments: argparse.Namespace) -> tuple[Server, d
 
 def main() -> None:
     arguments = parse_arguments()
-    if arguments.device != "cpu":
-        # Its own share of the device is taken before any is measured.
-        torch.cuda.mem_get_info()
     with tempfile.TemporaryDirectory() as scratch:
         server, references = start_server(Path(scratch), arguments)
         with server:

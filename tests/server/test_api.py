@@ -91,13 +91,13 @@ def assert_scores_like(model, client, name):
     assert (torch.tensor(choice.logprobs.token_logprobs[1:]) - expected).abs().max() < FLOAT32_TOLERANCE
 
 
-def test_completions_are_those_of_python(client, cpu_llm):
+def test_completions_are_those_of_python(client, llm):
     prompts, shared = (
         ["the dog", "a model reads 日本語"],
         {"n": 3, "seed": 5, "temperature": 0.9, "stop": ["o", "e q"]},
     )
     answer = complete(client, prompts, **shared, max_tokens=30, extra={"top_k": 40, "no_such_field": [1]})
-    outputs = generate(cpu_llm, prompts, SamplingParams(**shared, **ENDLESS, max_tokens=30, top_k=40))
+    outputs = generate(llm, prompts, SamplingParams(**shared, **ENDLESS, max_tokens=30, top_k=40))
     expected = [each for output in outputs for each in output.outputs]
     assert [(each.index, each.text, each.finish_reason, each.stop_reason) for each in answer.choices] == [
         (index, each.text, each.finish_reason, each.stop_reason) for index, each in enumerate(expected)

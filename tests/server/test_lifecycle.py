@@ -29,10 +29,9 @@ def start(tiny, tmp_path):
     return start
 
 
-@pytest.fixture(scope="module")
-def story(cpu_llm):
+def story_of(llm):
     params = SamplingParams(**{name: value for name, value in STORY.items() if name != "prompt"})
-    return generate(cpu_llm, STORY["prompt"], params)[0].outputs[0]
+    return generate(llm, STORY["prompt"], params)[0].outputs[0]
 
 
 def tell(server, **fields):
@@ -61,7 +60,8 @@ def assert_left_nothing(server, worker):
     socket.create_server(("127.0.0.1", server.port)).close()
 
 
-def test_streams_outlive_a_killed_and_a_frozen_worker_and_a_poisonous_request(start, story, device):
+def test_streams_outlive_a_killed_and_a_frozen_worker_and_a_poisonous_request(start, llm, device):
+    story = story_of(llm)
     fast = {"kernels": "auto"} if device == "cuda" else {}
     with start("hold", device=device, worker_timeout=3, is_poisonable=True, **fast) as server:
         assert server.call("/health")[::2] == (503, '{"status":"starting"}')
@@ -127,7 +127,7 @@ def test_past_its_budget_the_server_tells_its_clients_and_exits_with_the_cause(s
         assert_left_nothing(server, worker)
 
 
-def test_sigterm_lets_open_requests_finish_until_the_timeout_and_exits_0(start, story):
+def test_sigterm_lets_open_requests_finish_until_the_timeout_and_exits_0(start, cpu_llm):
     limited = {"override_generation_config": {"max_new_tokens": 30}, "enable_log_requests": True}
     with start(shutdown_timeout=5, max_num_seqs=2, **limited) as server:
         worker = server.wait_ready().worker()
@@ -143,7 +143,7 @@ def test_sigterm_lets_open_requests_finish_until_the_timeout_and_exits_0(start, 
         server.order("pace", 0.01)
         assert server.call("/v1/completions", STORY).status == 503
         tokens = [token for event in read_answer(short).events for token in event["choices"][0]["token_ids"]]
-        assert tokens == story.token_ids[:30]
+        assert tokens == story_of(cpu_llm).token_ids[:30]
         assert "server stopped" in read_answer(endless).events[-1]["error"]["message"]
         assert pester(server) == 0
         assert "Restarting" not in server.log

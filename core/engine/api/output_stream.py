@@ -14,7 +14,7 @@ from engine.api.request import News, Request
 from engine.api.sampling_params import RequestOutputKind
 from engine.errors import EngineError
 
-_LONGEST_HOLD_SECONDS = 0.05
+_LONGEST_HOLD_SECONDS = 0.1
 
 
 class OutputStream:

@@ -5,6 +5,7 @@
 | `hold` | Loading waits while it is there |
 | `refuse` | Loading fails |
 | `pace` | Each step takes that many seconds more |
+| `weigh` | The next step leaves `weight`, the bytes that the worker holds on the GPU |
 | `once` | The next step does what it says: `raise`, `hang` or `stray`, an illegal access to memory |
 """
 
@@ -27,7 +28,7 @@ class HazardOptions(Options):
 
 
 def leave_order(folder, name, text=""):
-    (draft := Path(folder, "draft")).write_text(str(text))
+    (draft := Path(folder, f"{name}.draft")).write_text(str(text))
     draft.rename(Path(folder, name))
 
 
@@ -35,15 +36,9 @@ def _stray(device):
     if device == "cpu":
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
         ctypes.string_at(8)
-    import torch
-    import triton
-    import triton.language as tl
+    from tests.support.plugins.stray import write_far_away
 
-    @triton.jit
-    def write_far_away(pointer, offset):
-        tl.store(pointer + offset, 1.0)
-
-    write_far_away[(1,)](torch.zeros(1, device=device), 1 << 42)
+    write_far_away(device)
 
 
 class Steps(StepHandler):
@@ -62,6 +57,11 @@ class Steps(StepHandler):
             if order == "raise":
                 raise ZeroDivisionError("planted in a step")
             time.sleep(10**6) if order == "hang" else _stray(self._device)
+        if "weigh" in waiting:
+            import torch
+
+            (self._orders / "weigh").unlink()
+            leave_order(self._orders, "weight", torch.cuda.memory_reserved())
         if self._is_poisonable and str(POISON)[1:-1] in str(rows.read_token_ids().tolist()):
             _stray(self._device)
         return 0
