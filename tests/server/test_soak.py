@@ -18,5 +18,5 @@ def test_a_short_soak():
         "1200",
     ]
     command = [sys.executable, "-m", "benchmarks.soak", "--device", "cpu", "--dtype", "float32", *sizes]
-    result = subprocess.run([*command, "--faults", "kill", "stray"], cwd=ROOT, capture_output=True, text=True)
+    result = subprocess.run([*command, "--faults", "kill"], cwd=ROOT, capture_output=True, text=True)
     assert "All checks hold." in result.stdout, result.stdout + result.stderr

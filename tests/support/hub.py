@@ -14,7 +14,7 @@ from huggingface_hub import constants
 class _Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         path, folder, name = unquote(urlsplit(self.path).path), self.server.folder, self.server.repository
-        if re.fullmatch(f"/api/models/{name}(/revision/\\w+)?", path):
+        if re.fullmatch(f"/api/models/{name}(/revision/(main|{self.server.commit}))?", path):
             files = [
                 {"rfilename": str(each.relative_to(folder)), "size": each.stat().st_size}
                 for each in folder.rglob("*.*")

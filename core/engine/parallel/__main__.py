@@ -1,6 +1,7 @@
 """The program that a `ProcessWorker` starts. Its argument is the descriptor of its end of a socket pair."""
 
 import fcntl
+import gc
 import os
 import signal
 import sys
@@ -28,6 +29,10 @@ if __name__ == "__main__":
     _leave_with_front(sys.stdin.fileno())
     # Service managers send this to every process, and the front needs its worker to drain.
     signal.signal(signal.SIGTERM, lambda *_: None)
+    # Imports make no garbage, and looking for it among them takes a second, now and at every full collection.
+    gc.disable()
     from engine.parallel.service import serve
 
+    gc.freeze()
+    gc.enable()
     serve(Connection(int(sys.argv[1])))

@@ -75,6 +75,11 @@ class _TorchRecorder(TorchDispatchMode):
         super().__init__()  # type: ignore[no-untyped-call]
         self._tape = tape
 
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        """Nothing here is compiled, and importing torch's compiler to keep it out takes two seconds."""
+        return False
+
     def __torch_dispatch__(self, operation: Any, classes: Any, args: Any = (), kwargs: Any = None) -> Any:
         again = partial(operation, *args, **(kwargs or {}))
         result = again()
