@@ -3,15 +3,18 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
 
-.PHONY: demo test lint sanitize
+.PHONY: demo test lint pytest sanitize
 
 demo: $(VENV)/.installed
 	$(BIN)/engine generate HuggingFaceTB/SmolLM2-135M-Instruct --chat --temperature 0 --max-tokens 120 \
 		--prompt "Why is the sky blue?"
 
+test: lint pytest
+
 # Each of the two test processes gets one thread: waiting for a core that the other holds is slow.
-test: lint
-	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile
+# They start many more, which need not each compile our modules again.
+pytest: $(VENV)/.installed-dev
+	OMP_NUM_THREADS=1 PYTHONDONTWRITEBYTECODE= $(BIN)/pytest --numprocesses 2 --dist loadfile
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check

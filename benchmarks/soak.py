@@ -31,7 +31,9 @@ from tests.support.reference import FLOAT32_TOLERANCE
 from tests.support.server import Server, wait_until
 from tests.support.tokenizers import byte_level_tokenizer
 
-VOCAB_SIZE, NUM_STEMS, MOST_OUTPUT_TOKENS = 331, 4, 100
+VOCAB_SIZE, NUM_STEMS, MOST_OUTPUT_TOKENS = 331, 2, 100
+# In each of these, all clients ask for long outputs at once, which the KV cache cannot hold.
+NUM_SURGES = 4
 MODELS = "base", "first", "second", "third"
 SIZES = {"hidden_size": 256, "intermediate_size": 640, "num_attention_heads": 4, "num_hidden_layers": 3}
 # Of the mean error of a request's logprobs. A token lost or repeated makes it about 1.
@@ -77,11 +79,19 @@ class Soak:
     async def run(self) -> None:
         async with aiohttp.ClientSession(self.server.url, connector=aiohttp.TCPConnector(limit=0)) as session:
             clients = [self._keep_calling(session) for _ in range(self.arguments.clients)]
-            await asyncio.gather(*clients, self._inflict_faults(), self._watch_memory())
+            await asyncio.gather(
+                *clients, self._inflict_faults(), self._watch_memory(), self._show_progress()
+            )
 
     async def _reach(self, share: float) -> None:
         while self.outcomes.total() < share * self.arguments.calls:
             await asyncio.sleep(0.01)
+
+    async def _show_progress(self) -> None:
+        start = time.perf_counter()
+        for tenth in range(1, 11):
+            await self._reach(tenth / 10)
+            print(f"{time.perf_counter() - start:4.0f} s: {dict(self.outcomes)}", flush=True)
 
     async def _inflict_faults(self) -> None:
         server, faults = self.server, self.arguments.faults
@@ -130,14 +140,15 @@ class Soak:
                 self.survivors += [call] * (self._num_faults > num_faults)
 
     def _make_call(self) -> Call:
-        rng = self.rng
-        length = rng.randint(self.arguments.shortest, self.arguments.longest)
+        rng, arguments = self.rng, self.arguments
+        is_surge = self._num_started % (arguments.calls // NUM_SURGES) < arguments.clients
+        length = rng.randint(arguments.shortest, arguments.longest)
         own = rng.choices(range(VOCAB_SIZE), k=rng.randint(1, length // 8))
         return Call(
             {
                 "model": rng.choice(MODELS),
                 "prompt": rng.choice(self.stems)[: length - len(own)] + own,
-                "max_tokens": rng.randint(1, MOST_OUTPUT_TOKENS),
+                "max_tokens": surge_tokens(arguments) if is_surge else rng.randint(1, MOST_OUTPUT_TOKENS),
                 "stream": rng.random() < 0.5,
                 "stream_options": {"include_usage": True},
                 "ignore_eos": True,
@@ -155,14 +166,23 @@ class Soak:
                 call.take(json.loads(line))
 
 
+def surge_tokens(arguments: argparse.Namespace) -> int:
+    return max(arguments.kv_tokens // 100, MOST_OUTPUT_TOKENS)
+
+
 def largest_error(calls: list[Call], references: dict[str, Any], device: str, lost: int = 0) -> float:
     """With `lost`, as if the model had not seen the prompt's last tokens, which must show."""
     errors = []
     for call in calls:
         prompt, output = call.body["prompt"], torch.tensor(call.token_ids, device=device)
         tokens = torch.tensor([prompt[: len(prompt) - lost] + call.token_ids], device=device)
-        with torch.no_grad():
-            logits = references[call.body["model"]].to(device)(tokens).logits[0, -len(output) - 1 : -1]
+        model, cache, pieces = references[call.body["model"]].to(device), None, []
+        # In chunks, or its attention would take gigabytes.
+        for chunk in tokens.split(2048, dim=1):
+            with torch.no_grad():
+                result = model(chunk, past_key_values=cache, use_cache=True)
+            cache, pieces = result.past_key_values, [*pieces, result.logits[0]]
+        logits = torch.cat(pieces)[-len(output) - 1 : -1]
         expected = logits.log_softmax(1).gather(1, output[:, None])[:, 0].cpu()
         errors.append((expected - torch.tensor(call.logprobs)).abs().mean().item())
     return max(errors)
@@ -176,7 +196,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--clients", type=int, default=64)
     parser.add_argument("--shortest", type=int, default=1000, help="prompt, in tokens")
     parser.add_argument("--longest", type=int, default=15_000)
-    parser.add_argument("--kv-tokens", type=int, default=200_000, help="few enough to cause preemption")
+    parser.add_argument("--kv-tokens", type=int, default=100_000, help="few enough to cause preemption")
     faults = "kill", "stray", "suspend", "raise", "hang"
     parser.add_argument("--faults", nargs="+", choices=faults, default=faults[:4])
     return parser.parse_args()
@@ -184,7 +204,7 @@ def parse_arguments() -> argparse.Namespace:
 
 def start_server(folder: Path, arguments: argparse.Namespace) -> tuple[Server, dict[str, Any]]:
     """It, and by name the models that it should match."""
-    context = arguments.longest + MOST_OUTPUT_TOKENS
+    context = arguments.longest + surge_tokens(arguments)
     model = random_model("qwen2", **SIZES, vocab_size=VOCAB_SIZE, max_position_embeddings=context)
     sample = gptq_sample(folder, model, group_size=128, sym=True)
     byte_level_tokenizer().save_pretrained(folder / "tokenizer")
@@ -210,9 +230,8 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         server, references = start_server(Path(scratch), arguments)
         with server:
-            soak, start = Soak(server.wait_ready(), arguments), time.perf_counter()
+            soak = Soak(server.wait_ready(), arguments)
             asyncio.run(soak.run())
-            print(f"{dict(soak.outcomes)} in {time.perf_counter() - start:.0f} s")
             with suppress(AssertionError):
                 server.wait_for_load(running=0)
             metrics, health = server.metrics(), server.health()
@@ -226,7 +245,8 @@ def main() -> None:
         *(f"{name}: {before[name] / 2**20:,.0f} -> {after[name] / 2**20:,.0f} MiB" for name in before),
         sep=", ",
     )
-    error, control = (largest_error(soak.survivors, references, arguments.device, lost) for lost in (0, 1))
+    error = largest_error(soak.survivors, references, arguments.device)
+    control = largest_error(soak.survivors[:8], references, arguments.device, lost=1)
     print(
         f"{len(soak.survivors)} requests met a fault; error {error:.2g}, or {control:.2g} with a token lost"
     )

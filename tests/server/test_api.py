@@ -19,10 +19,11 @@ from engine.server.guards import MAX_NESTING
 from engine.server.reply import KEEP_ALIVE_SECONDS
 from tests.lora.helpers import tuned
 from tests.support.reference import FLOAT32_TOLERANCE, reference_logits
-from tests.support.server import Server, read_answer
-from tests.support.tiny import OPTIONS, VOCAB_SIZE, generate, random_prompts
+from tests.support.server import Server, read_answer, wait_until
+from tests.support.tiny import OPTIONS, VOCAB_SIZE, generate, open_engine, random_prompts
 
 KEY, CONTEXT, QUEUE, BODY_BYTES = "sk-right", 256, 64, 2**20
+OFFLOADED_BYTES = 400_000
 HELLO = [{"role": "user", "content": "the quick brown fox"}]
 ENDLESS = {"ignore_eos": True}
 both_ways = pytest.mark.parametrize("stream", [False, True], ids=["whole", "streamed"])
@@ -46,6 +47,7 @@ def server(tiny, adapters, device, tmp_path_factory):
         "reasoning_parser": "qwen3",
         "max_num_queued_reqs": QUEUE,
         "max_body_size": BODY_BYTES,
+        "cpu_offload_gb": OFFLOADED_BYTES / 2**30,
     }
     with Server(tiny.path, tmp_path_factory.mktemp("server"), **OPTIONS | options) as server:
         yield server.wait_ready()
@@ -484,11 +486,24 @@ def test_a_client_that_does_not_read_holds_up_nobody_and_loses_nothing(server, c
     assert sum(len(choice["logprobs"]["tokens"]) for choice in choices) == 8 * 240
 
 
+def test_it_offloads_what_python_does_and_counts_the_bytes(server, client, tiny, device):
+    with open_engine(tiny.path, device=device, cpu_offload_gb=OFFLOADED_BYTES / 2**30) as llm:
+        plan = llm.plan
+    assert plan.offloaded_bytes == pytest.approx(OFFLOADED_BYTES, rel=0.2)
+    assert all(line in server.log for line in str(plan).splitlines() if line.startswith("  on "))
+    complete(client)
+    # The start-up's own steps come on top.
+    least = server.health()["steps"] * plan.offload.step_link_bytes
+    wait_until(lambda: server.metrics()["engine:streamed_bytes_total"] >= least > 0, seconds=10)
+
+
 def test_metrics_count_what_happened(server, client):
     before, (prompt,) = server.metrics(), random_prompts(40, seed=77)
     for _ in range(2):
         complete(client, prompt, n=2, temperature=1, max_tokens=7)
-    growth = {name.removeprefix("vllm:"): value - before[name] for name, value in server.metrics().items()}
+    growth = {
+        name.removeprefix("vllm:"): value - before.get(name, 0) for name, value in server.metrics().items()
+    }
     expected = {
         "prompt_tokens_total": 80,
         "prefix_cache_queries_total": 80,
