@@ -1,4 +1,4 @@
-"""A batch that outgrows its KV cache: Qwen2 72B in 4-bit GPTQ, on 25 prompts of 2,000 tokens, without graphs.
+"""A long batch on a large model: Qwen2 72B in 4-bit GPTQ, on 25 prompts of 2,000 tokens, without graphs.
 
 python benchmarks/long_batch.py
 """

@@ -56,6 +56,8 @@ def pester(server):
 
 
 def assert_left_nothing(server, worker):
+    # A killed process closes its files one by one, and its worker may be gone before its port is.
+    server.process.wait(GONE_SECONDS)
     wait_until(lambda: is_gone(worker), GONE_SECONDS)
     socket.create_server(("127.0.0.1", server.port)).close()
 
@@ -106,6 +108,7 @@ def test_streams_outlive_a_killed_and_a_frozen_worker_and_a_poisonous_request(st
 
         # Not even a worker that cannot run a single instruction stays behind.
         (idle := server.worker()).suspend()
+        assert not idle.net_connections("inet")
         server.process.kill()
         assert_left_nothing(server, idle)
 
