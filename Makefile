@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
 
-.PHONY: demo test lint pytest sanitize
+.PHONY: demo test lint pytest test-slow sanitize
 
 demo: $(VENV)/.installed
 	$(BIN)/engine generate HuggingFaceTB/SmolLM2-135M-Instruct --chat --temperature 0 --max-tokens 120 \
@@ -14,7 +14,10 @@ test: lint pytest
 # Each of the two test processes gets one thread: waiting for a core that the other holds is slow.
 # They start many more, which need not each compile our modules again.
 pytest: $(VENV)/.installed-dev
-	OMP_NUM_THREADS=1 PYTHONDONTWRITEBYTECODE= $(BIN)/pytest --numprocesses 2 --dist loadfile
+	OMP_NUM_THREADS=1 PYTHONDONTWRITEBYTECODE= $(BIN)/pytest --numprocesses 2 --dist loadfile -m "not slow"
+
+test-slow: $(VENV)/.installed-dev
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 -m slow
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check

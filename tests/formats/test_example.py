@@ -16,6 +16,7 @@ ROOT = Path(__file__).parents[2]
 EXAMPLE = ROOT / "examples" / "rounded"
 
 
+@pytest.mark.slow
 def test_its_tile_decoder_passes_the_kit_in_tritons_interpreter():
     # Triton 3.6's interpreter fails with a recent NumPy.
     pytest.importorskip("triton", minversion="3.7" if NumpyVersion(np.__version__) >= "2.4.0" else None)

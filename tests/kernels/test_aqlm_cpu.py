@@ -133,6 +133,7 @@ def test_the_first_call_compiles_for_every_batch_and_size():
     assert not compilations.buffer
 
 
+@pytest.mark.slow
 def test_the_disk_cache_serves_until_the_plugin_or_the_toolkit_changes(tmp_path):
     for package in engine, engine_aqlm:
         source = Path(package.__file__).parent

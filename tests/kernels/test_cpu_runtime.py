@@ -164,6 +164,7 @@ def test_misuse_raises(misuse):
         MISUSES[misuse]()
 
 
+@pytest.mark.slow
 def test_the_disk_cache_serves_a_second_process_until_any_source_changes(tmp_path):
     package = tmp_path / "engine"
     shutil.copytree(Path(engine.__file__).parent, package, ignore=shutil.ignore_patterns("__pycache__"))
@@ -183,6 +184,7 @@ def test_the_disk_cache_serves_a_second_process_until_any_source_changes(tmp_pat
     assert compiles(package / "__init__.py" / "unwritable")
 
 
+@pytest.mark.slow
 def test_a_generic_processor_gives_the_same_results():
     """On x86 that means four lanes, and no instructions for fused multiply-add, float16 or byte products."""
     parts = (
