@@ -140,6 +140,16 @@ def test_faults_at_random_lose_and_repeat_nothing(seed, overlap, fate, tiny, dev
         assert (stats.prompt_tokens, stats.num_waiting) == (2 * sum(map(len, prompts)), 0)
 
 
+def test_preemptions_stay_counted_after_a_restart(fate, tiny):
+    with open_engine(tiny.path, num_gpu_blocks_override=6, enforce_eager=True) as llm:
+        generate(llm, random_prompts(20, 21), scored(50))
+        before = llm.get_stats().num_preemptions
+        fate.strike_at(1)
+        generate(llm, "the", scored())
+        assert (llm.get_health().restarts, llm.get_stats().num_preemptions) == (1, before)
+        assert before > 0
+
+
 def test_logprobs_of_a_prompt_cut_by_a_fault_are_whole(fate, tiny):
     with open_engine(tiny.path, max_num_batched_tokens=32, async_scheduling=True) as llm:
         generate(llm, random_prompts(100), scored())

@@ -227,6 +227,8 @@ def test_lengths(client):
         )
     long = [{"role": "user", "content": "z" * 50_000}]
     assert chat(client, long, extra={"truncate_prompt_tokens": 20}).usage.prompt_tokens == 20
+    roomy = {"truncate_prompt_tokens": 100, "echo": True}
+    assert complete(client, extra=roomy).choices == complete(client, echo=True).choices
     with_bos, without = (complete(client, extra={"add_special_tokens": each}).usage for each in (True, False))
     assert with_bos.prompt_tokens == without.prompt_tokens + 1
 
@@ -280,6 +282,7 @@ TOOL = {"type": "function", "function": {"name": "f"}}
         ({"prompt": "a", "cache_salt": "a" * 1025}, 400, "cache_salt: String should have at most 1024"),
         ({"prompt": "a", "stop_token_ids": [5] * 4097}, 400, "the limit is 4,096"),
         ({"prompt": [5] * 250, "n": 60, "prompt_logprobs": 20}, 400, "Score it with n=1"),
+        ({"prompt": "", "truncate_prompt_tokens": 5}, 400, "The prompt is empty"),
         ({"prompt": "a", "suffix": "b"}, 400, "suffix is not supported"),
         ({"prompt": "a", "best_of": 3}, 400, "best_of is not supported"),
         ({"prompt": "a", "max_tokens": 0}, 400, "max_tokens: should be"),

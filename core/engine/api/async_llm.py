@@ -122,7 +122,7 @@ class AsyncLLM(BaseLLM):
             default_kind=RequestOutputKind.CUMULATIVE,
             plugin_arguments=arguments,
         )
-        if self._front.gatekeepers.may_block(arguments, len(batch)):
+        if self._front.gatekeepers.may_block(arguments):
             return await asyncio.get_running_loop().run_in_executor(self._plugin_threads, admit)
         size = size_of(batch) * (params.n if isinstance(params, SamplingParams) else 1)
         return await run_chore(size + size_of(getattr(params, "bad_words", None)), admit)

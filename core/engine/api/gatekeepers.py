@@ -38,13 +38,13 @@ class Gatekeepers:
         """Raise whatever a request with these would."""
         self.issue_tickets(*self.spread(arguments, 1))
 
-    def may_block(self, arguments: Mapping[str, object], count: int) -> bool:
+    def may_block(self, arguments: Mapping[str, object]) -> bool:
         """Whether a plugin could take long to admit the prompts."""
-        return any(
-            handler.may_block(own.get(handler.argument))
-            for own in self.spread(arguments, count)
-            for handler in self._handlers
-        )
+        for handler in self._handlers:
+            given = arguments.get(handler.argument)
+            if any(map(handler.may_block, given if _is_one_each(given) else [given])):
+                return True
+        return False
 
 
 def _is_one_each(value: object) -> TypeGuard[Iterable[object]]:

@@ -18,7 +18,7 @@ from engine.parallel.worker import Worker
 from engine.plugin import CoreOptions, Plan, RequestHandler
 from engine.runtime.messages import FAILED_TOKEN
 from engine.scheduling.kv_manager import KVManager
-from engine.scheduling.scheduler import Schedule, Scheduler
+from engine.scheduling.scheduler import Scheduler
 
 logger = logging.getLogger(__name__)
 Deliveries: TypeAlias = list[tuple[Request, News]]
@@ -29,9 +29,6 @@ class Loop:
 
     The first three act at the next step.
     """
-
-    scheduler: Scheduler[Choice]
-    _in_flight: StepInFlight | None
 
     def __init__(
         self,
@@ -52,7 +49,8 @@ class Loop:
         self._with_news: dict[Request, None] = {}
         self.quarantine, self._meter = Quarantine(), Meter()
         self._is_suspended = False
-        self._start_afresh()
+        self.scheduler = _create_scheduler(plan)
+        self._in_flight: StepInFlight | None = None
 
     @property
     def has_work(self) -> bool:
@@ -71,10 +69,8 @@ class Loop:
     def read_stats(self) -> Stats:
         stats, scheduler = self._meter.stats.copy(), self.scheduler
         pool = scheduler.kv.pool
-        stats.num_running, stats.kv_cache_usage = (
-            len(scheduler.running),
-            1 - pool.num_available / pool.num_pages,
-        )
+        stats.num_running, stats.num_preemptions = len(scheduler.running), scheduler.num_preemptions
+        stats.kv_cache_usage = 1 - pool.num_available / pool.num_pages
         stats.num_waiting = max(self._meter.num_unfinished - stats.num_running, 0)
         return stats
 
@@ -90,7 +86,8 @@ class Loop:
         for choice in self.quarantine.list_cleared():
             self.scheduler.withdraw(choice)
         # Launching a step before reading the last one's tokens keeps the device busy while the host works.
-        if schedule := self._schedule():
+        if schedule := self.scheduler.schedule():
+            self._meter.note_scheduled(schedule.sequences)
             self.worker.forward(build_step(schedule, self._gates.describe(schedule.sequences)))
         self._record()
         if schedule:
@@ -102,8 +99,7 @@ class Loop:
 
     def suspend(self, cause: str) -> Deliveries:
         """The worker is lost, which preempts every request. `resume` or `fail_all` must follow."""
-        sequences = [choice for schedule in self._unrecorded for choice in schedule.sequences]
-        in_flight = dict.fromkeys(choice.request for choice in sequences if not choice.finished)
+        in_flight = dict.fromkeys(each.request for each in self.scheduler.running if each.num_steps_in_flight)
         if culprit := self.quarantine.blame(in_flight):
             self._end(culprit, "error", f"This request brought down a worker even when it ran alone. {cause}")
         deliveries = self._take_news(takes_all=True)
@@ -138,16 +134,9 @@ class Loop:
         return deliveries
 
     def _start_afresh(self) -> None:
-        plan = self._plan
-        caches_prefixes = PREFIX_CACHING.name in plan.features
-        self.scheduler = Scheduler(
-            KVManager(plan.num_blocks, plan.cache_groups, caches_prefixes, plan.kv_stale_after),
-            plan.max_num_seqs,
-            plan.max_num_batched_tokens,
-            plan.max_chunk_tokens,
-        )
-        self._in_flight = None
-        self._unrecorded: deque[Schedule[Choice]] = deque()
+        scheduler = _create_scheduler(self._plan)
+        scheduler.num_preemptions = self.scheduler.num_preemptions
+        self.scheduler, self._in_flight = scheduler, None
 
     def _read_inbox(self) -> None:
         while self._inbox:
@@ -188,14 +177,6 @@ class Loop:
                 else:
                     self._end_choice(choice, "error", f"A new worker has memory for only {longest} tokens.")
 
-    def _schedule(self) -> Schedule[Choice] | None:
-        num_preemptions = self.scheduler.num_preemptions
-        if schedule := self.scheduler.schedule():
-            self._unrecorded.append(schedule)
-            self._meter.note_scheduled(schedule.sequences)
-        self._meter.stats.num_preemptions += self.scheduler.num_preemptions - num_preemptions
-        return schedule
-
     def _abort(self, requests: Iterable[Request]) -> None:
         for request in requests:
             if request in self._requests:
@@ -225,7 +206,7 @@ class Loop:
         if (step := self._in_flight) is None:
             return
         sampled, self._in_flight = self.worker.collect(), None
-        self.scheduler.record(self._unrecorded.popleft(), sampled.token_ids)
+        self.scheduler.record(step.schedule, sampled.token_ids)
         step.record_scores(sampled)
         choices = [choice for choice in step.schedule.sampled if not choice.finished]
         self._meter.note_step(choices)
@@ -252,3 +233,9 @@ class Loop:
                 # They refer back to it, and long prompts should not have to wait for the garbage collector.
                 request.choices = []
         return deliveries
+
+
+def _create_scheduler(plan: Plan) -> Scheduler[Choice]:
+    caches_prefixes = PREFIX_CACHING.name in plan.features
+    kv = KVManager(plan.num_blocks, plan.cache_groups, caches_prefixes, plan.kv_stale_after)
+    return Scheduler(kv, plan.max_num_seqs, plan.max_num_batched_tokens, plan.max_chunk_tokens)

@@ -97,8 +97,8 @@ def _count_logprobs(name: str, asked: int | None, vocab_size: int, options: Core
     count = vocab_size if asked == -1 else min(asked, vocab_size)
     if 0 <= options.max_logprobs < count:
         raise RequestError(
-            f"{name}={asked} is above the engine's max_logprobs={options.max_logprobs}. "
-            "Lower one or raise the other."
+            f"{name}: {count} alternatives for each token are more than the engine's "
+            f"max_logprobs={options.max_logprobs}. Ask for fewer, or raise that."
         )
     return count
 

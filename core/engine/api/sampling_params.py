@@ -132,3 +132,8 @@ class SamplingParams(BaseModel):
         if self.stop and not self.detokenize:
             raise ValueError("stop strings need text; set detokenize=True or use stop_token_ids")
         return self
+
+
+def with_defaults(defaults: SamplingParams, values: dict[str, Any], max_tokens: int | None) -> SamplingParams:
+    """Given values, over the model's defaults, over a length that suits the command or the route."""
+    return SamplingParams(**{"max_tokens": max_tokens, **defaults.model_dump(exclude_unset=True), **values})

@@ -7,6 +7,7 @@ import sys
 from contextlib import suppress
 from typing import TYPE_CHECKING
 
+from engine.api.sampling_params import with_defaults
 from engine.cli import flags
 from engine.cli.printing import print_stream
 from engine.errors import RequestError
@@ -31,7 +32,7 @@ def run(arguments: argparse.Namespace) -> int:
     from engine.api.llm import LLM
 
     with LLM(**options, plugins=arguments.plugins) as llm:
-        params = flags.with_defaults(llm.get_default_sampling_params(), sampling, max_tokens=None)
+        params = with_defaults(llm.get_default_sampling_params(), sampling, max_tokens=None)
         # A model that cannot chat says so before the user has typed anything.
         llm.stream(llm.render_chat([*opening, {"role": "user", "content": "Hi"}]), params)
         if sys.stdin.isatty():

@@ -8,7 +8,7 @@ from collections.abc import Collection, Iterator, Mapping
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from engine.api.sampling_params import SamplingParams
+from engine.api.sampling_params import SamplingParams, with_defaults
 from engine.errors import OptionError
 from engine.plugin import CoreOptions
 from engine.plugin.core_options import IGNORED_OPTIONS, IGNORED_SWITCHES
@@ -82,11 +82,6 @@ def sampling_values(arguments: argparse.Namespace) -> dict[str, Any]:
         values["max_tokens"] = None
     with_defaults(SamplingParams(), values, max_tokens=None)
     return values
-
-
-def with_defaults(defaults: SamplingParams, values: dict[str, Any], max_tokens: int | None) -> SamplingParams:
-    """Given values, over the model's defaults, over a length that suits the command."""
-    return SamplingParams(**{"max_tokens": max_tokens, **defaults.model_dump(exclude_unset=True), **values})
 
 
 def _given(arguments: argparse.Namespace, prefix: str) -> dict[str, Any]:

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, TextIO
 
 from engine.api.outputs import RequestOutput
-from engine.api.sampling_params import RequestOutputKind
+from engine.api.sampling_params import RequestOutputKind, with_defaults
 from engine.cli import flags
 from engine.cli.printing import print_stream
 from engine.cli.prompt_file import Entry, read_entries
@@ -89,7 +89,7 @@ def _admit(
         prompt = {**prompt, **front.render_chat(**chat)}
     elif chat:
         raise RequestError(f"{', '.join(chat)} needs a conversation. Give 'messages', or pass --chat.")
-    params = flags.with_defaults(front.admission.defaults, sampling | entry.sampling, _DEFAULT_MAX_TOKENS)
+    params = with_defaults(front.admission.defaults, sampling | entry.sampling, _DEFAULT_MAX_TOKENS)
     return front.admission.admit([prompt], params, default_kind=kind)[0]
 
 

@@ -18,6 +18,7 @@ State: TypeAlias = Literal["ready", "recovering", "failed", "closed"]
 FORGIVEN_AFTER_SECONDS = 600
 # Times the first start, whose files may have been in a cache that they have since left.
 _RESTART_ALLOWANCE = 30
+_LEAST_RESTART_SECONDS = 600
 _RETRY_PAUSE_SECONDS = 1
 
 
@@ -60,7 +61,7 @@ class Supervisor:
         self.plan = self._start(lambda: True)
         self._ready_at = time.monotonic()
         self._restart_seconds = max(
-            _RESTART_ALLOWANCE * (self._ready_at - started_at), FORGIVEN_AFTER_SECONDS
+            _RESTART_ALLOWANCE * (self._ready_at - started_at), _LEAST_RESTART_SECONDS
         )
 
     @property

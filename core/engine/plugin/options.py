@@ -27,7 +27,7 @@ def explain(error: ValidationError, secret: Collection[str] = ()) -> str:
     """Each bad value by name, with what is wrong with it."""
     problems = {}
     for problem in error.errors():
-        reason = problem["msg"].removeprefix("Value error, ").replace("Input should", "should")
+        reason = reword(problem["msg"])
         if problem["loc"]:
             value = repr(problem["input"])
             shown = value if len(value) <= _SHOWN_CHARACTERS else value[:_SHOWN_CHARACTERS] + "..."
@@ -35,6 +35,11 @@ def explain(error: ValidationError, secret: Collection[str] = ()) -> str:
             reason = f"{name}: {reason}" + ("" if name in secret else f" (got {shown})")
         problems[problem["loc"][:1]] = reason
     return "; ".join(problems.values()) + "."
+
+
+def reword(message: str) -> str:
+    """One of pydantic's messages, so that it can follow the name of its field."""
+    return message.removeprefix("Value error, ").replace("Input should", "should")
 
 
 def user_path(text: str) -> Path:

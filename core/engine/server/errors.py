@@ -12,6 +12,7 @@ from starlette.exceptions import HTTPException
 from engine.api.front import CLOSED
 from engine.api.sampling_params import SamplingParams
 from engine.errors import EngineError
+from engine.plugin.options import reword
 
 _RETRY_LATER = {"Retry-After": "1"}
 _HEADERS: Mapping[int, Mapping[str, str]] = {
@@ -70,7 +71,6 @@ def handle_errors(app: FastAPI) -> None:
 
 def _explain(problem: Mapping[str, Any]) -> ApiError:
     """Without the value, which may be huge."""
-    reason = problem["msg"].removeprefix("Value error, ").replace("Input should", "should")
     if not (path := problem["loc"][1:]):
         return ApiError("The body should be a JSON object.")
-    return ApiError(f"{'.'.join(map(str, path))}: {reason}.", param=str(path[0]))
+    return ApiError(f"{'.'.join(map(str, path))}: {reword(problem['msg'])}.", param=str(path[0]))

@@ -44,8 +44,9 @@ class Reply(Response, ABC):
     whole_object: ClassVar[str]
     chunk_object: ClassVar[str]
 
-    def __init__(self, service: Service, body: Generation, params: SamplingParams) -> None:
+    def __init__(self, service: Service, body: Generation, params: SamplingParams, num_prompts: int) -> None:
         super().__init__()
+        self._num_completions = num_prompts * params.n
         self.service, self.params, self.is_streamed = service, params, bool(body.stream)
         params.output_kind = RequestOutputKind.DELTA if body.stream else RequestOutputKind.FINAL_ONLY
         self._request, self._adapter = body, service.catalog.find(body.model)
@@ -90,8 +91,10 @@ class Reply(Response, ABC):
             "created": int(time.time()),
             "model": body.model or self.service.catalog.base_names[0],
         }
-        prompts = await self.make_prompts()
-        with await self.service.submit(reply_id, prompts, self.params, self._adapter) as outputs:
+        with self.service.holding_places(self._num_completions):
+            prompts = await self.make_prompts()
+            outputs = await self.service.submit(reply_id, prompts, self.params, self._adapter)
+        with outputs:
             self._num_prompt_tokens = sum(map(len, outputs.prompt_token_ids))
             if self.is_streamed:
                 return await self._stream(head, outputs, send)

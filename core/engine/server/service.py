@@ -1,8 +1,8 @@
 """The loaded engine, with all that the routes need to turn a body into its requests."""
 
 import logging
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from functools import cached_property, partial
 from http import HTTPStatus
 from typing import Annotated
@@ -14,8 +14,8 @@ from engine.api.async_llm import AsyncLLM
 from engine.api.chores import run_chore, size_of
 from engine.api.codec import Codec
 from engine.api.output_stream import OutputStream
-from engine.api.prompts import Prompt
-from engine.api.sampling_params import SamplingParams
+from engine.api.prompts import Prompt, TokensPrompt
+from engine.api.sampling_params import SamplingParams, with_defaults
 from engine.errors import RequestError
 from engine.plugin import LoRARequest
 from engine.server.bodies import MAX_N, Conversation, Generation
@@ -37,7 +37,7 @@ class Service:
         self, llm: AsyncLLM, catalog: Catalog, options: ServerOptions, max_output_tokens: int | None
     ) -> None:
         self.llm, self.catalog, self._options = llm, catalog, options
-        self._defaults = llm.get_default_sampling_params().model_dump(exclude_unset=True)
+        self._defaults = llm.get_default_sampling_params()
         self._max_output_tokens = max_output_tokens
         self._num_admitting = 0
 
@@ -56,8 +56,7 @@ class Service:
         return choose_parser(self._options.reasoning_parser, self.codec.tokenizer)
 
     def make_params(self, values: dict[str, object], usual_max_tokens: int | None) -> SamplingParams:
-        """A request's values, over the model's defaults, over the route's length."""
-        params = SamplingParams(**{"max_tokens": usual_max_tokens, **self._defaults, **values})
+        params = with_defaults(self._defaults, values, usual_max_tokens)
         if params.n > MAX_N:
             raise ApiError(f"n: should be at most {MAX_N} (got {params.n}).", param="n")
         if limit := self._max_output_tokens:
@@ -85,7 +84,9 @@ class Service:
         encode = partial(self.codec.encode, [text], add_special_tokens=add_special_tokens)
         return (await run_chore(len(text), encode))[0]
 
-    def check_room(self, num_completions: int) -> None:
+    @contextmanager
+    def holding_places(self, num_completions: int) -> Iterator[None]:
+        """In the queue, for completions that the engine does not count yet."""
         limit = self._options.max_num_queued_reqs
         if num_completions > (most := min(limit, MAX_COMPLETIONS)):
             raise ApiError(
@@ -95,20 +96,20 @@ class Service:
         if stats.num_running + stats.num_waiting + self._num_admitting + num_completions > limit:
             message = f"The queue is full, at --max-num-queued-reqs {limit}. Try again later."
             raise ApiError(message, HTTPStatus.TOO_MANY_REQUESTS)
+        self._num_admitting += num_completions
+        try:
+            yield
+        finally:
+            self._num_admitting -= num_completions
 
     async def submit(
         self, name: str, prompts: Sequence[Prompt], params: SamplingParams, adapter: LoRARequest | None
     ) -> OutputStream:
-        self.check_room(num_completions := len(prompts) * params.n)
         if self._options.enable_log_requests:
             shown = params.model_dump(exclude_unset=True, exclude={"output_kind"})
             model = adapter.lora_name if adapter else self.catalog.base_names[0]
             logger.info("Request %r for %r: %r, %r", name, model, shown, prompts)
-        self._num_admitting += num_completions
-        try:
-            return await self.llm.submit(prompts, params, lora_request=adapter)
-        finally:
-            self._num_admitting -= num_completions
+        return await self.llm.submit(prompts, params, lora_request=adapter)
 
     async def make_prompts(
         self,
@@ -117,7 +118,6 @@ class Service:
         params: SamplingParams,
         add_special_tokens: bool,
     ) -> list[Prompt]:
-        self.check_room(len(batch) * params.n)
         if params.n * sum(map(len, batch)) > MAX_COPIED_LENGTH:
             raise ApiError(f"n times the prompts' length is above {MAX_COPIED_LENGTH:,}. Lower n.", param="n")
         if (length := body.truncate_prompt_tokens) == -1:
@@ -126,18 +126,19 @@ class Service:
         prompts: list[Prompt] = []
         salt = body.cache_salt or ""
         for given in batch:
-            if length:
-                token_ids = (
-                    await self.tokenize(given, add_special_tokens) if isinstance(given, str) else given
-                )
-                if len(token_ids) > length:
-                    given = token_ids[:length] if body.truncation_side == "right" else token_ids[-length:]
-            if isinstance(given, str):
+            if isinstance(given, str) and not (given and length):
                 prompts.append(
                     {"prompt": given, "cache_salt": salt, "add_special_tokens": add_special_tokens}
                 )
-            else:
-                prompts.append({"prompt_token_ids": given, "cache_salt": salt})
+                continue
+            token_ids = await self.tokenize(given, add_special_tokens) if isinstance(given, str) else given
+            prompt: TokensPrompt = {"prompt_token_ids": token_ids, "cache_salt": salt}
+            if length and len(token_ids) > length:
+                kept = slice(length) if body.truncation_side == "right" else slice(-length, None)
+                prompt["prompt_token_ids"] = token_ids[kept]
+            elif isinstance(given, str):
+                prompt["prompt"] = given
+            prompts.append(prompt)
         return prompts
 
 

@@ -34,7 +34,8 @@ class _ChatReply(Reply):
 
     def __init__(self, service: Service, body: ChatBody) -> None:
         values = body.sampling_values() | {"logprobs": body.top_logprobs or 0 if body.logprobs else None}
-        super().__init__(service, body, params := service.make_params(values, usual_max_tokens=None))
+        params = service.make_params(values, usual_max_tokens=None)
+        super().__init__(service, body, params, num_prompts=1)
         self._body, self._parser = body, service.reasoning_parser
         self._hides_special_tokens = params.skip_special_tokens
         params.skip_special_tokens &= not (self._parser and self._parser.hidden)

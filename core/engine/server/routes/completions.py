@@ -38,7 +38,9 @@ class _CompletionReply(Reply):
             values.setdefault("prompt_logprobs", body.logprobs)
         is_unlimited = (body.model_extra or {}).get("max_tokens", 0) is None
         params = service.make_params(values, None if is_unlimited else _USUAL_MAX_TOKENS)
-        super().__init__(service, body, params)
+        is_one = isinstance(body.prompt, str) or isinstance(body.prompt[0], int)
+        self._batch: Sequence[Any] = [body.prompt] if is_one else body.prompt
+        super().__init__(service, body, params, len(self._batch))
         self._body, self._codec = body, service.optional_codec
         self._logprobs = LogprobWriter(self._codec, params, bool(body.return_tokens_as_token_ids))
         self._offsets: dict[int, TextOffsets] = {}
@@ -46,9 +48,7 @@ class _CompletionReply(Reply):
         self._prompt_scores: dict[int, list[PositionLogprobs | None]] = {}
 
     async def make_prompts(self) -> Sequence[Prompt]:
-        given = self._body.prompt
-        batch: Sequence[Any] = [given] if isinstance(given, str) or isinstance(given[0], int) else given
-        n, num_logprobs = self.params.n, self.params.prompt_logprobs
+        batch, n, num_logprobs = self._batch, self.params.n, self.params.prompt_logprobs
         if (
             num_logprobs is not None
             and (n - 1) * sum(map(len, batch)) * (abs(num_logprobs) + 1) > _MOST_REPEATED
