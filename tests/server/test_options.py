@@ -90,6 +90,8 @@ def test_the_key_may_come_from_the_environment(parsed, monkeypatch):
         (["--lora-modules", "path-alone"], None, "NAME=PATH"),
         (["--lora-modules", "a=x", "a=y"], None, "Two models are named 'a'"),
         (["--lora-modules", "a=/no/such/adapter"], None, "'/no/such/adapter' cannot be used"),
+        (["--lora-modules", "a=x", "--no-enable-lora"], None, "enable_lora=True"),
+        (["--lora-dir", ".", "--plugins", "no:lora"], None, "lora_request, which no plugin takes"),
         (["--lora-dir", "/no/such/folder"], None, "is not a folder"),
         (["--tool-call-parser", "hermes"], None, "does not call tools"),
         (["--distributed-executor-backend", "uni"], None, "in another process"),

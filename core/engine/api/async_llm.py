@@ -26,7 +26,7 @@ from engine.plugin import LoRARequest
 class AsyncLLM(BaseLLM):
     """Takes the options of `LLM`, and by default keeps its worker in a separate process.
 
-    `check_loras` are read before any weight is, so that a bad one fails the start at once.
+    `expected_loras` enables LoRA, even if empty. They are read before any weight, so a bad one fails early.
     """
 
     def __init__(
@@ -34,11 +34,11 @@ class AsyncLLM(BaseLLM):
         model: str | os.PathLike[str],
         *,
         plugins: Sequence[object] | None = None,
-        check_loras: Iterable[LoRARequest] = (),
+        expected_loras: Iterable[LoRARequest] | None = None,
         **options: Any,
     ) -> None:
-        to_check = [{"lora_request": adapter} for adapter in check_loras]
-        self._front = Front({"model": model, **options}, plugins, "mp", to_check)
+        expected = None if expected_loras is None else {"lora_request": expected_loras}
+        self._front = Front({"model": model, **options}, plugins, "mp", expected)
         self._stepper = Stepper(self._front)
         self._close = weakref.finalize(self, self._stepper.close)
         self._calls: weakref.WeakSet[_Call] = weakref.WeakSet()

@@ -23,7 +23,7 @@ from engine.api.recipe import Vocabulary
 from engine.api.request import News, Request
 from engine.api.stats import Stats
 from engine.api.turns import Turns
-from engine.errors import EngineError, WorkerError, first_line
+from engine.errors import EngineError, OptionError, WorkerError, first_line
 from engine.loading.core_plugin import create_host
 from engine.loading.planner import Blueprint, draw_up
 from engine.loading.tokenizers import load_tokenizer
@@ -31,6 +31,7 @@ from engine.parallel.process_worker import Launch, ProcessWorker, WorkerFault
 from engine.parallel.supervisor import Supervisor
 from engine.parallel.worker import LocalWorker, Worker
 from engine.plugin import Plan, RequestHandler
+from engine.plugin.host import PluginHost
 
 logger = logging.getLogger(__name__)
 CLOSED = "This engine has been closed. Create a new one."
@@ -42,10 +43,12 @@ class Front:
         values: Mapping[str, object],
         plugins: Sequence[object] | None,
         default_backend: str,
-        arguments_to_check: Iterable[Mapping[str, object]] = (),
+        expected_arguments: Mapping[str, Iterable[object]] | None = None,
     ) -> None:
+        """`expected_arguments` are keywords that requests will bring, each with the values known so far."""
         plugins = [plugins] if isinstance(plugins, str) else list(plugins or ())
         host = create_host(plugins)
+        values = {**_options_for(host, expected_arguments or ()), **values}
         backend = values.get("distributed_executor_backend") or default_backend
         blueprint = draw_up(host, {**values, "distributed_executor_backend": backend})
         options, vocab_size = blueprint.settings.core, blueprint.model.vocab_size
@@ -56,8 +59,9 @@ class Front:
         defaults = read_defaults(published, options)
         handlers = _request_handlers(blueprint)
         self.gatekeepers = Gatekeepers(handlers)
-        for arguments in arguments_to_check:
-            self.gatekeepers.check(arguments)
+        for name, known_values in (expected_arguments or {}).items():
+            for value in known_values:
+                self.gatekeepers.check({name: value})
 
         blueprint.checkpoint.fetch()
         create_worker: Callable[[], Worker] = partial(LocalWorker, blueprint)
@@ -178,6 +182,20 @@ class Front:
 def deliver_directly(deliveries: Deliveries) -> None:
     for request, news in deliveries:
         request.sink(news)
+
+
+def _options_for(host: PluginHost, arguments: Iterable[str]) -> dict[str, object]:
+    options: dict[str, object] = {}
+    for name in arguments:
+        with host.hooks() as hooks:
+            needed = hooks.engine_expect_argument(name=name)
+        if needed is None:
+            raise OptionError(
+                f"Requests are to bring {name}, which no plugin takes. Do not leave its plugin out; "
+                "`engine plugins` lists the installed ones."
+            )
+        options |= needed
+    return options
 
 
 def _load_tokenizer(blueprint: Blueprint) -> PreTrainedTokenizerBase | None:

@@ -67,6 +67,11 @@ def engine_architectures() -> Iterable[Architecture]:
 
 
 @hookspec(firstresult=True)
+def engine_expect_argument(name: str) -> Mapping[str, object] | None:
+    """Front. Requests will bring this keyword of `generate`. If it is the plugin's, the options it needs."""
+
+
+@hookspec(firstresult=True)
 def engine_open_checkpoint(settings: Settings) -> Checkpoint | None:
     """Both. Open `settings.core.model` if it is this plugin's kind of file, reading only headers."""
 

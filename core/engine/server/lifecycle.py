@@ -40,13 +40,12 @@ def serve(
             "A server needs its worker in another process, to outlive it. "
             "Leave distributed_executor_backend unset."
         )
-    if options.lora_modules or options.lora_dir:
-        engine_options = {"enable_lora": True, **engine_options}
     catalog, status = Catalog(str(engine_options["model"]), options), Status()
+    adapters = catalog.adapters.values() if options.lora_modules or options.lora_dir else None
     with listen(options) as listener, answering(create_app(options, status), listener) as http_thread:
         logger.info("Listening on %s, and loading the model.", url := url_of(listener))
         with stop_requests.interrupting():
-            llm = AsyncLLM(**engine_options, plugins=plugins, check_loras=catalog.adapters.values())
+            llm = AsyncLLM(**engine_options, plugins=plugins, expected_loras=adapters)
         with closing(llm):
             status.service = Service(llm, catalog, options, _output_limit(llm, engine_options))
             # A full collection would otherwise walk torch and transformers, and halt all streams meanwhile.

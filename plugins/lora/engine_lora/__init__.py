@@ -15,7 +15,7 @@ from engine.plugin import (
     Wrapper,
     hookimpl,
 )
-from engine_lora.options import LORA, LoraOptions
+from engine_lora.options import ARGUMENT, LORA, LoraOptions
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -35,6 +35,10 @@ class LoraPlugin:
     def engine_plugin_info(self) -> PluginInfo:
         summary = "LoRA and DoRA adapters, chosen by each request"
         return PluginInfo(api_version=1, summary=summary, options=LoraOptions, provides=(LORA,))
+
+    @hookimpl
+    def engine_expect_argument(self, name: str) -> dict[str, object] | None:
+        return {"enable_lora": True} if name == ARGUMENT else None
 
     @hookimpl
     def engine_reserve_memory(

@@ -8,6 +8,7 @@ from engine.plugin import Feature, Options, traits
 from engine.plugin.options import Text
 
 USUAL_RANK, HIGHEST_RANK = 16, 256
+ARGUMENT = "lora_request"
 
 
 class LoraOptions(Options):

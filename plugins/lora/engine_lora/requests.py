@@ -12,7 +12,7 @@ from engine.plugin import Hooks, LoRARequest, RequestError, RequestHandler, Sett
 from engine_lora.layout import Layout
 from engine_lora.library import Library, Source
 from engine_lora.messages import AdapterStep, PackedAdapter, Placement
-from engine_lora.options import LORA, LoraOptions
+from engine_lora.options import ARGUMENT, LORA, LoraOptions
 from engine_lora.packing import pack
 from engine_lora.reading import opened
 from engine_lora.slots import Slots
@@ -28,7 +28,7 @@ class AdapterTicket(Ticket):
 
 
 class AdapterRequests(RequestHandler[AdapterTicket, AdapterStep]):
-    feature, argument = LORA.name, "lora_request"
+    feature, argument = LORA.name, ARGUMENT
     _slots: Slots[AdapterTicket]
     _placements: dict[int, Placement]
     # Only to keep them known to the library.
