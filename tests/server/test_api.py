@@ -292,6 +292,7 @@ TOOL = {"type": "function", "function": {"name": "f"}}
         ({"messages": [HELLO[0] | {"images": ["AAAA"]}]}, 400, "images are not supported"),
         ({"messages": HELLO, "tools": [TOOL]}, 400, "does not call tools"),
         ({"messages": HELLO, "response_format": {"type": "json_object"}}, 400, "response_format"),
+        ({"messages": HELLO, "prompt_logprobs": 0}, 400, "no place for prompt_logprobs"),
         ({"messages": HELLO, "top_logprobs": 2}, 400, "needs logprobs"),
         ({"messages": HELLO, "chat_template": "{{ 1 }}"}, 400, "cannot bring a chat_template"),
         ({"messages": HELLO, "chat_template_kwargs": {"chat_template": "{{ 1 }}"}}, 400, "cannot bring"),

@@ -22,7 +22,7 @@ class LogprobWriter:
         content = []
         for token_id, position in zip(token_ids, positions, strict=True):
             ranked = _by_rank(position)
-            top = [each for place, each in enumerate(ranked) if not 0 <= count <= place or each[0] in asked]
+            top = ranked if count == -1 else ranked[:count] + [e for e in ranked[count:] if e[0] in asked]
             alternatives = [self._entry(*each) for each in top]
             content.append({**self._entry(token_id, position[token_id]), "top_logprobs": alternatives})
         return {"content": content}

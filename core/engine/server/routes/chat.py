@@ -24,8 +24,6 @@ async def create_chat_completion(body: ChatBody, service: TheService) -> Respons
         raise ApiError('This server does not call tools. Send none, or tool_choice "none".', param="tools")
     if body.top_logprobs and not body.logprobs:
         raise ApiError("top_logprobs needs logprobs to be true.", param="top_logprobs")
-    if body.stream and body.sampling_values().get("prompt_logprobs") is not None:
-        raise ApiError("A streamed chat has no place for prompt_logprobs.", param="prompt_logprobs")
     return _ChatReply(service, body)
 
 
@@ -34,6 +32,8 @@ class _ChatReply(Reply):
 
     def __init__(self, service: Service, body: ChatBody) -> None:
         values = body.sampling_values() | {"logprobs": body.top_logprobs or 0 if body.logprobs else None}
+        if body.stream and "prompt_logprobs" in values:
+            raise ApiError("A streamed chat has no place for prompt_logprobs.", param="prompt_logprobs")
         params = service.make_params(values, usual_max_tokens=None)
         super().__init__(service, body, params, num_prompts=1)
         self._body, self._parser = body, service.reasoning_parser
