@@ -125,21 +125,28 @@ class Service:
             length = max(context - min(params.max_tokens or 1, context // 2), 1)
         prompts: list[Prompt] = []
         salt = body.cache_salt or ""
+        truncate = partial(_truncate, length=length, side=body.truncation_side)
         for given in batch:
-            if isinstance(given, str) and not (given and length):
+            if not isinstance(given, str):
+                prompts.append(truncate({"prompt_token_ids": given, "cache_salt": salt}))
+            # An empty text stays text, for the engine to refuse: as tokens, it could pass on its BOS.
+            elif given and length:
+                token_ids = await self.tokenize(given, add_special_tokens)
+                prompts.append(truncate({"prompt": given, "prompt_token_ids": token_ids, "cache_salt": salt}))
+            else:
                 prompts.append(
                     {"prompt": given, "cache_salt": salt, "add_special_tokens": add_special_tokens}
                 )
-                continue
-            token_ids = await self.tokenize(given, add_special_tokens) if isinstance(given, str) else given
-            prompt: TokensPrompt = {"prompt_token_ids": token_ids, "cache_salt": salt}
-            if length and len(token_ids) > length:
-                kept = slice(length) if body.truncation_side == "right" else slice(-length, None)
-                prompt["prompt_token_ids"] = token_ids[kept]
-            elif isinstance(given, str):
-                prompt["prompt"] = given
-            prompts.append(prompt)
         return prompts
+
+
+def _truncate(prompt: TokensPrompt, length: int | None, side: str | None) -> TokensPrompt:
+    """One that is cut loses its text, which no longer matches."""
+    token_ids = prompt["prompt_token_ids"]
+    if not length or len(token_ids) <= length:
+        return prompt
+    kept = token_ids[:length] if side == "right" else token_ids[-length:]
+    return {"prompt_token_ids": kept, "cache_salt": prompt["cache_salt"]}
 
 
 async def _get_service(request: Request) -> Service:
