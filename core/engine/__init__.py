@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from engine.api.prompts import TextPrompt, TokensPrompt
     from engine.api.sampling_params import RequestOutputKind, SamplingParams
     from engine.api.stats import Stats
-    from engine.parallel.supervisor import Health
+    from engine.parallel.health import Health
     from engine.plugin.adapters import LoRARequest
     from engine.plugin.plan import Plan
 
@@ -56,7 +56,7 @@ __all__ = [
 _HOMES = {
     "AsyncLLM": "api.async_llm",
     "CompletionOutput": "api.outputs",
-    "Health": "parallel.supervisor",
+    "Health": "parallel.health",
     "LLM": "api.llm",
     "LoRARequest": "plugin.adapters",
     "Logprob": "api.outputs",

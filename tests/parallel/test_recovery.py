@@ -7,6 +7,7 @@ import shutil
 import time
 
 import pytest
+from engine.parallel.process_worker import WorkerFault
 
 from engine import (
     AsyncLLM,
@@ -20,7 +21,6 @@ from engine.api import front
 from engine.loading.core_plugin import create_host
 from engine.loading.planner import draw_up
 from engine.parallel import supervisor
-from engine.parallel.process_worker import WorkerFault
 from engine.parallel.worker import LocalWorker
 from tests.lora.helpers import open_with_lora, tuned
 from tests.support.families import tiny_family

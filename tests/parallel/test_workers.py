@@ -7,12 +7,12 @@ from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 import pytest
+from engine.parallel.process_worker import Launch, ProcessWorker
 
 from engine import EngineError, OptionError, RequestOutputKind, WorkerError
 from engine.loading.core_plugin import create_host
 from engine.loading.planner import draw_up
 from engine.parallel import process_worker
-from engine.parallel.process_worker import Launch, ProcessWorker
 from tests.support.hub import mock_hub
 from tests.support.plugins import faulty, hazard
 from tests.support.reference import assert_idle, assert_matches

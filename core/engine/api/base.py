@@ -11,7 +11,7 @@ from engine.api.front import Front
 from engine.api.prompts import TokensPrompt
 from engine.api.sampling_params import SamplingParams
 from engine.api.stats import Stats
-from engine.parallel.supervisor import Health
+from engine.parallel.health import Health
 from engine.plugin import LoRARequest, Plan
 
 AdapterPerPrompt: TypeAlias = LoRARequest | Sequence[LoRARequest | None] | None
@@ -44,11 +44,11 @@ class BaseLLM:
 
     def get_stats(self) -> Stats:
         """Counts of tokens and requests, and their latencies. This never waits."""
-        return self._front.read_stats()
+        return self._front.loop.read_stats()
 
     def get_health(self) -> Health:
         """Whether a worker is serving, and what became of earlier ones. This never waits."""
-        return self._front.supervisor.health
+        return self._front.loop.health
 
     def render_chat(
         self,

@@ -1,10 +1,10 @@
 """An engine put together: what `LLM`, `AsyncLLM` and the command line share."""
 
 import logging
-import time
 import weakref
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
+from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
@@ -16,21 +16,23 @@ from engine.api.codec import Codec
 from engine.api.gatekeepers import Gatekeepers
 from engine.api.generation_config import find_eos_ids, read_defaults, read_published
 from engine.api.interrupts import interrupts_deferred
-from engine.api.loop import Deliveries, Loop
+from engine.api.ledger import Deliveries
+from engine.api.loop import Loop
 from engine.api.outputs import RequestOutput
 from engine.api.prompts import TokensPrompt
 from engine.api.recipe import Vocabulary
 from engine.api.request import News, Request
-from engine.api.stats import Stats
 from engine.api.turns import Turns
 from engine.errors import EngineError, OptionError, WorkerError, first_line
 from engine.loading.core_plugin import create_host
-from engine.loading.planner import Blueprint, draw_up
+from engine.loading.planner import Blueprint, draw_up_ranks, plan_of
+from engine.loading.ranks import combine
 from engine.loading.tokenizers import load_tokenizer
-from engine.parallel.process_worker import Launch, ProcessWorker, WorkerFault
-from engine.parallel.supervisor import Supervisor
-from engine.parallel.worker import LocalWorker, Worker
-from engine.plugin import Plan, RequestHandler
+from engine.parallel.crew import Crew
+from engine.parallel.launch import Launch
+from engine.parallel.supervisor import Supervisor, start_all
+from engine.parallel.worker import LocalWorker
+from engine.plugin import Plan, RequestHandler, Settings
 from engine.plugin.host import PluginHost
 
 logger = logging.getLogger(__name__)
@@ -48,41 +50,37 @@ class Front:
         """`expected_arguments` are keywords that requests will bring, each with the values known so far."""
         plugins = [plugins] if isinstance(plugins, str) else list(plugins or ())
         host = create_host(plugins)
-        values = {**_options_for(host, expected_arguments or ()), **values}
-        backend = values.get("distributed_executor_backend") or default_backend
-        blueprint = draw_up(host, {**values, "distributed_executor_backend": backend})
+        given = Settings({**_options_for(host, expected_arguments or ()), **values}, host.options)
+        usual_backend = "mp" if given.core.parallelism.num_ranks > 1 else default_backend
+        backend = {"distributed_executor_backend": given.core.distributed_executor_backend or usual_backend}
+        blueprint, *_ = blueprints = draw_up_ranks(host, given.as_values() | backend)
         options, vocab_size = blueprint.settings.core, blueprint.model.vocab_size
         tokenizer = _load_tokenizer(blueprint)
         published = read_published(blueprint.checkpoint)
         eos_ids = find_eos_ids(published, blueprint.checkpoint.config, tokenizer, vocab_size)
         vocabulary = Vocabulary(vocab_size, eos_ids, None if tokenizer is None else Codec(tokenizer))
         defaults = read_defaults(published, options)
-        handlers = _request_handlers(blueprint)
-        self.gatekeepers = Gatekeepers(handlers)
+        handlers = [
+            _request_handlers(blueprint, plan_of(blueprints)) for _ in range(options.data_parallel_size)
+        ]
+        self.gatekeepers = Gatekeepers(handlers[0])
         for name, known_values in (expected_arguments or {}).items():
             for value in known_values:
                 self.gatekeepers.check({name: value})
 
-        blueprint.checkpoint.fetch()
-        create_worker: Callable[[], Worker] = partial(LocalWorker, blueprint)
-        if options.distributed_executor_backend == "mp":
-            create_worker = partial(ProcessWorker, Launch(blueprint, plugins))
-        self.supervisor = Supervisor(create_worker, options.max_worker_restarts)
-        self._close_worker = weakref.finalize(self, self.supervisor.close)
-        _announce(blueprint, self.plan)
-        self.admission = Admission(self.plan, options, vocabulary, defaults, self.gatekeepers)
-        self.loop = Loop(self.supervisor.worker, self.plan, options, vocab_size, handlers)
+        with ExitStack() as cleanup:
+            self._supervisors = _start_workers(blueprints, plugins, cleanup)
+            self._close_workers = weakref.finalize(self, cleanup.pop_all().close)
+        self._plans = [supervisor.plan for supervisor in self._supervisors]
+        _announce(blueprint, plan := _plan_of_replicas(self._plans))
+        self.admission = Admission(plan, options, vocabulary, defaults, self.gatekeepers)
+        self.loop = Loop(self._supervisors, options, vocab_size, handlers)
         self._turns = Turns()
         self._is_closed = False
-        self._progress_at = time.monotonic()
 
     @property
     def plan(self) -> Plan:
-        return self.supervisor.plan
-
-    @property
-    def has_work(self) -> bool:
-        return self.loop.has_work or self.supervisor.state == "recovering"
+        return self.admission.plan
 
     def render_chat(self, messages: chat.Conversation, **arguments: Any) -> TokensPrompt:
         text = chat.render(self.admission.codec.tokenizer, messages, **arguments)
@@ -111,18 +109,13 @@ class Front:
     def step(
         self, deliver: Callable[[Deliveries], None], are_readers_free: Callable[[], bool] = lambda: True
     ) -> None:
-        """Run one step, or replace a lost worker. If that cannot be done, every request gets the error."""
+        """Run one step. If that cannot be done, every request gets the error."""
         with self._turns.exclusive():
             try:
                 self._check_open()
-                if self.supervisor.state == "ready":
-                    deliver(self.loop.step(are_readers_free))
-                    self._progress_at = time.monotonic()
-                    self.supervisor.excuse(self.loop.quarantine.take_explained_faults())
-                else:
-                    self._recover(deliver)
-            except WorkerFault as fault:
-                self.supervisor.report(fault)
+                deliveries = self.loop.step(are_readers_free)
+                self._follow_restarts()
+                deliver(deliveries)
             except EngineError as error:
                 deliver(self.loop.fail_all(error))
             except BaseException as error:
@@ -132,56 +125,68 @@ class Front:
                 if not isinstance(error, Exception):
                     raise
 
-    def check_worker(self) -> None:
+    def check_workers(self, *, waits: bool = False) -> None:
         """Notice a worker that was lost while it had nothing to do."""
         with self._turns.exclusive():
-            try:
-                if self.supervisor.state == "ready":
-                    self.supervisor.read_counters()
-                    self._progress_at = time.monotonic()
-            except WorkerFault as fault:
-                self.supervisor.report(fault)
+            self._check_open()
+            self.loop.probe_workers(waits)
+            self._follow_restarts()
 
     def read_counters(self) -> Mapping[str, int]:
-        self._check_open()
-        self.check_worker()
-        return self.supervisor.counters
-
-    def read_stats(self) -> Stats:
-        stats = self.loop.read_stats()
-        stats.counters = dict(self.supervisor.counters)
-        stats.seconds_since_progress = time.monotonic() - self._progress_at
-        return stats
+        self.check_workers(waits=True)
+        return self.loop.counters
 
     def interrupt(self) -> None:
-        """Stop a thread that is stepping, even if it waits for a worker to load. `close` must follow."""
+        """Stop a thread that is waiting for workers. `close` must follow."""
         self._is_closed = True
-        self.supervisor.interrupt()
+        for supervisor in self._supervisors:
+            supervisor.interrupt()
 
     def close(self) -> None:
         self.interrupt()
         with self._turns.exclusive():
-            self._close_worker()
+            self._close_workers()
 
-    def _recover(self, deliver: Callable[[Deliveries], None]) -> None:
-        supervisor = self.supervisor
-        fault = supervisor.health.last_fault
-        assert fault
-        deliver(self.loop.suspend(fault.cause))
-        if supervisor.state == "failed":
-            raise WorkerError(supervisor.health.explain_failure())
-        if supervisor.restart(meanwhile=lambda: deliver(self.loop.stand_by())):
-            self.admission.plan = self.plan
-            self.loop.resume(supervisor.worker, self.plan)
+    def _follow_restarts(self) -> None:
+        """A new worker may have found more or less memory than the last."""
+        if any(each.plan is not plan for each, plan in zip(self._supervisors, self._plans, strict=True)):
+            self._plans = [supervisor.plan for supervisor in self._supervisors]
+            self.admission.plan = _plan_of_replicas(self._plans)
 
     def _check_open(self) -> None:
-        if self._is_closed or not self._close_worker.alive:
+        if self._is_closed or not self._close_workers.alive:
             raise EngineError(CLOSED)
 
 
 def deliver_directly(deliveries: Deliveries) -> None:
     for request, news in deliveries:
         request.sink(news)
+
+
+def _start_workers(
+    blueprints: Sequence[Blueprint], plugins: Sequence[object], cleanup: ExitStack
+) -> list[Supervisor]:
+    first, options = blueprints[0], blueprints[0].settings.core
+    if options.distributed_executor_backend == "uni":
+        supervisors = [Supervisor(partial(LocalWorker, first), options.max_worker_restarts)]
+    else:
+        launch = Launch(blueprints, plugins)
+        cleanup.callback(launch.close)
+        supervisors = [
+            Supervisor(
+                partial(Crew, launch, replica), options.max_worker_restarts, launch.name_replica(replica)
+            )
+            for replica in range(options.data_parallel_size)
+        ]
+    for supervisor in supervisors:
+        cleanup.callback(supervisor.close)
+    first.checkpoint.fetch()
+    start_all(supervisors)
+    return supervisors
+
+
+def _plan_of_replicas(plans: Sequence[Plan]) -> Plan:
+    return combine([rank for plan in plans for rank in plan.ranks or [plan]])
 
 
 def _options_for(host: PluginHost, arguments: Iterable[str]) -> dict[str, object]:
@@ -214,11 +219,11 @@ def _load_tokenizer(blueprint: Blueprint) -> PreTrainedTokenizerBase | None:
     return tokenizer
 
 
-def _request_handlers(blueprint: Blueprint) -> list[RequestHandler[Any, Any]]:
+def _request_handlers(blueprint: Blueprint, plan: Plan) -> list[RequestHandler[Any, Any]]:
     host = blueprint.host
     with host.hooks() as hooks:
         handlers = hooks.engine_handle_requests(
-            outline=blueprint.outline, plan=blueprint.plan, settings=blueprint.settings, hooks=host.hooks
+            outline=blueprint.outline.whole, plan=plan, settings=blueprint.settings, hooks=host.hooks
         )
     return sorted(handlers, key=lambda handler: handler.feature)
 

@@ -31,8 +31,8 @@ class Gatekeepers:
 
     def issue_tickets(self, arguments: Mapping[str, object]) -> Tickets:
         """For one prompt. A handler may read files."""
-        tickets = {handler: handler.admit(arguments.get(handler.argument)) for handler in self._handlers}
-        return {handler: ticket for handler, ticket in tickets.items() if ticket}
+        tickets = {each.feature: each.admit(arguments.get(each.argument)) for each in self._handlers}
+        return {feature: ticket for feature, ticket in tickets.items() if ticket}
 
     def check(self, arguments: Mapping[str, object]) -> None:
         """Raise whatever a request with these would."""

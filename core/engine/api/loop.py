@@ -1,241 +1,192 @@
-"""The engine's loop: schedule, run, record."""
+"""The engine's loop: hand requests to the replicas, keep those busy, and pass on what a lost one had."""
 
-import logging
-from collections import deque
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any, TypeAlias
+import time
+from collections import OrderedDict, deque
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
 
-from engine.api.gates import Gates
-from engine.api.meter import Meter
-from engine.api.outputs import FinishReason
-from engine.api.quarantine import Quarantine
-from engine.api.request import NOT_FINITE, Choice, News, Request
+from engine.api.ledger import Deliveries, Ledger
+from engine.api.replica import Replica
+from engine.api.request import Request
+from engine.api.routing import route
 from engine.api.stats import Stats
-from engine.api.steps import StepInFlight, build_step
-from engine.errors import EngineError
-from engine.loading.capabilities import PREFIX_CACHING
-from engine.parallel.worker import Worker
-from engine.plugin import CoreOptions, Plan, RequestHandler
-from engine.runtime.messages import FAILED_TOKEN
-from engine.scheduling.kv_manager import KVManager
-from engine.scheduling.scheduler import Scheduler
+from engine.errors import EngineError, WorkerError
+from engine.loading.ranks import add_up
+from engine.parallel.channel import exchange
+from engine.parallel.health import Health
+from engine.parallel.supervisor import Supervisor
+from engine.parallel.worker import Answer, WorkerFault
+from engine.plugin import CoreOptions, RequestHandler
 
-logger = logging.getLogger(__name__)
-Deliveries: TypeAlias = list[tuple[Request, News]]
+# A request that comes meanwhile might find an idle replica, or an idle stage.
+_LONGEST_WAIT_SECONDS = 0.005
 
 
 class Loop:
-    """`submit`, `abort`, `reset_prefix_cache` and `read_stats` are safe from any thread.
+    """`submit`, `abort`, `reset_prefix_cache`, `read_stats` and `health` are safe from any thread.
 
     The first three act at the next step.
     """
 
     def __init__(
         self,
-        worker: Worker,
-        plan: Plan,
+        supervisors: Sequence[Supervisor],
         options: CoreOptions,
         vocab_size: int,
-        handlers: Sequence[RequestHandler[Any, Any]],
+        handlers: Sequence[Sequence[RequestHandler[Any, Any]]],
     ) -> None:
-        self.worker, self._gates = worker, Gates(handlers)
-        self._plan, self._vocab_size = plan, vocab_size
-        self._overlaps = (
-            plan.device != "cpu" if options.async_scheduling is None else options.async_scheduling
-        )
+        """Each replica has a supervisor, and handlers of its own."""
+        self._ledger = Ledger()
+        self.replicas = [
+            Replica(supervisor.worker, supervisor.plan, options, vocab_size, own, self._ledger)
+            for supervisor, own in zip(supervisors, handlers, strict=True)
+        ]
+        self._supervisors = dict(zip(self.replicas, supervisors, strict=True))
         self._inbox: deque[Callable[[], None]] = deque()
-        # In order of arrival.
-        self._requests: dict[Request, None] = {}
-        self._with_news: dict[Request, None] = {}
-        self.quarantine, self._meter = Quarantine(), Meter()
-        self._is_suspended = False
-        self.scheduler = _create_scheduler(plan)
-        self._in_flight: StepInFlight | None = None
+        self._queue: OrderedDict[Request, None] = OrderedDict()
+        self._probes: dict[Replica, Answer[Mapping[str, int]]] = {}
+        self._progress_at = time.monotonic()
 
     @property
     def has_work(self) -> bool:
-        return bool(self._inbox or self._requests or self._in_flight)
+        return bool(self._inbox or self._ledger.requests) or any(each.has_steps for each in self.replicas)
+
+    @property
+    def health(self) -> Health:
+        return Health.of_all([supervisor.health for supervisor in self._supervisors.values()])
+
+    @property
+    def counters(self) -> dict[str, int]:
+        """As last read."""
+        return add_up(supervisor.counters for supervisor in self._supervisors.values())
 
     def submit(self, requests: Sequence[Request]) -> None:
-        self._meter.note_submitted(requests)
+        self._ledger.meter.note_submitted(requests)
         self._inbox.append(lambda: self._add(requests))
 
     def abort(self, requests: Iterable[Request]) -> None:
         self._inbox.append(lambda: self._abort(requests))
 
     def reset_prefix_cache(self) -> None:
-        self._inbox.append(lambda: self.scheduler.kv.pool.forget_prefixes())
+        self._inbox.append(self._forget_prefixes)
 
     def read_stats(self) -> Stats:
-        stats, scheduler = self._meter.stats.copy(), self.scheduler
-        pool = scheduler.kv.pool
-        stats.num_running, stats.num_preemptions = len(scheduler.running), scheduler.num_preemptions
-        stats.kv_cache_usage = 1 - pool.num_available / pool.num_pages
-        stats.num_waiting = max(self._meter.num_unfinished - stats.num_running, 0)
+        stats, schedulers = self._ledger.meter.stats.copy(), [each.scheduler for each in self.replicas]
+        stats.num_running = sum(len(each.running) for each in schedulers)
+        stats.num_waiting = max(self._ledger.meter.num_unfinished - stats.num_running, 0)
+        stats.num_preemptions = sum(each.num_preemptions for each in schedulers)
+        pools = [each.kv.pool for each in schedulers]
+        stats.kv_cache_usage = 1 - sum(each.num_available for each in pools) / sum(
+            each.num_pages for each in pools
+        )
+        stats.counters, stats.seconds_since_progress = self.counters, time.monotonic() - self._progress_at
         return stats
 
     def step(self, are_readers_free: Callable[[], bool] = lambda: True) -> Deliveries:
-        """If this raises, `suspend` or `fail_all` must follow.
-
-        Readers that are not free get only first and last outputs. The others wait, and grow.
-        """
+        """Go on until some step has ended, or a moment has passed. If this raises, `fail_all` must follow."""
         self._read_inbox()
-        if self.quarantine.is_on and self.quarantine.has_verdict():
-            self._next_trial()
-        self._pass_gates()
-        for choice in self.quarantine.list_cleared():
-            self.scheduler.withdraw(choice)
-        # Launching a step before reading the last one's tokens keeps the device busy while the host works.
-        if schedule := self.scheduler.schedule():
-            self._meter.note_scheduled(schedule.sequences)
-            self.worker.forward(build_step(schedule, self._gates.describe(schedule.sequences)))
-        self._record()
-        if schedule:
-            self._in_flight = StepInFlight(schedule, self._vocab_size)
-            self.worker.sample(self._in_flight.sampling)
-        if not self._overlaps or self.quarantine.is_on:
-            self._record()
-        return self._take_news(are_readers_free())
+        self._follow_supervisors()
+        if self._queue:
+            route(self._queue, self.replicas)
+        if self._queue and all(each.state == "failed" for each in self._supervisors.values()):
+            return self._ledger.take_news(takes_all=True) + self.fail_all(
+                WorkerError(self.health.explain_failure())
+            )
+        self._on_each(Replica.launch)
+        if any(each.has_steps or each.is_suspended for each in self.replicas):
+            self._listen(lambda: any(each.has_results for each in self.replicas))
+        self._on_each(self._land)
+        return self._ledger.take_news(are_readers_free())
 
-    def suspend(self, cause: str) -> Deliveries:
-        """The worker is lost, which preempts every request. `resume` or `fail_all` must follow."""
-        in_flight = dict.fromkeys(each.request for each in self.scheduler.running if each.num_steps_in_flight)
-        if culprit := self.quarantine.blame(in_flight):
-            self._end(culprit, "error", f"This request brought down a worker even when it ran alone. {cause}")
-        deliveries = self._take_news(takes_all=True)
-        self._gates.reset()
-        self._start_afresh()
-        self._is_suspended = True
-        for request in self._requests:
-            for choice in request.choices:
-                choice.forget_cache()
-        return deliveries
+    def probe_workers(self, waits: bool) -> None:
+        """Read their counters, which also shows up one that was lost while it had nothing to do."""
 
-    def stand_by(self) -> Deliveries:
-        """While suspended, requests still come and go."""
-        self._read_inbox()
-        return self._take_news(takes_all=True)
+        def ask(replica: Replica) -> None:
+            if waits or replica not in self._probes:
+                self._probes[replica] = replica.worker.read_counters()
 
-    def resume(self, worker: Worker, plan: Plan) -> None:
-        """With a new worker, which may have found more or less memory than the last."""
-        self.worker, self._plan, self._is_suspended = worker, plan, False
-        self._start_afresh()
-        for request in self._requests:
-            self._enter(request)
+        self._follow_supervisors()
+        self._on_each(ask)
+        # A step's results would otherwise wait, and the device with them.
+        self._listen(lambda: not self._probes or (not waits and self.has_work))
+        while waits and self._probes:
+            self._listen(lambda: not self._probes)
 
     def fail_all(self, error: EngineError) -> Deliveries:
-        """End every request. A step broke off somewhere, so nothing in the cache is trusted any more."""
+        """End every request. A step broke off somewhere, so nothing in any cache is trusted any more."""
         self._read_inbox()
-        deliveries: Deliveries = [(request, error) for request in self._requests]
-        self._meter.note_failed(self._requests)
-        self._requests, self._with_news, self.quarantine = {}, {}, Quarantine()
-        self._gates.reset()
-        self._start_afresh()
-        return deliveries
-
-    def _start_afresh(self) -> None:
-        scheduler = _create_scheduler(self._plan)
-        scheduler.num_preemptions = self.scheduler.num_preemptions
-        self.scheduler, self._in_flight = scheduler, None
+        self._queue.clear()
+        for replica in self.replicas:
+            replica.drop_all()
+        return self._ledger.fail_all(error)
 
     def _read_inbox(self) -> None:
         while self._inbox:
             self._inbox.popleft()()
 
-    def _add(self, requests: Iterable[Request]) -> None:
-        for request in requests:
-            self._requests[request] = None
-            self._enter(request)
-
-    def _enter(self, request: Request) -> None:
-        if not (self._is_suspended or self.quarantine.is_on):
-            self._gates.enter(request)
-
-    def _next_trial(self) -> None:
-        if acquitted := self.quarantine.on_trial:
-            # Or it would hold what the next suspect needs, such as an adapter's slot.
-            self._gates.withdraw(acquitted)
-            for choice in acquitted.choices:
-                self.scheduler.withdraw(choice)
-        suspect = self.quarantine.next_trial()
-        for request in [suspect] if suspect else self._requests:
-            self._gates.enter(request)
-
-    def _pass_gates(self) -> None:
-        longest = self._plan.max_model_len
-        for request, error in self._gates.take_passed():
-            if error:
-                self._end(request, "error", str(error))
-                continue
-            for choice in request.choices:
-                # It was admitted by an earlier worker's limit, perhaps.
-                choice.max_len = min(choice.max_len, longest)
-                if choice.finished:
-                    continue
-                if len(choice.token_ids) < choice.max_len:
-                    self.scheduler.add(choice)
-                else:
-                    self._end_choice(choice, "error", f"A new worker has memory for only {longest} tokens.")
+    def _add(self, requests: Sequence[Request]) -> None:
+        self._ledger.open(requests)
+        self._queue.update(dict.fromkeys(requests))
 
     def _abort(self, requests: Iterable[Request]) -> None:
         for request in requests:
-            if request in self._requests:
-                self._end(request, "abort")
+            if request in self._queue:
+                del self._queue[request]
+                for choice in [choice for choice in request.choices if not choice.finished]:
+                    self._ledger.end(choice, "abort")
+            for replica in self.replicas:
+                if request in replica.requests:
+                    replica.end(request, "abort")
 
-    def _end(self, request: Request, reason: FinishReason, stop_reason: str | None = None) -> None:
-        for choice in request.choices:
-            if not choice.finished:
-                self._end_choice(choice, reason, stop_reason)
-        self._gates.leave(request)
+    def _forget_prefixes(self) -> None:
+        for replica in self.replicas:
+            replica.scheduler.kv.pool.forget_prefixes()
 
-    def _end_choice(self, choice: Choice, reason: FinishReason, stop_reason: str | None) -> None:
-        choice.end(reason, stop_reason)
-        self._finish(choice)
-        self._note_news(choice)
+    def _follow_supervisors(self) -> None:
+        for replica in [each for each in self.replicas if each.is_suspended]:
+            if (supervisor := self._supervisors[replica]).state == "ready":
+                replica.resume(supervisor.worker, supervisor.plan)
+            elif supervisor.state == "failed" and replica.requests:
+                self._put_first(replica.drop_all())
 
-    def _finish(self, choice: Choice) -> None:
-        self.scheduler.finish(choice)
-        self._meter.note_finished(choice)
-        self.quarantine.note_finished(choice)
+    def _on_each(self, work: Callable[[Replica], None]) -> None:
+        for replica in self.replicas:
+            try:
+                if not replica.is_suspended:
+                    work(replica)
+            except WorkerFault as fault:
+                self._probes.pop(replica, None)
+                self._put_first(replica.suspend(str(fault)))
+                self._supervisors[replica].replace_worker(fault)
 
-    def _note_news(self, choice: Choice) -> None:
-        if choice.request.may_report:
-            self._with_news[choice.request] = None
+    def _listen(self, is_enough: Callable[[], bool]) -> None:
+        """To all workers, for a moment at most."""
+        deadline = time.monotonic() + _LONGEST_WAIT_SECONDS
+        while True:
+            channels = [
+                channel for each in self.replicas if not each.is_suspended for channel in each.worker.channels
+            ]
+            seconds = 0 if is_enough() else max(deadline - time.monotonic(), 0)
+            if channels or seconds:
+                exchange(channels, seconds)
+            self._on_each(self._check)
+            if not seconds or is_enough():
+                return
 
-    def _record(self) -> None:
-        if (step := self._in_flight) is None:
-            return
-        sampled, self._in_flight = self.worker.collect(), None
-        self.scheduler.record(step.schedule, sampled.token_ids)
-        step.record_scores(sampled)
-        choices = [choice for choice in step.schedule.sampled if not choice.finished]
-        self._meter.note_step(choices)
-        for choice in choices:
-            choice.take_token()
-            if choice.finish_reason:
-                self._finish(choice)
-            self._note_news(choice)
-        if FAILED_TOKEN in sampled.token_ids and any(c.stop_reason is NOT_FINITE for c in choices):
-            logger.warning(NOT_FINITE)
-            # An overflow can spread to earlier positions of the same step, which others might reuse.
-            self.scheduler.kv.pool.forget_prefixes()
+    def _check(self, replica: Replica) -> None:
+        replica.worker.check()
+        if (probe := self._probes.get(replica)) and probe.value is not None:
+            self._supervisors[replica].note_counters(probe.value)
+            del self._probes[replica]
+            self._progress_at = time.monotonic()
 
-    def _take_news(self, takes_all: bool) -> Deliveries:
-        due = [
-            each for each in self._with_news if takes_all or not (each.has_reported and each.num_unfinished)
-        ]
-        deliveries: Deliveries = [(request, request.take_output()) for request in due]
-        for request in due:
-            del self._with_news[request]
-            if not request.num_unfinished:
-                del self._requests[request]
-                self._gates.leave(request)
-                # They refer back to it, and long prompts should not have to wait for the garbage collector.
-                request.choices = []
-        return deliveries
+    def _land(self, replica: Replica) -> None:
+        if replica.has_results:
+            replica.land()
+            self._supervisors[replica].excuse(replica.quarantine.take_explained_faults())
+            self._progress_at = time.monotonic()
 
-
-def _create_scheduler(plan: Plan) -> Scheduler[Choice]:
-    caches_prefixes = PREFIX_CACHING.name in plan.features
-    kv = KVManager(plan.num_blocks, plan.cache_groups, caches_prefixes, plan.kv_stale_after)
-    return Scheduler(kv, plan.max_num_seqs, plan.max_num_batched_tokens, plan.max_chunk_tokens)
+    def _put_first(self, requests: Sequence[Request]) -> None:
+        for request in reversed(requests):
+            self._queue[request] = None
+            self._queue.move_to_end(request, last=False)

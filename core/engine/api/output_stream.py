@@ -8,7 +8,7 @@ from contextlib import suppress
 from typing import Self, cast
 
 from engine.api.front import deliver_directly
-from engine.api.loop import Deliveries
+from engine.api.ledger import Deliveries
 from engine.api.outputs import RequestOutput
 from engine.api.request import News, Request
 from engine.api.sampling_params import RequestOutputKind

@@ -24,6 +24,9 @@ class Quarantine:
     def is_on(self) -> bool:
         return bool(self.on_trial or self._suspects)
 
+    def suspects(self, request: Request) -> bool:
+        return request is self.on_trial or request in self._suspects
+
     def blame(self, in_flight: Collection[Request]) -> Request | None:
         """Take note of a fault. Returns the culprit, if there is no doubt."""
         accused, self.on_trial, self._goals = self.on_trial, None, {}

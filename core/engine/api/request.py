@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable, Iterable, Mapping
 from hashlib import blake2b
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 from engine.api.logit_edits import TokenHistory
 from engine.api.outputs import CompletionOutput, FinishReason, PositionLogprobs, RequestOutput
@@ -12,12 +12,13 @@ from engine.api.recipe import Recipe
 from engine.api.sampling_params import RequestOutputKind
 from engine.api.text_stream import TextStream
 from engine.errors import EngineError
-from engine.plugin import RequestHandler, Ticket
+from engine.plugin import Ticket
 from engine.runtime.messages import FAILED_TOKEN
 from engine.scheduling.sequence import Sequence
 
 News: TypeAlias = RequestOutput | EngineError
-Tickets: TypeAlias = Mapping[RequestHandler[Any, Any], Ticket]
+Tickets: TypeAlias = Mapping[str, Ticket]
+"""By feature."""
 NOT_FINITE = "The model's logits are not finite. If it overflows float16, use dtype='bfloat16' or 'float32'."
 ALL_BANNED = "bad_words and min_tokens ruled out every allowed token. Allow more, or ban fewer."
 

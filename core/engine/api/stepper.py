@@ -55,13 +55,13 @@ class Stepper:
     def _keep_stepping(self, courier: Courier) -> None:
         front, checked_at = self._front, time.monotonic()
         while not self._is_closing:
-            if front.has_work:
+            if front.loop.has_work:
                 front.step(courier.deliver, courier.are_readers_free)
             else:
                 with self._wake:
-                    self._wake.wait_for(lambda: self._is_closing or front.has_work, _CHECK_SECONDS)
+                    self._wake.wait_for(lambda: self._is_closing or front.loop.has_work, _CHECK_SECONDS)
             if time.monotonic() - checked_at >= _CHECK_SECONDS:
                 # What ails a worker in this process will fail the next step, whose requests are told.
                 with suppress(Exception):
-                    front.check_worker()
+                    front.check_workers()
                 checked_at = time.monotonic()

@@ -42,9 +42,9 @@ def _add_json_flag(parser: argparse.ArgumentParser) -> None:
 def _show_plan(arguments: argparse.Namespace) -> int:
     settings = Settings(flags.engine_options(arguments), arguments.host.options)
 
-    from engine.loading.planner import draw_up
+    from engine.loading.planner import draw_up_ranks, plan_of
 
-    plan = draw_up(arguments.host, settings.as_values(), may_imagine=True).plan
+    plan = plan_of(draw_up_ranks(arguments.host, settings.as_values(), may_imagine=True))
     print(json.dumps(plan.as_dict(), indent=2) if arguments.json else plan)
     return 0
 

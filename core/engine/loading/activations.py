@@ -17,12 +17,14 @@ _ROUNDING_SHARE = 0.005
 
 def bound_activations(plan: Plan, outline: Outline, device_bytes: int) -> int:
     linears = [site for site in outline.sites if site.kind in ("linear", "grouped")]
-    widest = max((site.rows + site.modules[0].columns) * site.experts_per_token for site in linears)
-    (head,) = next(site.modules for site in outline.sites if site.kind == "head")
-    # Twice the widest site's input and output, and a few hidden states.
-    token_bytes = (2 * widest + 6 * head.columns) * outline.target.compute_dtype.itemsize
-    # The logits, a copy for logprobs and room to score it.
-    sequence_bytes = 3 * head.rows * torch.float32.itemsize
+    widest = max((site.rows + site.columns) * site.experts_per_token for site in linears)
+    (head,) = next(site.modules for site in outline.whole.sites if site.kind == "head")
+    layout = plan.parallelism
+    # Twice the widest site's input and output, and a few hidden states. A stage also takes and gives some.
+    num_states = 6 if layout.pipeline == 1 else 12
+    token_bytes = (2 * widest + num_states * head.columns) * outline.target.compute_dtype.itemsize
+    # The logits, a copy for logprobs and room to score it. Gathering them takes less, and comes before.
+    sequence_bytes = 3 * head.rows * torch.float32.itemsize if plan.rank.stage == layout.pipeline - 1 else 0
     step_bytes = plan.max_num_batched_tokens * token_bytes + plan.max_num_seqs * sequence_bytes
     if plan.device == "cpu":
         return step_bytes

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from engine.plugin import Component, Feature, Format, Requirement, traits
 
-_NEUTRAL = frozenset({traits.GRAPH_SAFE, traits.REPLAY_SAFE, traits.PREFIX_SAFE})
+_NEUTRAL = frozenset({traits.GRAPH_SAFE, traits.REPLAY_SAFE, traits.PREFIX_SAFE, *traits.PARALLEL})
 
 CPU = Component(kind="device", name="cpu", traits=frozenset({traits.BFLOAT16, traits.REPLAY_SAFE}))
 CUDA = Component(kind="device", name="cuda", traits=frozenset({traits.BFLOAT16, traits.GRAPH_SAFE}))
@@ -68,6 +68,30 @@ PREFIX_CACHING = Feature(
     optional=True,
 )
 
+TENSOR_PARALLEL = Feature(
+    name="tensor_parallel",
+    traits=_NEUTRAL,
+    requires=(
+        Requirement(traits.SPLITTABLE, ("model", "format", "feature"), "each rank has a part of each layer"),
+    ),
+    wanted=lambda settings: settings.core.tensor_parallel_size > 1,
+    way_out="use pipeline_parallel_size in place of tensor_parallel_size",
+)
+PIPELINE_PARALLEL = Feature(
+    name="pipeline_parallel",
+    traits=_NEUTRAL,
+    requires=(Requirement(traits.PIPELINE_SAFE, ("feature",), "each rank has only some of the layers"),),
+    wanted=lambda settings: settings.core.pipeline_parallel_size > 1,
+    way_out="set pipeline_parallel_size=1",
+)
+DATA_PARALLEL = Feature(
+    name="data_parallel",
+    traits=_NEUTRAL,
+    requires=(Requirement(traits.REPLICA_SAFE, ("feature",), "a request may go to any replica"),),
+    wanted=lambda settings: settings.core.data_parallel_size > 1,
+    way_out="set data_parallel_size=1",
+)
+
 CORE_COMPONENTS = (
     CPU,
     CUDA,
@@ -78,4 +102,7 @@ CORE_COMPONENTS = (
     CUDA_GRAPHS,
     CPU_REPLAY,
     PREFIX_CACHING,
+    TENSOR_PARALLEL,
+    PIPELINE_PARALLEL,
+    DATA_PARALLEL,
 )

@@ -156,7 +156,7 @@ class Fitter:
             return False
         num_tokens = plan.max_num_batched_tokens
         linears = [site for site in self.outline.sites if site.kind in ("linear", "grouped")]
-        flops = sum(2 * site.rows * site.modules[0].columns * site.experts_per_token for site in linears)
+        flops = sum(2 * site.rows * site.columns * site.experts_per_token for site in linears)
         return (
             num_tokens < _STREAMING_TOKENS
             and num_tokens * flops < plan.offload.step_link_bytes * _FLOPS_PER_LINK_BYTE

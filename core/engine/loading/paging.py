@@ -6,10 +6,11 @@ lane. With 40 windowed layers and 8 full ones, there are 8 lanes, and a block ta
 
 import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from engine.plugin import Extent
 from engine.scheduling.cache_group import CacheGroup
 
 
@@ -19,7 +20,9 @@ class CacheShape(NamedTuple):
 
 
 class DeclaredCache(NamedTuple):
-    shape: CacheShape
+    layer: int
+    heads: int | Extent
+    head_size: int
     window: int | None
     stale_after: int | None
 
@@ -32,10 +35,12 @@ class Place(NamedTuple):
 
 @dataclass(frozen=True)
 class Paging:
+    """Of one rank."""
+
     groups: tuple[CacheGroup, ...]
     lanes: tuple[CacheShape, ...]
-    places: tuple[Place, ...]
-    """One for each declared cache."""
+    places: Mapping[int, Place]
+    """By the number of the cache."""
 
     @property
     def values_per_token(self) -> int:
@@ -44,24 +49,51 @@ class Paging:
         return per_page * sum(group.pages_per_block for group in self.groups)
 
 
-def lay_out_pages(caches: Sequence[DeclaredCache], block_size: int, max_len: int) -> Paging:
+def group_caches(
+    stages: Sequence[Iterable[DeclaredCache]], block_size: int, max_len: int
+) -> tuple[CacheGroup, ...]:
+    """All stages get the same page tables, so a block is sized for the most layers that any has."""
     # A window that no sequence outgrows frees nothing.
-    windows = [cache.window if cache.window and cache.window < max_len else None for cache in caches]
-    layers_per_page = math.gcd(*Counter(windows).values())
-    groups: list[CacheGroup] = []
-    tables: list[list[int]] = []
-    for window in dict.fromkeys(windows):
-        members = [index for index, each in enumerate(windows) if each == window]
-        pages_per_block = len(members) // layers_per_page
-        groups.append(CacheGroup(len(members), window, block_size, pages_per_block))
-        tables += [members[page::pages_per_block] for page in range(pages_per_block)]
+    counts = [
+        Counter(cache.window if cache.window and cache.window < max_len else None for cache in caches)
+        for caches in stages
+    ]
+    totals: Counter[int | None] = sum(counts, Counter())
+    most = {window: max(own[window] for own in counts) for window in totals}
+    layers_per_page = math.gcd(*most.values())
+    return tuple(CacheGroup(totals[each], each, block_size, most[each] // layers_per_page) for each in totals)
 
+
+def list_rounds(caches: Mapping[int, DeclaredCache], groups: Sequence[CacheGroup]) -> dict[int, int]:
+    """For each cache, how many before it have the same table. Those of one round can share a lane."""
+    return {index: number for index, _, number in _deal(caches, groups)}
+
+
+def lay_out_pages(
+    caches: Mapping[int, DeclaredCache], shapes: Mapping[int, CacheShape], groups: tuple[CacheGroup, ...]
+) -> Paging:
     lanes: dict[tuple[CacheShape, int], int] = {}
     places: dict[int, Place] = {}
-    for table, members in enumerate(tables):
-        taken: Counter[CacheShape] = Counter()
-        for index in members:
-            taken[shape := caches[index].shape] += 1
-            places[index] = Place(lanes.setdefault((shape, taken[shape]), len(lanes)), table)
-    in_order = tuple(places[index] for index in range(len(caches)))
-    return Paging(tuple(groups), tuple(shape for shape, _ in lanes), in_order)
+    taken: Counter[tuple[int, CacheShape]] = Counter()
+    for index, table, _ in _deal(caches, groups):
+        taken[table, shapes[index]] += 1
+        places[index] = Place(
+            lanes.setdefault((shapes[index], taken[table, shapes[index]]), len(lanes)), table
+        )
+    return Paging(groups, tuple(shape for shape, _ in lanes), places)
+
+
+def _deal(
+    caches: Mapping[int, DeclaredCache], groups: Sequence[CacheGroup]
+) -> Iterator[tuple[int, int, int]]:
+    """Each cache's number, table and round. A group's caches take its tables in turn."""
+    windows, first_table = [group.window for group in groups], 0
+    for group in groups:
+        members = [
+            index
+            for index, cache in caches.items()
+            if (cache.window if cache.window in windows else None) == group.window
+        ]
+        for count, index in enumerate(members):
+            yield index, first_table + count % group.pages_per_block, count // group.pages_per_block
+        first_table += group.pages_per_block

@@ -12,12 +12,14 @@ from tqdm.auto import tqdm
 
 from engine.loading.experts import stack_experts
 from engine.loading.planner import Blueprint
-from engine.loading.skeleton import DeclaredSite, DeclaredStage
+from engine.loading.ranks import hides_progress
+from engine.loading.rejoining import rejoined
+from engine.loading.skeleton import DeclaredSite
 from engine.plugin import (
     Apply,
     Batch,
     Forward,
-    Module,
+    Peers,
     Segment,
     Site,
     SiteOutline,
@@ -27,89 +29,96 @@ from engine.plugin import (
     WeightStore,
     Wrapper,
 )
+from engine.plugin.peers import ALONE
 
 T = TypeVar("T")
 
 
-def load_model(blueprint: Blueprint, store: WeightStore | None = None) -> Forward:
-    """Fill the model's slots, and return its forward from `(token ids,)` to `(hidden,)`.
+def load_model(blueprint: Blueprint, store: WeightStore | None = None, peers: Peers = ALONE) -> Forward:
+    """Fill the slots of this rank's share, and return its forward, as `Stage` describes it.
 
     The store is that of the blueprint's placement, if it has one.
     """
     with closing(blueprint.checkpoint):
-        sites = _load_sites(blueprint, store)
-    for block in blueprint.skeleton.blocks:
-        inside = [site for name, site in sites.items() if name.startswith(f"{block.name}.")]
-        _bind_stage(blueprint, block, inside)
-
-    model = blueprint.model
+        sites = _load_sites(blueprint, store, peers)
+    model, declared, layers = blueprint.model, blueprint.skeleton.blocks, blueprint.share.layers
+    blocks = []
+    for name, inner in declared[layers.start : layers.stop]:
+        inside = tuple(site for site_name, site in sites.items() if site_name.startswith(f"{name}."))
+        blocks.append(_wrap_stage(blueprint, Stage("block", name, inside, blueprint.target), inner))
+    is_first, is_last = layers.start == 0, layers.stop == len(declared)
 
     def forward(state: State, batch: Batch) -> State:
-        return (model.forward(state[0], batch),)
+        state = model.enter(state[0], batch) if is_first else state
+        for block in blocks:
+            state = block(state, batch)
+        return (model.leave(state, batch),) if is_last else state
 
-    whole = DeclaredStage("model", "model", partial(store.forward, forward) if store else forward)
-    return _bind_stage(blueprint, whole, list(sites.values()))
+    whole = Stage("model", "model", tuple(sites.values()), blueprint.target)
+    return _wrap_stage(blueprint, whole, partial(store.forward, forward) if store else forward)
 
 
-def _load_sites(blueprint: Blueprint, store: WeightStore | None) -> dict[str, Site]:
+def _load_sites(blueprint: Blueprint, store: WeightStore | None, peers: Peers) -> dict[str, Site]:
     """By the name of their first module."""
-    skeleton, target, placement = blueprint.skeleton, blueprint.target, blueprint.placement
-    for info, plus, slot in skeleton.vectors:
+    share, target, placement = blueprint.share, blueprint.target, blueprint.placement
+    for info, plus, slot in share.vectors:
         slot.value = blueprint.checkpoint.read(info.name, target.device).float() + plus
-    for tensor, slot in skeleton.constants:
+    for tensor, slot in blueprint.skeleton.constants:
         slot.value = tensor.to(target.device)
 
     stores = {site.name: store for site in placement.sites} if placement and store else {}
     weights, sites = _load_all_weights(blueprint, stores), {}
-    for outline in blueprint.outline.sites:
-        name, segments = outline.name, tuple(itertools.chain(*_segments(outline.modules)))
-        reach = stores[name].materialize if name in stores else None
-        sites[name] = Site(outline.kind, segments, weights[outline.tied_to or name], target, reach)
+    for outline in share.sites.values():
+        reach = stores[outline.name].materialize if outline.name in stores else None
+        own = weights[outline.tied_to or outline.name]
+        sites[outline.name] = Site(outline.kind, outline.segments, own, target, reach, peers)
 
     on_host = [sites[name] for name in stores]
     bound = dict(zip(on_host, store.bind(on_host), strict=True)) if store else {}
-    for declared, site in zip(skeleton.sites, sites.values(), strict=True):
-        _bind_site(blueprint, declared, site, bound.get(site) or site.product(site.weights))
+    for declared, site in zip(share.sites, sites.values(), strict=True):
+        declared.slot.value = _complete(blueprint, site, bound.get(site) or site.product(site.weights))
     return sites
 
 
 def _load_all_weights(
     blueprint: Blueprint, stores: Mapping[str, WeightStore]
 ) -> dict[str, tuple[Weight, ...]]:
-    def turn(site: SiteOutline) -> tuple[bool, bool]:
+    def turn(site: DeclaredSite) -> tuple[bool, bool]:
         # A weight passes through both memories, and may be held twice. The embedding and the head can be as
         # large as ten packed layers, so they go while both are empty. The rest of the host's go last.
         is_large, is_on_host = site.kind in ("embedding", "head"), site.name in stores
         return not is_large, is_on_host != is_large
 
-    sites, weights = sorted((site for site in blueprint.outline.sites if not site.tied_to), key=turn), {}
-    total = sum(site.nbytes for site in sites)
+    sites, weights = {key: site for key, site in blueprint.share.sites.items() if not site.tied_to}, {}
+    total, hidden = sum(site.nbytes for site in sites.values()), hides_progress(blueprint.plan)
     with tqdm(
-        desc="Loading weights", total=total, unit="B", unit_scale=True, leave=False, disable=None
+        desc="Loading weights", total=total, unit="B", unit_scale=True, leave=False, disable=hidden
     ) as bar:
-        for site in sites:
-            weights[site.name] = _load_weights(blueprint, site, stores.get(site.name))
+        for declared in sorted(sites, key=turn):
+            site = sites[declared]
+            weights[site.name] = _load_weights(blueprint, declared, site, stores.get(site.name))
             bar.update(site.nbytes)
     return weights
 
 
-def _segments(modules: Sequence[Module]) -> list[list[Segment]]:
-    """Those of each expert. Any other site counts as one."""
-    by_expert: dict[int | None, list[Segment]] = {}
-    for module in modules:
-        earlier = by_expert.setdefault(module.expert, [])
-        earlier.append(Segment(module, module.whole, sum(len(segment.shard.rows) for segment in earlier)))
-    return list(by_expert.values())
+def _load_weights(
+    blueprint: Blueprint, declared: DeclaredSite, site: SiteOutline, store: WeightStore | None
+) -> tuple[Weight, ...]:
+    spec_of = partial(blueprint.skeleton.spec_of, declared)
 
+    def load_and_join(segments: list[Segment]) -> dict[int, Weight]:
+        parts = {each.offset: spec_of(each.module).load(each.shard, blueprint.target) for each in segments}
+        first, *others = parts.values()
+        joined = first.join(others) if others else None
+        return parts if joined is None else {0: joined}
 
-def _load_weights(blueprint: Blueprint, site: SiteOutline, store: WeightStore | None) -> tuple[Weight, ...]:
-    segments, specs = _segments(site.modules), blueprint.skeleton.specs
-    loaded = (_load_and_join(blueprint, neighbours) for neighbours in segments)
+    # Any site that is not grouped counts as one expert.
+    experts = [list(own) for _, own in itertools.groupby(site.segments, lambda each: each.module.expert)]
     if site.kind == "grouped":
-        sizes = dict(zip(site.modules, site.module_bytes, strict=True))
-        headers = [[(specs[each.module].format, sizes[each.module]) for each in own] for own in segments]
-        return stack_experts(loaded, headers, store.allocate if store else None)
-    return tuple(_move(weight, store) if store else weight for weight in next(loaded).values())
+        sizes = dict(zip(site.segments, site.segment_bytes, strict=True))
+        headers = [[(spec_of(each.module).format, sizes[each]) for each in own] for own in experts]
+        return stack_experts(map(load_and_join, experts), headers, store.allocate if store else None)
+    return tuple(_move(weight, store) if store else weight for weight in load_and_join(experts[0]).values())
 
 
 def _move(weight: Weight, store: WeightStore) -> Weight:
@@ -117,36 +126,26 @@ def _move(weight: Weight, store: WeightStore) -> Weight:
     return weight.with_tensors({name: places[name].copy_(tensor) for name, tensor in weight.tensors.items()})
 
 
-def _load_and_join(blueprint: Blueprint, segments: list[Segment]) -> dict[int, Weight]:
-    """By their offsets."""
-    specs = blueprint.skeleton.specs
-    parts = {each.offset: specs[each.module].load(each.shard, blueprint.target) for each in segments}
-    first, *others = parts.values()
-    joined = first.join(others) if others else None
-    return parts if joined is None else {0: joined}
-
-
-def _bind_site(blueprint: Blueprint, declared: DeclaredSite, site: Site, product: Apply) -> None:
-    target = blueprint.target
+def _complete(blueprint: Blueprint, site: Site, product: Apply) -> Apply:
+    """Wrappers go round the product, then comes what the other ranks have computed, and then the bias."""
+    target, read = blueprint.target, blueprint.checkpoint.read
     with blueprint.host.hooks() as hooks:
         wrappers = hooks.engine_wrap_site(site=site, plan=blueprint.plan, settings=blueprint.settings)
-    apply = _wrap(blueprint, product, wrappers)
-    if declared.biases:
-        biases = [blueprint.checkpoint.read(bias.name, target.device) for bias in declared.biases]
-        apply = partial(_add_bias, apply, torch.cat(biases).to(target.compute_dtype))
-    declared.slot.value = apply
+    apply = rejoined(site, _wrap(blueprint, product, wrappers), blueprint.share.vocabulary_widths)
+    if not site.segments[0].module.has_bias:
+        return apply
+    biases = [read(f"{each.module.name}.bias", target.device, each.shard.rows) for each in site.segments]
+    return partial(_add_bias, apply, torch.cat(biases).to(target.compute_dtype))
 
 
 def _add_bias(apply: Apply, bias: Tensor, x: Tensor, batch: Batch) -> Tensor:
     return apply(x, batch) + bias
 
 
-def _bind_stage(blueprint: Blueprint, declared: DeclaredStage, sites: Sequence[Site]) -> Forward:
-    stage = Stage(declared.kind, declared.name, tuple(sites), blueprint.target)
+def _wrap_stage(blueprint: Blueprint, stage: Stage, forward: Forward) -> Forward:
     with blueprint.host.hooks() as hooks:
         wrappers = hooks.engine_wrap_forward(stage=stage, plan=blueprint.plan, settings=blueprint.settings)
-    declared.slot.value = _wrap(blueprint, declared.forward, wrappers)
-    return declared.slot.value
+    return _wrap(blueprint, forward, wrappers)
 
 
 def _wrap(

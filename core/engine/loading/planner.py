@@ -1,21 +1,27 @@
 """Start-up as far as it goes without weights: open the checkpoint, negotiate, and plan."""
 
-import math
-from collections import Counter
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import torch
 
-from engine.errors import CheckpointError, EngineError, OptionError, UnsupportedError, first_line
+from engine.errors import (
+    CheckpointError,
+    EngineError,
+    InsufficientMemoryError,
+    OptionError,
+    UnsupportedError,
+    first_line,
+)
 from engine.loading.capabilities import CPU_REPLAY, CUDA_GRAPHS, EXPERTS
 from engine.loading.config import read_config
-from engine.loading.devices import Hardware, choose_hardware
+from engine.loading.devices import Hardware, Seat, choose_hardware
 from engine.loading.fitting import Fitter
 from engine.loading.named_formats import check_formats_found, find_named_formats
-from engine.loading.paging import Paging, lay_out_pages
-from engine.loading.skeleton import DeclaredSite, Skeleton
+from engine.loading.ranks import agree, combine
+from engine.loading.shares import Division, Share
+from engine.loading.skeleton import Skeleton
 from engine.models.registry import find_architecture
 from engine.plugin import (
     Architecture,
@@ -27,8 +33,8 @@ from engine.plugin import (
     Outline,
     Placement,
     Plan,
+    Rank,
     Settings,
-    SiteOutline,
     Target,
 )
 from engine.plugin.capabilities import negotiate
@@ -39,24 +45,49 @@ _LARGE_GPU_BYTES = 70 * 2**30
 
 @dataclass(frozen=True)
 class Blueprint:
-    """A plan, with the objects that it was made from and that loading needs."""
+    """One rank's plan, with the objects that it was made from and that loading needs."""
 
     plan: Plan
     host: PluginHost
     settings: Settings
     checkpoint: Checkpoint
-    target: Target
     skeleton: Skeleton
     architecture: Architecture
     model: Model
-    paging: Paging
-    outline: Outline
+    share: Share
     fitter: Fitter
     placement: Placement | None
 
+    @property
+    def outline(self) -> Outline:
+        return self.fitter.outline
+
+    @property
+    def target(self) -> Target:
+        return self.fitter.hardware.target
+
+    @property
+    def seat(self) -> Seat:
+        hardware = self.fitter.hardware
+        return Seat(self.plan.rank, self.plan.device, hardware.memory_bytes, hardware.host_bytes)
+
 
 def draw_up(host: PluginHost, values: Mapping[str, object], *, may_imagine: bool = False) -> Blueprint:
-    """A plan that is only to be shown may imagine the card that `gpu_memory` describes."""
+    """The first rank's, which is usually the only one."""
+    return draw_up_ranks(host, values, may_imagine=may_imagine)[0]
+
+
+def plan_of(blueprints: Iterable[Blueprint]) -> Plan:
+    return combine([blueprint.plan for blueprint in blueprints])
+
+
+def draw_up_ranks(
+    host: PluginHost, values: Mapping[str, object], *, may_imagine: bool = False, seat: Seat | None = None
+) -> list[Blueprint]:
+    """For every rank in order, or for the one that has this seat.
+
+    A plan that is only to be shown may imagine the cards that `gpu_memory` describes.
+    """
     settings = Settings(values, host.options)
     options = settings.core
     with host.hooks() as hooks:
@@ -64,32 +95,34 @@ def draw_up(host: PluginHost, values: Mapping[str, object], *, may_imagine: bool
     checkpoint.config = read_config(checkpoint, host, options.hf_overrides or {})
     architecture = find_architecture(checkpoint.config, host.architectures)
     named_formats = find_named_formats(host, checkpoint, options)
-    hardware = choose_hardware(options, checkpoint.config, architecture, may_imagine)
+    hardware = choose_hardware(options, checkpoint.config, architecture, may_imagine, seat)
+    smallest = min(hardware.values(), key=lambda each: each.memory_bytes)
 
-    skeleton = Skeleton(checkpoint, host, settings, hardware.target.dtype)
+    skeleton = Skeleton(checkpoint, host, settings, smallest.target.dtype)
     model = _build(architecture, checkpoint, skeleton)
     skeleton.check_complete()
     formats = {spec.format for spec in skeleton.specs.values()}
     check_formats_found(named_formats, formats, checkpoint)
 
     # The other kind of device's graphs would always fall back, which is not worth a line.
-    foreign = CUDA_GRAPHS if hardware.target.device.type == "cpu" else CPU_REPLAY
+    foreign = CUDA_GRAPHS if smallest.target.device.type == "cpu" else CPU_REPLAY
     features = [feature for feature in _wanted_features(host, settings) if feature is not foreign]
     layers = [EXPERTS] if any(site.kind == "grouped" for site in skeleton.sites) else []
-    parties = [*hardware.components, architecture, *layers, *formats, *features]
+    parties = [*smallest.components, architecture, *layers, *formats, *features]
     agreement = negotiate(parties)
     _refuse(conflict.with_fix() for conflict in agreement.refusals)
 
-    max_num_seqs, max_num_tokens = _batch_limits(options, hardware)
+    max_num_seqs, max_num_tokens = _batch_limits(options, smallest)
     max_model_len = _context_limit(options, model)
-    paging = lay_out_pages(skeleton.caches, options.block_size, max_model_len)
-    draft = Plan(
+    division = Division(skeleton, smallest.target, options, _stage_capacities(hardware), max_model_len)
+    whole = Outline(architecture, checkpoint.config, tuple(division.whole.values()), smallest.target)
+    common = Plan(
         model=checkpoint.name,
         architecture=architecture.name,
-        device=str(hardware.target.device),
-        dtype=hardware.components[1].name,
-        kernels=hardware.target.kernel_set,
-        formats=_weight_bytes(skeleton, hardware.target),
+        device="",
+        dtype=smallest.components[1].name,
+        kernels=smallest.target.kernel_set,
+        formats={},
         reserved={},
         features=tuple(part.name for part in agreement.active if isinstance(part, Feature)),
         fallbacks={name: str(conflict) for name, conflict in agreement.fallbacks.items()},
@@ -100,31 +133,56 @@ def draw_up(host: PluginHost, values: Mapping[str, object], *, may_imagine: bool
         model_max_len=model.max_positions,
         activation_bytes=0,
         block_size=options.block_size,
-        block_bytes=options.block_size * paging.values_per_token * hardware.target.dtype.itemsize,
+        block_bytes=0,
         num_blocks=0,
-        cache_groups=paging.groups,
+        cache_groups=division.groups,
         kv_stale_after=_stale_after(skeleton),
+        parallelism=options.parallelism,
     )
-    sites = tuple(_outline_site(site, skeleton, hardware.target) for site in skeleton.sites)
-    outline = Outline(architecture, checkpoint.config, sites, hardware.target)
-    fitter = Fitter(host, settings, outline, hardware, draft, partial(_is_possible, host, parties))
-    plan, placement = fitter.fit()
-    with host.hooks() as hooks:
-        _refuse(hooks.engine_check_plan(plan=plan, settings=settings))
-    return Blueprint(
-        plan,
-        host,
-        settings,
-        checkpoint,
-        hardware.target,
-        skeleton,
-        architecture,
-        model,
-        paging,
-        outline,
-        fitter,
-        placement,
-    )
+
+    def draft_for(rank: Rank) -> Blueprint:
+        share, target = division.share_of(rank), hardware[rank].target
+        draft = replace(
+            common,
+            device=str(target.device),
+            rank=rank,
+            first_layer=share.layers.start,
+            num_layers=len(share.layers),
+            formats=share.count_bytes(skeleton, target),
+            block_bytes=options.block_size * share.paging.values_per_token * target.dtype.itemsize,
+        )
+        outline = replace(whole, sites=tuple(share.sites.values()), target=target, part_of=whole)
+        fitter = Fitter(host, settings, outline, hardware[rank], draft, partial(_is_possible, host, parties))
+        return Blueprint(
+            draft, host, settings, checkpoint, skeleton, architecture, model, share, fitter, None
+        )
+
+    return _fit_all([draft_for(rank) for rank in hardware])
+
+
+def _fit_all(drafts: list[Blueprint]) -> list[Blueprint]:
+    fits = {}
+    # If one does not fit, the advice for the fullest will do for the others.
+    for draft in sorted(drafts, key=lambda each: each.seat.memory_bytes - each.plan.weight_bytes):
+        try:
+            fits[draft.plan.rank] = draft.fitter.fit()
+        except InsufficientMemoryError as error:
+            error.args = (f"On {draft.plan.rank_name}: {error}",) if len(drafts) > 1 else error.args
+            raise
+    blueprints = []
+    for draft in drafts:
+        plan, placement = fits[draft.plan.rank]
+        plan = agree(plan, [fit.plan for rank, fit in fits.items() if rank.replica == plan.rank.replica])
+        with draft.host.hooks() as hooks:
+            _refuse(hooks.engine_check_plan(plan=plan, settings=draft.settings))
+        blueprints.append(replace(draft, plan=plan, placement=placement))
+    return blueprints
+
+
+def _stage_capacities(hardware: Mapping[Rank, Hardware]) -> list[int]:
+    """The least memory that any rank of each stage has."""
+    stages = sorted({rank.stage for rank in hardware})
+    return [min(each.memory_bytes for rank, each in hardware.items() if rank.stage == s) for s in stages]
 
 
 def _build(architecture: Architecture, checkpoint: Checkpoint, skeleton: Skeleton) -> Model:
@@ -158,12 +216,6 @@ def _is_possible(host: PluginHost, parties: Iterable[Component], name: str) -> b
     return bool(named) and not negotiate([*parties, *named]).refusals
 
 
-def _outline_site(site: DeclaredSite, skeleton: Skeleton, target: Target) -> SiteOutline:
-    own = () if site.tied_to else site.modules
-    sizes = tuple(skeleton.specs[module].nbytes(module.whole, target) for module in own)
-    return SiteOutline(site.kind, site.modules, sizes, site.experts_per_token, site.tied_to)
-
-
 def _context_limit(options: CoreOptions, model: Model) -> int:
     if options.max_model_len and options.max_model_len > model.max_positions:
         raise OptionError(
@@ -192,13 +244,3 @@ def _batch_limits(options: CoreOptions, hardware: Hardware) -> tuple[int, int]:
     num_sequences = options.max_num_seqs or num_sequences
     num_tokens = options.max_num_batched_tokens or max(num_tokens, num_sequences)
     return min(num_sequences, num_tokens), num_tokens
-
-
-def _weight_bytes(skeleton: Skeleton, target: Target) -> dict[str, int]:
-    by_format: Counter[str] = Counter()
-    for module, spec in skeleton.specs.items():
-        by_format[spec.format.name] += spec.nbytes(module.whole, target)
-    num_biases = sum(math.prod(bias.shape) for site in skeleton.sites for bias in site.biases)
-    by_format["dense"] += num_biases * target.compute_dtype.itemsize
-    by_format["dense"] += sum(vector.info.shape[0] for vector in skeleton.vectors) * torch.float32.itemsize
-    return dict(by_format)

@@ -4,14 +4,15 @@ from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from engine.errors import CheckpointError, PluginError, abridge
-from engine.loading.paging import CacheShape, DeclaredCache
+from engine.loading.paging import DeclaredCache
 from engine.plugin import Apply, Checkpoint, Forward, Module, Settings, Slot, TensorInfo, WeightSpec
+from engine.plugin.dimensions import Dimension, Extent, Size, count_features
 from engine.plugin.host import PluginHost
 from engine.plugin.sites import SiteKind
 
@@ -19,13 +20,20 @@ from engine.plugin.sites import SiteKind
 _HARMLESS_SUFFIXES = ("rotary_emb.inv_freq", "rotary_emb.cos_cached", "rotary_emb.sin_cached")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class DeclaredSite:
     modules: tuple[Module, ...]
-    biases: tuple[TensorInfo, ...] = ()
+    rows: tuple[Size, ...]
+    """Of each module."""
+    columns: int | Extent
+    num_earlier_blocks: int
     tied_to: str | None = None
     experts_per_token: int = 1
     slot: Slot[Apply] = field(default_factory=Slot)
+
+    @property
+    def name(self) -> str:
+        return self.modules[0].name
 
     @property
     def kind(self) -> SiteKind:
@@ -38,12 +46,9 @@ class DeclaredVector(NamedTuple):
     slot: Slot[Tensor]
 
 
-@dataclass(frozen=True)
-class DeclaredStage:
-    kind: Literal["block", "model"]
+class DeclaredBlock(NamedTuple):
     name: str
     forward: Forward
-    slot: Slot[Forward] = field(default_factory=Slot)
 
 
 class Skeleton:
@@ -56,7 +61,7 @@ class Skeleton:
         self._checkpoint, self._host, self._settings = checkpoint, host, settings
         self.specs: dict[Module, WeightSpec] = {}
         self.sites: list[DeclaredSite] = []
-        self.blocks: list[DeclaredStage] = []
+        self.blocks: list[DeclaredBlock] = []
         self.vectors: list[DeclaredVector] = []
         self.constants: list[tuple[Tensor, Slot[Tensor]]] = []
         self.caches: list[DeclaredCache] = []
@@ -74,44 +79,50 @@ class Skeleton:
             head = self._checkpoint.expect(f"{tied_to}.weight", (rows, columns))
             self._checkpoint.carve(head, (), f"{name}.weight")
             self._stored_names.remove(tied_to)
-        return self._add(DeclaredSite((Module(name, "embedding", rows, columns),)))
+        return self._add({Module(name, "embedding", rows, columns): _vocabulary(rows)}, columns)
 
-    def linear(self, rows: Mapping[str, int], columns: int, *, bias: bool = False) -> Apply:
-        modules = tuple(Module(name, "linear", size, columns, has_bias=bias) for name, size in rows.items())
-        biases = [self._checkpoint.expect(f"{name}.bias", (size,)) for name, size in rows.items() if bias]
-        return self._add(DeclaredSite(modules, tuple(biases)))
+    def linear(self, rows: Mapping[str, Size], columns: int | Extent, *, bias: bool = False) -> Apply:
+        modules = {
+            Module(name, "linear", count_features(size), count_features(columns), has_bias=bias): size
+            for name, size in rows.items()
+        }
+        for module in modules if bias else ():
+            self._checkpoint.expect(f"{module.name}.bias", (module.rows,))
+        return self._add(modules, columns)
 
     def router(self, name: str, num_experts: int, columns: int) -> Apply:
-        return self._add(DeclaredSite((Module(name, "router", num_experts, columns),)))
+        return self._add({Module(name, "router", num_experts, columns): num_experts}, columns)
 
     def experts(
         self,
         name: str,
         count: int,
-        rows: Mapping[str, int],
-        columns: int,
+        rows: Mapping[str, Size],
+        columns: int | Extent,
         *,
         per_token: int,
         merged: str | None = None,
     ) -> Apply:
-        source = merged and self._checkpoint.expect(merged, (count, sum(rows.values()), columns))
-        modules = []
+        shape = count, sum(map(count_features, rows.values())), count_features(columns)
+        source, modules = merged and self._checkpoint.expect(merged, shape), {}
         for expert in range(count):
-            end = 0
+            start = 0
             for projection, size in rows.items():
-                modules.append(Module(f"{name}.{expert}.{projection}", "linear", size, columns, expert))
-                end += size
+                module = Module(
+                    f"{name}.{expert}.{projection}", "linear", count_features(size), shape[2], expert
+                )
+                modules[module] = size
                 # Formats then meet one spelling only.
                 if source:
-                    self._checkpoint.carve(
-                        source, (expert, slice(end - size, end)), f"{modules[-1].name}.weight"
-                    )
-        return self._add(DeclaredSite(tuple(modules), experts_per_token=per_token))
+                    index = expert, slice(start, start + module.rows)
+                    self._checkpoint.carve(source, index, f"{module.name}.weight")
+                start += module.rows
+        return self._add(modules, columns, experts_per_token=per_token)
 
     def head(self, name: str, rows: int, columns: int, *, tied_to: str | None = None) -> Apply:
         # Fine-tunes untie the head without saying so in the config, so a stored one always counts.
-        module = Module(name, "head", rows, columns)
-        return self._add(DeclaredSite((module,), tied_to=None if self.has(name) else tied_to))
+        tied_to = None if self.has(name) else tied_to
+        return self._add({Module(name, "head", rows, columns): _vocabulary(rows)}, columns, tied_to)
 
     def vector(self, name: str, size: int, *, plus: float = 0.0) -> Slot[Tensor]:
         self.vectors.append(DeclaredVector(self._checkpoint.expect(name, (size,)), plus, Slot()))
@@ -122,15 +133,24 @@ class Skeleton:
         return self.constants[-1][1]
 
     def kv_cache(
-        self, num_kv_heads: int, head_size: int, *, window: int | None = None, stale_after: int | None = None
+        self,
+        heads: int | Extent,
+        head_size: int,
+        *,
+        window: int | None = None,
+        stale_after: int | None = None,
     ) -> int:
-        self.caches.append(DeclaredCache(CacheShape(num_kv_heads, head_size), window, stale_after))
+        self.caches.append(DeclaredCache(len(self.blocks), heads, head_size, window, stale_after))
         return len(self.caches) - 1
 
-    def block(self, name: str, forward: Forward) -> Forward:
-        slot: Slot[Forward] = Slot()
-        self.blocks.append(DeclaredStage("block", name, forward, slot))
-        return lambda state, batch: slot.value(state, batch)
+    def block(self, name: str, forward: Forward) -> None:
+        self.blocks.append(DeclaredBlock(name, forward))
+
+    def spec_of(self, site: DeclaredSite, module: Module) -> WeightSpec:
+        """That of the weight which the site applies for this module, its own or not."""
+        if site.tied_to:
+            module = next(each.modules[0] for each in self.sites if each.name == site.tied_to)
+        return self.specs[module]
 
     def check_complete(self) -> None:
         skipped = tuple(f"{name}." for name in self.skipped)
@@ -146,7 +166,7 @@ class Skeleton:
 
     def clear(self) -> None:
         """Empty every slot, which frees the weights."""
-        slots: list[Slot[Any]] = [*(site.slot for site in self.sites), *(block.slot for block in self.blocks)]
+        slots: list[Slot[Any]] = [site.slot for site in self.sites]
         slots += [vector.slot for vector in self.vectors] + [slot for _, slot in self.constants]
         for slot in slots:
             with suppress(AttributeError):
@@ -162,10 +182,19 @@ class Skeleton:
                 name = name.rpartition(".")[0]
         return names
 
-    def _add(self, site: DeclaredSite) -> Apply:
+    def _add(
+        self,
+        rows: Mapping[Module, Size],
+        columns: int | Extent,
+        tied_to: str | None = None,
+        experts_per_token: int = 1,
+    ) -> Apply:
+        site = DeclaredSite(
+            tuple(rows), tuple(rows.values()), columns, len(self.blocks), tied_to, experts_per_token
+        )
         self.sites.append(site)
-        if site.tied_to is None:
-            self.specs |= {module: self._claim(module) for module in site.modules}
+        if tied_to is None:
+            self.specs |= {module: self._claim(module) for module in rows}
         slot = site.slot
         return lambda x, batch: slot.value(x, batch)
 
@@ -183,3 +212,7 @@ class Skeleton:
             )
         claimants[0].check_available()
         return claims[0]
+
+
+def _vocabulary(size: int) -> Extent:
+    return Dimension("the vocabulary", size).each()

@@ -9,7 +9,7 @@ from engine.errors import UnsupportedError
 from engine.kernels import HeadNorms
 from engine.models.layers import RMSNorm, projections
 from engine.models.rope import Rope
-from engine.plugin import Batch, ModelBuilder
+from engine.plugin import Batch, Dimension, ModelBuilder
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,14 +37,15 @@ class Attention:
             raise UnsupportedError(
                 f"The config's {num_heads} attention heads cannot share its {num_kv_heads} KV heads evenly."
             )
-        q_size, kv_size = num_heads * head_size, num_kv_heads * head_size
+        heads = Dimension(name, num_heads, group=num_heads // num_kv_heads)
+        q_size, kv_size = heads.each(head_size), heads.each_group(head_size)
         rows = {"q_proj": q_size, "k_proj": kv_size, "v_proj": kv_size}
         self._qkv = projections(builder, name, rows, design.hidden_size, design.qkv_bias, design.fused_name)
         self._output = builder.linear({f"{name}.o_proj": design.hidden_size}, q_size, bias=design.output_bias)
         make_norm = design.make_head_norm
         self._norms = [make_norm(f"{name}.{each}", head_size) for each in ("q_norm", "k_norm") if make_norm]
         self._cache_index = builder.kv_cache(
-            num_kv_heads, head_size, window=design.window, stale_after=design.rope.long_after
+            heads.each_group(), head_size, window=design.window, stale_after=design.rope.long_after
         )
         self._design = design
 

@@ -47,6 +47,7 @@ class Decoder:
         self.head_size: int = (
             getattr(config, "head_dim", None) or self.hidden_size // config.num_attention_heads
         )
+        self.state_widths = self.hidden_size, self.hidden_size
         self._ropes: dict[str | None, Rope] = {}
 
         embedding_name, is_tied = f"{self.body_name}.embed_tokens", config.tie_word_embeddings
@@ -54,17 +55,18 @@ class Decoder:
         self._embedding = builder.embedding(
             embedding_name, *shape, tied_to=self.head_name if is_tied else None
         )
-        names = [f"{self.body_name}.layers.{layer}" for layer in range(config.num_hidden_layers)]
-        self._blocks = [builder.block(name, self.make_block(name, layer)) for layer, name in enumerate(names)]
+        for layer in range(config.num_hidden_layers):
+            name = f"{self.body_name}.layers.{layer}"
+            builder.block(name, self.make_block(name, layer))
         self._norm = self.make_norm(f"{self.body_name}.norm", self.hidden_size)
         self._head = builder.head(self.head_name, *shape, tied_to=embedding_name if is_tied else None)
         self.max_positions = min(rope.max_positions for rope in self._ropes.values())
 
-    def forward(self, token_ids: Tensor, batch: Batch) -> Tensor:
+    def enter(self, token_ids: Tensor, batch: Batch) -> State:
         embedded = self.embed(token_ids, batch)
-        state: State = embedded, torch.zeros_like(embedded)
-        for block in self._blocks:
-            state = block(state, batch)
+        return embedded, torch.zeros_like(embedded)
+
+    def leave(self, state: State, batch: Batch) -> Tensor:
         update, residual = state
         return self._norm.of_sum(update, residual, batch)[0]
 

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from engine.errors import CheckpointError
 from engine.models.layers import MLPDesign
-from engine.plugin import Batch, ModelBuilder
+from engine.plugin import Batch, Dimension, ModelBuilder
 
 PROJECTIONS = ("gate_proj", "up_proj", "down_proj")
 
@@ -28,7 +28,8 @@ class MixtureOfExperts:
             raise CheckpointError(
                 f"The config has num_experts_per_tok={top_k}. It should be from 1 to {num_experts}."
             )
-        hidden_size, width, (gate, up, down) = expert.hidden_size, expert.width, projections
+        hidden_size, (gate, up, down) = expert.hidden_size, projections
+        width = Dimension(f"{name}.experts", expert.width).each()
         self._router = builder.router(f"{name}.gate", num_experts, hidden_size)
         # transformers 5 can save all experts in two tensors.
         merged = f"{name}.experts.gate_up_proj", f"{name}.experts.down_proj"
@@ -43,4 +44,4 @@ class MixtureOfExperts:
         routing = kernels.route(self._router(x, batch), self._top_k, self._renormalize, batch.layout)
         routed = replace(batch, routing=routing)
         activated = kernels.gated_activation(self._gate_up(x, routed), self._activation)
-        return kernels.mix_experts(self._down(activated, routed), routing)
+        return batch.peers.sum(kernels.mix_experts(self._down(activated, routed), routing))

@@ -1,4 +1,4 @@
-"""Norms and MLPs. Like all shared layers, they know nothing of formats, placement or devices."""
+"""Norms and MLPs. Like all shared layers, they know nothing of formats, placement or ranks."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from engine.kernels import Activation
-from engine.plugin import Apply, Batch, ModelBuilder
+from engine.plugin import Apply, Batch, Dimension, Extent, ModelBuilder, Size
 
 
 class RMSNorm:
@@ -34,9 +34,10 @@ class MLPDesign:
 
 class GatedMLP:
     def __init__(self, builder: ModelBuilder, name: str, design: MLPDesign) -> None:
-        rows = {"gate_proj": design.width, "up_proj": design.width}
+        width = Dimension(name, design.width).each()
+        rows = {"gate_proj": width, "up_proj": width}
         self._gate_up = projections(builder, name, rows, design.hidden_size, design.bias, design.fused_name)
-        self._down = builder.linear({f"{name}.down_proj": design.hidden_size}, design.width, bias=design.bias)
+        self._down = builder.linear({f"{name}.down_proj": design.hidden_size}, width, bias=design.bias)
         self._activation = design.activation
 
     def __call__(self, x: Tensor, batch: Batch) -> Tensor:
@@ -46,11 +47,11 @@ class GatedMLP:
 def projections(
     builder: ModelBuilder,
     name: str,
-    rows: Mapping[str, int],
+    rows: Mapping[str, Extent],
     columns: int,
     bias: bool,
     fused_name: str | None,
 ) -> Apply:
     """Linear modules under `name` that share an input, stored apart or as one."""
-    stored = {fused_name: sum(rows.values())} if fused_name else rows
+    stored: Mapping[str, Size] = {fused_name: tuple(rows.values())} if fused_name else rows
     return builder.linear({f"{name}.{each}": size for each, size in stored.items()}, columns, bias=bias)

@@ -21,7 +21,7 @@ def _family(model_type: str, source: str, *class_names: str, **facts: Any) -> Ar
     return Architecture(
         name=model_type,
         class_names=class_names,
-        traits=frozenset({traits.GRAPH_SAFE, traits.REPLAY_SAFE, traits.PREFIX_SAFE}),
+        traits=frozenset({traits.GRAPH_SAFE, traits.REPLAY_SAFE, traits.PREFIX_SAFE, traits.SPLITTABLE}),
         build=build,
         **facts,
     )

@@ -1,1 +1,1 @@
-"""Workers, in this process or in their own, behind one interface."""
+"""Workers, in this process, in their own or on a Ray cluster, behind one interface."""

@@ -1,51 +1,92 @@
 """A worker process's side of the conversation: a `LocalWorker` behind a connection."""
 
+import importlib
 import logging
+import socket
 import traceback
+from collections.abc import Sequence
 from contextlib import suppress
-from multiprocessing.connection import Connection
 from typing import Any
 
 import torch
 
 from engine.errors import EngineError, WorkerError, first_line
 from engine.loading.core_plugin import create_host
-from engine.loading.planner import draw_up
+from engine.loading.planner import draw_up_ranks
+from engine.parallel.channel import encode, read_message
+from engine.parallel.groups import DistributedTeam
+from engine.parallel.launch import LOOPBACK, Orders
 from engine.parallel.worker import LocalWorker
+from engine.plugin import Plan
+from engine.runtime.team import Team
 
-_QUESTIONS = ("wait_ready", "collect", "read_counters")
+# Reading any config imports these, and they take longer than a small model's whole start.
+_LATE_IMPORTS = ("transformers.models.llama.configuration_llama", "engine.models.decoder")
 
 
-def serve(connection: Connection) -> None:
-    """Only questions are answered. After a failure nothing here is trusted, and that is the only answer."""
+def preload() -> None:
+    for name in _LATE_IMPORTS:
+        importlib.import_module(name)
+
+
+def serve(connection: socket.socket) -> None:
+    """After a failure nothing here is trusted. It is reported at once, since peers may be waiting."""
     # The front has already reported on the plugins.
     logging.getLogger("engine.plugin").setLevel(logging.ERROR)
-    service = _Service()
-    answer: object = None
-    with suppress(EOFError, ConnectionError):
+    connection.setblocking(True)
+    service = _Service(connection)
+    with suppress(_FrontGone):
+        try:
+            service.run()
+        except Exception as error:
+            service.tell(_portable(error))
+        # Leaving would make the peers fail too, and bury the cause.
         while True:
-            method, argument = connection.recv()
-            if not isinstance(answer, EngineError):
-                try:
-                    answer = service.call(method, argument)
-                except Exception as error:
-                    answer = _portable(error)
-            if method in _QUESTIONS:
-                connection.send((argument, answer))
+            service.listen()
+
+
+class _FrontGone(BaseException):
+    pass
 
 
 class _Service:
-    _worker: LocalWorker
+    def __init__(self, connection: socket.socket) -> None:
+        self._connection, self._stream = connection, connection.makefile("rb")
 
-    def call(self, method: str, argument: Any) -> object:
-        if method == "configure":
-            values, plugins, num_threads = argument
-            torch.set_num_threads(num_threads)
-            host = create_host(plugins)
-            self._worker = LocalWorker(draw_up(host, values))
-            return None
-        call = getattr(self._worker, method)
-        return call() if method in _QUESTIONS else call(argument)
+    def run(self) -> None:
+        (orders,) = self.listen()
+        assert isinstance(orders, Orders)
+        torch.set_num_threads(orders.num_threads)
+        (blueprint,) = draw_up_ranks(create_host(orders.plugins), orders.values, seat=orders.seat)
+        layout, team = blueprint.plan.parallelism, Team()
+        if layout.ranks_per_replica > 1:
+            is_local = self._connection.family == socket.AF_UNIX
+            host = LOOPBACK if is_local else self._connection.getsockname()[0]
+            team = DistributedTeam(orders, layout, host, self._exchange)
+        worker = LocalWorker(blueprint, team)
+        self.tell((True, worker.wait_ready()))
+        while True:
+            method, *arguments = self.listen()
+            if answer := getattr(worker, method)(*arguments):
+                # A stage's ranks have the same results, so only the first one sends them.
+                self.tell(None if method == "collect" and orders.seat.rank.part else answer.value)
+
+    def listen(self) -> Sequence[Any]:
+        try:
+            message: Sequence[Any] = read_message(self._stream)
+        except (EOFError, ConnectionError):
+            raise _FrontGone from None
+        return message
+
+    def tell(self, message: object) -> None:
+        try:
+            self._connection.sendall(b"".join(encode(message)))
+        except ConnectionError:
+            raise _FrontGone from None
+
+    def _exchange(self, plan: Plan) -> Sequence[Plan]:
+        self.tell((False, plan))
+        return self.listen()
 
 
 def _portable(error: Exception) -> EngineError:

@@ -1,20 +1,20 @@
-"""Keeps a worker running: replaces one that is lost, within a budget, and remembers why."""
+"""Keeps a replica's worker running: replaces one that is lost, within a budget, and remembers why."""
 
 import logging
 import threading
 import time
-from collections import Counter, deque
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from collections import deque
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
 from datetime import UTC, datetime
-from typing import Literal, TypeAlias
 
 from engine.errors import EngineError, WorkerError, describe, first_line
+from engine.loading.ranks import add_up
+from engine.parallel.health import Fault, Health, State
 from engine.parallel.worker import Worker
 from engine.plugin import Plan
 
 logger = logging.getLogger(__name__)
-State: TypeAlias = Literal["ready", "recovering", "failed", "closed"]
 FORGIVEN_AFTER_SECONDS = 600
 # Times the first start, whose files may have been in a cache that they have since left.
 _RESTART_ALLOWANCE = 30
@@ -22,99 +22,59 @@ _LEAST_RESTART_SECONDS = 600
 _RETRY_PAUSE_SECONDS = 1
 
 
-@dataclass(frozen=True)
-class Fault:
-    cause: str
-    time: datetime
-
-
-@dataclass(frozen=True)
-class Health:
-    state: State
-    restarts: int
-    first_fault: Fault | None
-    last_fault: Fault | None
-
-    def explain_failure(self) -> str:
-        first, last = self.first_fault, self.last_fault
-        assert first and last
-        latest = "" if last.cause == first.cause else f" The last: {last.cause}"
-        return f"The engine has given up, past max_worker_restarts. The first cause: {first.cause}{latest}"
-
-
 class Supervisor:
-    """`health`, `counters` and `interrupt` are for any thread, and the rest for the one that is stepping."""
+    """A thread of its own does the restarting, so that other replicas go on meanwhile.
 
-    def __init__(self, create_worker: Callable[[], Worker], max_restarts: int) -> None:
-        self._create_worker, self._max_restarts = create_worker, max_restarts
+    `health`, `counters` and `interrupt` are for any thread, and the rest for the one that is stepping.
+    """
+
+    worker: Worker
+    plan: Plan
+
+    def __init__(
+        self, create_worker: Callable[[], Worker], max_restarts: int, name: str = "the worker"
+    ) -> None:
+        self._create_worker, self._max_restarts, self._name = create_worker, max_restarts, name
+        self.worker = create_worker()
         self.state: State = "ready"
         self._first_fault: Fault | None = None
         self._last_fault: Fault | None = None
         self._logged_causes: deque[str] = deque(maxlen=100)
         self._num_restarts = self._num_recent_restarts = 0
         self._is_interrupted = threading.Event()
+        self._restarter: threading.Thread | None = None
         self.counters: Mapping[str, int] = {}
         """As last read, and summed over all the workers that there have been."""
         self._earlier_counters: Mapping[str, int] = {}
 
+    @property
+    def health(self) -> Health:
+        num_ready = int((state := self.state) == "ready")
+        return Health(state, self._num_restarts, self._first_fault, self._last_fault, 1, num_ready)
+
+    def start(self) -> None:
         started_at = time.monotonic()
-        self.plan = self._start(lambda: True)
+        self.plan = self.worker.wait_ready(lambda: not self._is_interrupted.is_set())
         self._ready_at = time.monotonic()
         self._restart_seconds = max(
             _RESTART_ALLOWANCE * (self._ready_at - started_at), _LEAST_RESTART_SECONDS
         )
 
-    @property
-    def health(self) -> Health:
-        return Health(self.state, self._num_restarts, self._first_fault, self._last_fault)
+    def note_counters(self, counters: Mapping[str, int]) -> None:
+        self.counters = add_up([self._earlier_counters, counters])
 
-    def read_counters(self) -> None:
-        counters = Counter(self._earlier_counters)
-        counters.update(self.worker.read_counters())
-        self.counters = dict(counters)
-
-    def report(self, fault: Exception) -> None:
-        """The worker is lost. `restart` must follow."""
-        if self._is_interrupted.is_set():
-            return
-        if self.state == "ready" and time.monotonic() - self._ready_at > FORGIVEN_AFTER_SECONDS:
+    def replace_worker(self, fault: Exception) -> None:
+        """The state turns "ready" again, with a new `worker`, or "failed"."""
+        if time.monotonic() - self._ready_at > FORGIVEN_AFTER_SECONDS:
             self._num_recent_restarts = 0
-        if str(fault) in self._logged_causes:
-            logger.error("The worker was lost again, for a reason given above.")
-        else:
-            logger.error("%s", describe(fault))
-            self._logged_causes.append(str(fault))
-        self._last_fault = Fault(str(fault), datetime.now(UTC))
-        self._first_fault = self._first_fault or self._last_fault
         self._earlier_counters = self.counters
-        self.state = "recovering" if self._num_recent_restarts < self._max_restarts else "failed"
+        self._note_fault(fault)
+        self._restarter = threading.Thread(target=self._keep_trying, name="engine-restart", daemon=True)
+        self._restarter.start()
 
     def excuse(self, num_restarts: int) -> None:
         """Those were the fault of a request, which has been dealt with."""
         self._num_recent_restarts = max(self._num_recent_restarts - num_restarts, 0)
-
-    def restart(self, meanwhile: Callable[[], None]) -> bool:
-        """Try once."""
-        self._num_restarts += 1
-        self._num_recent_restarts += 1
-        started_at = time.monotonic()
-
-        def keeps_waiting() -> bool:
-            meanwhile()
-            return time.monotonic() < started_at + self._restart_seconds
-
-        logger.warning("Restarting the worker (%d of %d).", self._num_recent_restarts, self._max_restarts)
-        try:
-            self.plan = _check_same_model(self._start(keeps_waiting), self.plan)
-        except Exception as error:
-            self.worker.close()
-            is_ours = isinstance(error, EngineError)
-            self.report(error if is_ours else WorkerError(f"No worker started: {first_line(error)}."))
-            self._is_interrupted.wait(_RETRY_PAUSE_SECONDS if self.state == "recovering" else 0)
-            return False
-        self.state, self._ready_at = "ready", time.monotonic()
-        logger.warning("The worker is back, after %.0f s.", self._ready_at - started_at)
-        return True
 
     def interrupt(self) -> None:
         """Make whoever waits for the worker return. `close` must follow."""
@@ -122,20 +82,71 @@ class Supervisor:
         self.worker.interrupt()
 
     def close(self) -> None:
+        self.interrupt()
+        # A collection of garbage can close an engine on any thread.
+        if self._restarter and self._restarter is not threading.current_thread():
+            self._restarter.join()
         self.state = "closed"
         self.worker.close()
         # It may hold the model's structure.
         del self._create_worker
 
-    def _start(self, keeps_waiting: Callable[[], bool]) -> Plan:
+    def _note_fault(self, fault: Exception) -> None:
+        if self._is_interrupted.is_set():
+            self.state = "closed"
+            return
+        if str(fault) in self._logged_causes:
+            logger.error("%s was lost again, for a reason given above.", self._name.capitalize())
+        else:
+            logger.error("%s", describe(fault))
+            self._logged_causes.append(str(fault))
+        self._last_fault = Fault(str(fault), datetime.now(UTC))
+        self._first_fault = self._first_fault or self._last_fault
+        self.state = "recovering" if self._num_recent_restarts < self._max_restarts else "failed"
+
+    def _keep_trying(self) -> None:
+        self.worker.close()
+        while self.state == "recovering" and not self._is_interrupted.is_set():
+            try:
+                return self._restart()
+            except Exception as error:
+                self.worker.close()
+                is_ours = isinstance(error, EngineError)
+                self._note_fault(
+                    error if is_ours else WorkerError(f"No worker started: {first_line(error)}.")
+                )
+            self._is_interrupted.wait(_RETRY_PAUSE_SECONDS if self.state == "recovering" else 0)
+        return None
+
+    def _restart(self) -> None:
+        self._num_restarts += 1
+        self._num_recent_restarts += 1
+        logger.warning("Restarting %s (%d of %d).", self._name, self._num_recent_restarts, self._max_restarts)
+        started_at = time.monotonic()
+
+        def keeps_waiting() -> bool:
+            return time.monotonic() < started_at + self._restart_seconds and not self._is_interrupted.is_set()
+
         self.worker = self._create_worker()
+        self.plan = _check_same_model(self.worker.wait_ready(keeps_waiting), self.plan)
+        self._ready_at = time.monotonic()
+        logger.warning("%s is back, after %.0f s.", self._name.capitalize(), self._ready_at - started_at)
+        self.state = "ready"
+
+
+def start_all(supervisors: Sequence[Supervisor]) -> None:
+    """Side by side. The first failure stops the others, and they all still have to be closed."""
+    if len(supervisors) == 1:
+        return supervisors[0].start()
+    with ThreadPoolExecutor(len(supervisors), thread_name_prefix="engine-start") as pool:
         try:
-            if self._is_interrupted.is_set():
-                self.worker.interrupt()
-            return self.worker.wait_ready(keeps_waiting)
+            for start in wait([pool.submit(each.start) for each in supervisors], None, FIRST_EXCEPTION).done:
+                start.result()
         except BaseException:
-            self.worker.close()
+            for supervisor in supervisors:
+                supervisor.interrupt()
             raise
+    return None
 
 
 def _check_same_model(plan: Plan, before: Plan) -> Plan:

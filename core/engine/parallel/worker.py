@@ -2,36 +2,58 @@
 
 import gc
 import traceback
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
-from typing import Protocol
+from dataclasses import dataclass
+from typing import Generic, Protocol, TypeVar
 
 import torch
 
-from engine.errors import InsufficientMemoryError, first_line
+from engine.errors import InsufficientMemoryError, WorkerError, first_line
 from engine.loading.planner import Blueprint
+from engine.parallel.channel import Channel
 from engine.plugin import Plan
 from engine.runtime.messages import Sampled, Sampling, Step
 from engine.runtime.runner import Runner
 from engine.runtime.startup import start_runner
+from engine.runtime.team import Team
 from engine.runtime.torch_state import isolated
+
+T = TypeVar("T")
+
+
+class WorkerFault(WorkerError):
+    """A worker's process has died, hung or failed. Another can take its place."""
+
+
+@dataclass(slots=True)
+class Answer(Generic[T]):
+    value: T | None = None
+    """None until it has come."""
 
 
 class Worker(Protocol):
-    """`forward` and `sample` do not wait, so their failures may surface in `collect`."""
+    """All the ranks of a replica. Those in other processes are never waited for, once they are ready."""
+
+    @property
+    def channels(self) -> Sequence[Channel]:
+        """Answers come by passing these to `exchange`, and then calling `check`."""
 
     def wait_ready(self, keeps_waiting: Callable[[], bool]) -> Plan:
-        """Finish loading, and return the plan as measured. One that loads elsewhere asks every second."""
+        """Load, and return the plan as measured. One that loads elsewhere keeps asking whether to wait."""
 
     def forward(self, step: Step) -> None: ...
 
     def sample(self, sampling: Sampling) -> None: ...
 
-    def collect(self) -> Sampled:
+    def collect(self) -> Answer[Sampled]:
         """The results of the last `sample`."""
 
-    def read_counters(self) -> Mapping[str, int]:
-        """Those of the weights' store, if there is one."""
+    def read_counters(self) -> Answer[Mapping[str, int]]:
+        """Those of the weights' stores, if there are any."""
+
+    def check(self) -> None:
+        """Fill in the answers that have come, or raise `WorkerFault`."""
 
     def interrupt(self) -> None:
         """From any thread: cut short a call that might not return soon. `close` must follow."""
@@ -42,15 +64,16 @@ class Worker(Protocol):
 
 class LocalWorker:
     runner: Runner
+    channels = ()
 
-    def __init__(self, blueprint: Blueprint) -> None:
-        self._blueprint = blueprint
+    def __init__(self, blueprint: Blueprint, team: Team | None = None) -> None:
+        self._blueprint, self._team = blueprint, team or Team()
         self._device = blueprint.target.device
         self._cleanup = ExitStack()
 
     def wait_ready(self, keeps_waiting: Callable[[], bool] | None = None) -> Plan:
         try:
-            self.runner, plan = start_runner(self._blueprint, self._cleanup)
+            self.runner, plan = start_runner(self._blueprint, self._cleanup, self._team)
         except torch.OutOfMemoryError as error:
             traceback.clear_frames(error.__traceback__)
             raise InsufficientMemoryError(
@@ -65,12 +88,15 @@ class LocalWorker:
     def sample(self, sampling: Sampling) -> None:
         self.runner.sample(sampling)
 
-    def collect(self) -> Sampled:
-        return self.runner.collect()
+    def collect(self) -> Answer[Sampled]:
+        return Answer(self.runner.collect())
 
-    def read_counters(self) -> Mapping[str, int]:
+    def read_counters(self) -> Answer[Mapping[str, int]]:
         with isolated(self.runner.target):
-            return dict(self.runner.store.counters()) if self.runner.store else {}
+            return Answer(dict(self.runner.store.counters()) if self.runner.store else {})
+
+    def check(self) -> None:
+        pass
 
     def interrupt(self) -> None:
         pass

@@ -7,11 +7,14 @@ from engine.plugin.batch import Batch
 from engine.plugin.capabilities import Component, Feature, Format, Requirement
 from engine.plugin.checkpoint import Checkpoint, Index, TensorInfo
 from engine.plugin.core_options import CoreOptions
+from engine.plugin.dimensions import Dimension, Extent, Size
 from engine.plugin.handlers import RequestHandler, StepHandler, StepRows, Ticket
 from engine.plugin.hooks import API_VERSION, Hooks, PluginInfo, hookimpl
 from engine.plugin.models import Architecture, Model, ModelBuilder, Slot
 from engine.plugin.options import Options
 from engine.plugin.outline import Outline, SiteOutline
+from engine.plugin.parallelism import Parallelism, Rank
+from engine.plugin.peers import Peers
 from engine.plugin.placement import Placement, Room, Setback, WeightStore
 from engine.plugin.plan import Plan
 from engine.plugin.quantization import QuantizationConfig
@@ -29,8 +32,10 @@ __all__ = [
     "CheckpointError",
     "Component",
     "CoreOptions",
+    "Dimension",
     "EngineError",
     "ExpertStack",
+    "Extent",
     "Feature",
     "Format",
     "Forward",
@@ -43,10 +48,13 @@ __all__ = [
     "Module",
     "Options",
     "Outline",
+    "Parallelism",
+    "Peers",
     "Placement",
     "Plan",
     "PluginInfo",
     "QuantizationConfig",
+    "Rank",
     "RequestError",
     "RequestHandler",
     "Requirement",
@@ -57,6 +65,7 @@ __all__ = [
     "Shard",
     "Site",
     "SiteOutline",
+    "Size",
     "Slot",
     "Stage",
     "State",

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
+
+from engine.plugin.peers import ALONE, Peers
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -16,8 +18,9 @@ if TYPE_CHECKING:
 class Batch:
     kernels: Kernels
     layout: TokenLayout
-    caches: Sequence[PagedCache]
-    """One for each call of `ModelBuilder.kv_cache`."""
+    caches: Mapping[int, PagedCache]
+    """This rank's, by what `ModelBuilder.kv_cache` returned."""
+    peers: Peers = ALONE
     output_rows: Tensor | None = None
     """At the head, which runs on a few rows only: the row of `layout` that each one came from."""
     routing: Routing | None = None

@@ -1,13 +1,15 @@
 """The core's options. Their names, defaults and meanings are vLLM's wherever it has them."""
 
 import re
-from typing import Annotated, Literal, TypeAlias
+from typing import Annotated, Literal, Self, TypeAlias
 
-from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveInt, field_validator
+from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveInt, field_validator, model_validator
 
 from engine.plugin.options import AnyCase, Bytes, JsonObject, Options, Text, Tokens
+from engine.plugin.parallelism import Parallelism
 
 LogprobsMode: TypeAlias = Literal["raw_logprobs", "raw_logits", "processed_logprobs", "processed_logits"]
+_MOST_RANKS = 1024
 
 # Accepted so that vLLM's scripts run. None of them can change a result; the last ones, only at one value.
 IGNORED_SWITCHES = (
@@ -60,7 +62,7 @@ class CoreOptions(Options):
     """Entries that replace those of generation_config.json, such as {"temperature": 0.6}."""
 
     device: str = "auto"
-    """One of cpu, cuda and cuda:N, or auto for a GPU if there is one."""
+    """cpu, cuda, cuda:N (the first rank's), cuda:N,M (each rank's), or auto for GPUs if there are any."""
     dtype: Annotated[Literal["auto", "bfloat16", "float16", "float32"], BeforeValidator(_dtype_name)] = "auto"
     """Precision of weights and KV cache. float32 never rounds activations."""
     kernels: Annotated[Literal["auto", "triton", "numba", "torch"], AnyCase] = "auto"
@@ -71,7 +73,7 @@ class CoreOptions(Options):
     max_model_len: Tokens | None = None
     """The longest sequence, prompt included. Unset, as long as the model and memory allow."""
     gpu_memory: Bytes | None = None
-    """Act as if the device had only this much, such as 16GiB. `engine plan` then needs no GPU."""
+    """Act as if each device had only this much, such as 16GiB. `engine plan` then needs no GPU."""
     gpu_memory_utilization: float = Field(0.92, gt=0, le=1)
     """The share of the GPU's memory that this engine may take."""
     kv_cache_memory_bytes: Bytes | None = None
@@ -100,25 +102,40 @@ class CoreOptions(Options):
     logprobs_mode: Annotated[LogprobsMode, AnyCase] = "raw_logprobs"
     """Report values before ("raw") or after ("processed") penalties, temperature and filters."""
 
-    distributed_executor_backend: Annotated[Literal["uni", "mp"], AnyCase] | None = None
-    """Keep the worker in this process ("uni", LLM's default) or in its own ("mp", AsyncLLM's)."""
+    distributed_executor_backend: Annotated[Literal["uni", "mp", "ray"], AnyCase] | None = None
+    """Workers run in this process ("uni", LLM's default for one rank), in their own ("mp") or on "ray"."""
     worker_timeout: float | None = Field(None, ge=0.1, le=10**6)
     """Seconds after which a worker's process counts as hung in a step. Unset, 120 on a GPU, 900 on a CPU."""
     max_worker_restarts: NonNegativeInt = 10
-    """Give up after this many. A worker that lasts ten minutes clears the count."""
-    tensor_parallel_size: int = Field(1, json_schema_extra={"flag": "-tp"})
-    """Must be 1."""
-    pipeline_parallel_size: int = Field(1, json_schema_extra={"flag": "-pp"})
-    """Must be 1."""
-    data_parallel_size: int = Field(1, json_schema_extra={"flag": "-dp"})
-    """Must be 1."""
+    """Give a replica up after this many. One that lasts ten minutes clears its count."""
+    tensor_parallel_size: PositiveInt = Field(1, json_schema_extra={"flag": "-tp"})
+    """Cut every layer among this many devices."""
+    pipeline_parallel_size: PositiveInt = Field(1, json_schema_extra={"flag": "-pp"})
+    """Divide the layers among this many stages."""
+    pipeline_layers: tuple[PositiveInt, ...] | None = None
+    """How many layers each stage has, such as 14,18. Unset, they are shared out by the devices' memory."""
+    data_parallel_size: PositiveInt = Field(1, json_schema_extra={"flag": "-dp"})
+    """Run this many copies of the model, and share the requests among them."""
+
+    @property
+    def parallelism(self) -> Parallelism:
+        return Parallelism(self.tensor_parallel_size, self.pipeline_parallel_size, self.data_parallel_size)
 
     @field_validator("device", mode="before")
     @classmethod
     def _name_device(cls, device: object) -> str:
-        if not re.fullmatch(r"auto|cpu|cuda(:\d+)?", name := str(device).lower()):
-            raise ValueError("should be 'auto', 'cpu', 'cuda' or 'cuda:N'")
+        listed = ",".join(map(str, device)) if isinstance(device, list | tuple) else str(device)
+        name = re.sub(r"\s*,\s*(cuda:)?", ",", listed.lower())
+        if not re.fullmatch(r"auto|cpu|cuda(:[0-9]{1,4}(,[0-9]{1,4})*)?", name):
+            raise ValueError(
+                "should be 'auto', 'cpu', 'cuda', 'cuda:N' or, with one for each rank, 'cuda:N,M'"
+            )
         return name
+
+    @field_validator("pipeline_layers", mode="before")
+    @classmethod
+    def _split_counts(cls, counts: object) -> object:
+        return counts if isinstance(counts, list | tuple) else str(counts).strip("[]").split(",")
 
     @field_validator("gpu_memory")
     @classmethod
@@ -132,9 +149,21 @@ class CoreOptions(Options):
     def _allow_auto(cls, length: object) -> object:
         return None if str(length) in ("auto", "-1") else length
 
-    @field_validator("tensor_parallel_size", "pipeline_parallel_size", "data_parallel_size")
-    @classmethod
-    def _one_rank(cls, size: int) -> int:
-        if size != 1:
-            raise ValueError("should be 1, because this version runs on one device")
-        return size
+    @model_validator(mode="after")
+    def _check_layout(self) -> Self:
+        layout, num_listed = self.parallelism, self.device.count(",") + 1
+        ranks = f"{layout.as_flags() or '-tp 1'} makes {layout.num_ranks}"
+        if layout.num_ranks > _MOST_RANKS:
+            raise ValueError(f"There can be {_MOST_RANKS} ranks, but {ranks}. Lower those sizes")
+        if num_listed not in (1, layout.num_ranks):
+            raise ValueError(f"device lists {num_listed} ranks' GPUs, but {ranks}. List one for each")
+        if layout.num_ranks > 1 and self.distributed_executor_backend == "uni":
+            raise ValueError(f"distributed_executor_backend='uni' runs one rank, but {ranks}. Leave it unset")
+        if self.distributed_executor_backend == "ray" and ":" in self.device:
+            raise ValueError("Ray chooses the GPUs. Set device='cuda'")
+        if self.pipeline_layers is not None and len(self.pipeline_layers) != layout.pipeline:
+            raise ValueError(
+                f"pipeline_layers has {len(self.pipeline_layers)} stages, but pipeline_parallel_size is "
+                f"{layout.pipeline}. Give a count for each"
+            )
+        return self

@@ -32,6 +32,8 @@ class RequestHandler(ABC, Generic[TicketT, DataT]):
 
     `admit` and `may_block` run on the callers' threads, several at once. The rest runs on whichever thread is
     stepping. As it stands here, that rest holds nothing back and tells nothing.
+
+    Each replica has a handler of its own. Only the first one admits, and its tickets may go to any.
     """
 
     feature: str

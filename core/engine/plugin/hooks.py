@@ -6,6 +6,9 @@ its own plugins, so a hook marked *both* must give the same answer in each.
 Hooks see the plan as it stands before loading. On a GPU, the worker places the weights again for the memory
 that is really free, and measuring then corrects the activations and the KV cache's size. That can shorten
 `max_model_len`, but never lengthen it. The hooks on memory may be called several times, with different plans.
+
+With several ranks, the hooks on memory and the worker's get the outline and the plan of one rank. The front
+calls those on memory for every rank.
 """
 
 from __future__ import annotations
@@ -114,7 +117,7 @@ def engine_check_plan(plan: Plan, settings: Settings) -> str | None:
 def engine_handle_requests(
     outline: Outline, plan: Plan, settings: Settings, hooks: Hooks
 ) -> RequestHandler[Any, Any] | None:
-    """Front. Take part in admitting requests. It is called before any weight is read."""
+    """Front. Take part in admitting requests. It is called once for each replica, before weights are read."""
 
 
 @hookspec

@@ -1,4 +1,4 @@
-"""What an architecture implements. One definition serves every format and placement."""
+"""What an architecture implements. One definition serves every format, placement and parallel layout."""
 
 from __future__ import annotations
 
@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING, Generic, Protocol, TypeVar
 
 from engine.plugin.batch import Batch
 from engine.plugin.capabilities import Component, Kind
-from engine.plugin.sites import Apply, Forward
+from engine.plugin.dimensions import Extent, Size
+from engine.plugin.sites import Apply, Forward, State
 
 if TYPE_CHECKING:
     import torch
@@ -27,7 +28,11 @@ class Slot(Generic[T]):
 
 
 class ModelBuilder(Protocol):
-    """A model declares its parts here, by their Hugging Face names. No weight is read until later."""
+    """A model declares its parts here, by their Hugging Face names. No weight is read until later.
+
+    Sizes are those of the whole model. Where one is an `Extent`, a rank gets only its share of the features.
+    The core cuts the vocabulary, and hands every rank whole embeddings and logits.
+    """
 
     dtype: torch.dtype
     """Of dense weights and of the KV cache."""
@@ -41,8 +46,11 @@ class ModelBuilder(Protocol):
     def embedding(self, name: str, rows: int, columns: int, *, tied_to: str | None = None) -> Apply:
         """A checkpoint may hold it under the name of the head that it is tied to."""
 
-    def linear(self, rows: Mapping[str, int], columns: int, *, bias: bool = False) -> Apply:
-        """Modules that share an input, each with its number of rows. Their outputs lie side by side."""
+    def linear(self, rows: Mapping[str, Size], columns: int | Extent, *, bias: bool = False) -> Apply:
+        """Modules that share an input, each with its rows. Their outputs lie side by side.
+
+        If the columns are cut, the ranks' outputs are summed.
+        """
 
     def router(self, name: str, num_experts: int, columns: int) -> Apply: ...
 
@@ -50,8 +58,8 @@ class ModelBuilder(Protocol):
         self,
         name: str,
         count: int,
-        rows: Mapping[str, int],
-        columns: int,
+        rows: Mapping[str, Size],
+        columns: int | Extent,
         *,
         per_token: int,
         merged: str | None = None,
@@ -59,6 +67,7 @@ class ModelBuilder(Protocol):
         """A grouped site of the modules `{name}.{expert}.{projection}`, for each projection in `rows`.
 
         `merged` names a tensor `[experts, all rows, columns]` that the checkpoint holds in their place.
+        If the columns are cut, the caller passes its result through `batch.peers.sum`, once it is mixed.
         """
 
     def head(self, name: str, rows: int, columns: int, *, tied_to: str | None = None) -> Apply: ...
@@ -70,24 +79,36 @@ class ModelBuilder(Protocol):
         """A tensor computed from the config, moved to the device."""
 
     def kv_cache(
-        self, num_kv_heads: int, head_size: int, *, window: int | None = None, stale_after: int | None = None
+        self,
+        heads: int | Extent,
+        head_size: int,
+        *,
+        window: int | None = None,
+        stale_after: int | None = None,
     ) -> int:
-        """A paged cache for one layer, as its index in `Batch.caches`.
+        """A paged cache for one layer, as its key in `Batch.caches`.
 
         It keeps only what attention with this `window` reads. If all keys change once a sequence is longer
         than `stale_after`, the sequence is computed again at that point.
         """
 
-    def block(self, name: str, forward: Forward) -> Forward:
-        """Open a block's forward to wrappers. Its sites are those whose modules lie under `name`."""
+    def block(self, name: str, forward: Forward) -> None:
+        """Add the next layer. It has the weights under `name`, and the caches declared since the last one."""
 
 
 class Model(Protocol):
+    """What comes before and after the blocks. The core runs those, so that a pipeline can divide them."""
+
     vocab_size: int
     max_positions: int
+    state_widths: tuple[int, ...]
+    """Of the `[tokens, width]` tensors that pass from block to block."""
 
-    def forward(self, token_ids: Tensor, batch: Batch) -> Tensor:
-        """The final hidden state of every token."""
+    def enter(self, token_ids: Tensor, batch: Batch) -> State:
+        """What the first block takes."""
+
+    def leave(self, state: State, batch: Batch) -> Tensor:
+        """The final hidden state of every token, from what the last block gave."""
 
     def logits(self, hidden: Tensor, batch: Batch) -> Tensor: ...
 

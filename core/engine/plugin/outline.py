@@ -7,7 +7,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING
 
 from engine.plugin.models import Architecture
-from engine.plugin.sites import SiteKind
+from engine.plugin.sites import Segment, SiteKind
 from engine.plugin.weights import Module, Target
 
 if TYPE_CHECKING:
@@ -17,40 +17,56 @@ if TYPE_CHECKING:
 @dataclass(frozen=True)
 class SiteOutline:
     kind: SiteKind
-    modules: tuple[Module, ...]
-    """In the order of the site's segments: at a grouped site, expert by expert."""
-    module_bytes: tuple[int, ...]
-    """Of each module's weight, once loaded. Empty if the site is tied."""
+    segments: tuple[Segment, ...]
+    """At a grouped site, expert by expert."""
+    segment_bytes: tuple[int, ...]
+    """Of each one's weight, once loaded. Empty if the site is tied."""
     experts_per_token: int = 1
     tied_to: str | None = None
     """The module whose weight it applies, if it has none of its own."""
 
+    @cached_property
+    def modules(self) -> tuple[Module, ...]:
+        return tuple(dict.fromkeys(segment.module for segment in self.segments))
+
     @property
     def name(self) -> str:
         """That of its first module."""
-        return self.modules[0].name
+        return self.segments[0].module.name
 
-    @property
+    @cached_property
     def rows(self) -> int:
         """Its output features."""
-        return sum(module.rows for module in self.modules if not module.expert)
+        return sum(len(segment.shard.rows) for segment in self.segments if not segment.module.expert)
+
+    @property
+    def columns(self) -> int:
+        """Its input features."""
+        return len(self.segments[0].shard.columns)
 
     @property
     def num_experts(self) -> int:
         """1 unless it is grouped."""
-        return (self.modules[-1].expert or 0) + 1
+        return (self.segments[-1].module.expert or 0) + 1
 
     @cached_property
     def nbytes(self) -> int:
-        return sum(self.module_bytes)
+        return sum(self.segment_bytes)
 
 
 @dataclass(frozen=True, eq=False)
 class Outline:
+    """Of the whole model, or of one rank's share."""
+
     architecture: Architecture
     config: PreTrainedConfig
     sites: tuple[SiteOutline, ...]
     target: Target
+    part_of: Outline | None = None
+
+    @property
+    def whole(self) -> Outline:
+        return self.part_of or self
 
     def find(self, name: str) -> Module | None:
         """The module that goes by this name in the checkpoint, or in any other of its family."""

@@ -1,9 +1,10 @@
 """What an engine will run and where its memory goes, as a plain value."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
+from engine.plugin.parallelism import Parallelism, Rank
 from engine.scheduling.cache_group import CacheGroup
 
 # What sixteen lanes carry from locked memory. The first is measured, and each generation before has half.
@@ -25,7 +26,10 @@ class Offload:
 
 @dataclass(frozen=True)
 class Plan:
-    """Weight bytes are exact. Before loading, activations are a bound, and the KV cache has the rest."""
+    """Weight bytes are exact. Before loading, activations are a bound, and the KV cache has the rest.
+
+    With several ranks, an engine's plan has theirs in `ranks`, and its own bytes are those of one replica.
+    """
 
     model: str
     architecture: str
@@ -57,6 +61,11 @@ class Plan:
     offload: Offload | None = None
     is_link_bound: bool = False
     """Whether a small step spends most of its time waiting for weights from the host."""
+    parallelism: Parallelism = field(default_factory=Parallelism)
+    rank: Rank = field(default_factory=Rank)
+    first_layer: int = 0
+    num_layers: int = 0
+    ranks: tuple["Plan", ...] = ()
 
     @property
     def weight_bytes(self) -> int:
@@ -105,21 +114,36 @@ class Plan:
 
     def as_dict(self) -> dict[str, Any]:
         totals = "weight_bytes", "offloaded_bytes", "device_bytes", "kv_bytes", "kv_tokens"
-        return asdict(self) | {name: getattr(self, name) for name in totals}
+        ranks = {"ranks": [rank.as_dict() for rank in self.ranks]}
+        return asdict(self) | {name: getattr(self, name) for name in totals} | ranks
+
+    @property
+    def rank_name(self) -> str:
+        """Such as "rank 3 (cuda:3, layers 16-31)"."""
+        return f"rank {self.parallelism.number_of(self.rank)} ({self.device}, layers {self._layers})"
+
+    @property
+    def _layers(self) -> str:
+        return f"{self.first_layer}-{self.first_layer + self.num_layers - 1}"
 
     def __str__(self) -> str:
         num_layers = sum(group.num_layers for group in self.cache_groups)
         context = f"{self.max_model_len:,} tokens, of the model's {self.model_max_len:,}"
         context_bytes = self.blocks_needed(self.max_model_len) * self.block_bytes
+        devices = "CPU processes" if self.device == "cpu" else "GPUs"
+        is_split = self.parallelism.ranks_per_replica > 1
+        place = "a copy's devices" if is_split else "each device" if self.ranks else "the device"
         lines = [
             ("Model", f"{self.model} ({self.architecture})"),
             ("Device", f"{self.device}, {self.dtype}, {self.kernels} kernels"),
+            *([("Layout", self.parallelism.describe(devices))] if self.ranks else ()),
             ("Weights", _list_bytes(self.formats)),
             *(self._describe_placement(self.offload) if self.offload else ()),
             *(("Reserved", f"{name} {format_bytes(nbytes)}") for name, nbytes in self.reserved.items()),
             ("Activations", format_bytes(self.activation_bytes)),
             ("KV cache", f"{format_bytes(self.kv_bytes)}: {self.kv_tokens:,} tokens"),
-            ("In all", f"{format_bytes(self.device_bytes)} on the device"),
+            ("In all", f"{format_bytes(self.device_bytes)} on {place}"),
+            *self._describe_ranks(),
             *(
                 ("Window", f"{group.num_layers} of {num_layers} layers keep the last {group.window:,} tokens")
                 for group in self.cache_groups
@@ -132,6 +156,20 @@ class Plan:
             *(("Switched off", f"{name}, because {why}") for name, why in self.fallbacks.items()),
         ]
         return "\n".join(f"{label:<13}{text}" for label, text in lines)
+
+    def _describe_ranks(self) -> Iterator[tuple[str, str]]:
+        for number, plan in enumerate(self.ranks):
+            layout, rank = plan.parallelism, plan.rank
+            parts = {"weights": plan.device_weight_bytes, **plan.reserved}
+            parts |= {"activations": plan.activation_bytes, "KV cache": plan.kv_bytes}
+            role = [
+                *([f"replica {rank.replica}"] if layout.data > 1 else []),
+                f"layers {plan._layers}",
+                *([f"part {rank.part + 1} of {layout.tensor}"] if layout.tensor > 1 else []),
+            ]
+            on_host = f"; {format_bytes(plan.offloaded_bytes)} on the host" if plan.offload else ""
+            memory = f"{format_bytes(plan.device_bytes)} on {plan.device} ({_list_bytes(parts)}){on_host}"
+            yield f"  rank {number}", f"{', '.join(role)}: {memory}"
 
     def _describe_placement(self, offload: Offload) -> Iterator[tuple[str, str]]:
         resident, saved = (

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Generic, Literal, TypeAlias, TypeVar
 
 from engine.plugin.batch import Batch
+from engine.plugin.peers import ALONE, Peers
 from engine.plugin.weights import ExpertStack, Module, ModuleKind, Shard, Target, Weight
 
 if TYPE_CHECKING:
@@ -21,7 +22,10 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class Segment:
-    """One module's share of a site: its shard fills the site's output features from `offset` on."""
+    """A shard of a module, which fills the site's output features from `offset` on.
+
+    On one rank, each module is one segment. On several, a module that is stored fused has one for each part.
+    """
 
     module: Module
     shard: Shard
@@ -32,7 +36,8 @@ class Segment:
 class Site:
     """Where a weight is applied. Modules that read the same input, like q, k and v, share one site.
 
-    Wrappers see features in Hugging Face order, before any bias. An embedding's input is token ids.
+    Wrappers see features in Hugging Face order, before any bias and before the ranks' outputs are combined.
+    An embedding's input is token ids, counted from its shard's first row. Other ranks' tokens come as any.
     A grouped site holds the same projections of all a layer's experts, and acts as `Kernels.grouped_linear`
     with `batch.routing`: its output has a row for each pair of a token and an expert, not yet weighted.
     """
@@ -48,15 +53,16 @@ class Site:
     target: Target
     reach: Callable[[Weight], Weight] | None = None
     """If the weights lie on the host, their store's `materialize`."""
+    peers: Peers = ALONE
 
-    def materialize(self, module: Module) -> tuple[Weight, int]:
-        """A weight that the device can read, and the row of it at which the module starts. Do not keep it."""
-        place, segment = next(pair for pair in enumerate(self.segments) if pair[1].module == module)
-        if module.expert is not None:
-            return self._copy_expert(module.expert, segment.offset)
-        weight, row = (
-            (self.weights[0], segment.offset) if len(self.weights) == 1 else (self.weights[place], 0)
-        )
+    def materialize(self, segment: Segment) -> tuple[Weight, int]:
+        """A weight that the device can read, and the row of it at which the shard starts. Do not keep it."""
+        if segment.module.expert is not None:
+            return self._copy_expert(segment.module.expert, segment.offset)
+        if len(self.weights) == 1:
+            weight, row = self.weights[0], segment.offset
+        else:
+            weight, row = self.weights[self.segments.index(segment)], 0
         return self.reach(weight) if self.reach else weight, row
 
     def product(self, weights: Sequence[Weight]) -> Apply:
@@ -97,7 +103,11 @@ class Site:
 
 @dataclass(frozen=True, eq=False)
 class Stage:
-    """A block, from hidden state to hidden state; or the model, from `(token ids,)` to `(hidden,)`."""
+    """A block, from hidden state to hidden state; or the model, from `(token ids,)` to `(hidden,)`.
+
+    In a pipeline, the model is this rank's part of it. Where another rank goes before or after, it takes or
+    gives a block's state.
+    """
 
     kind: Literal["block", "model"]
     name: str

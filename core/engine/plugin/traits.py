@@ -19,4 +19,14 @@ RELOCATABLE = "engine.relocatable"
 """A format's weights work wherever their tensors are put, and `lookup` also with `Target.on_host`."""
 
 SPLITTABLE = "engine.splittable"
-"""A format's specs load any shard that is cut at multiples of their `granularity`."""
+"""A format's specs load any shard that is cut at multiples of their `granularity`. A model declares its
+dimensions. A feature works on the shards that a site's segments name, and on partial sums."""
+
+PIPELINE_SAFE = "engine.pipeline_safe"
+"""A feature works in a worker that has only some of the layers, and may lack the embedding and the head."""
+
+REPLICA_SAFE = "engine.replica_safe"
+"""A feature has a request handler for each replica, if any, and each takes the first one's tickets."""
+
+PARALLEL = frozenset({SPLITTABLE, PIPELINE_SAFE, REPLICA_SAFE})
+"""Not a trait, but the three that a feature needs to run in any layout."""

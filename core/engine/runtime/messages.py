@@ -80,6 +80,9 @@ class Sampling:
     """Its rows are the step's."""
 
 
+NO_SAMPLING = Sampling(np.empty(0, np.int32), np.empty(0, KNOBS))
+
+
 @dataclass(frozen=True, slots=True)
 class Scores:
     """The given tokens of each row, then its most likely ones."""

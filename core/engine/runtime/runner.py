@@ -13,9 +13,11 @@ from engine.loading.pipeline import load_model
 from engine.loading.planner import Blueprint
 from engine.plugin import Batch, StepHandler, StepRows, WeightStore
 from engine.runtime.graphs import Graph, make_capturer, shape_for
-from engine.runtime.messages import Sampled, Sampling, Step
+from engine.runtime.messages import NO_SAMPLING, Sampled, Sampling, Step
+from engine.runtime.relay import Relay
 from engine.runtime.sampler import PendingSamples, Sampler
 from engine.runtime.staging import Shape, Staging
+from engine.runtime.team import Team
 from engine.runtime.torch_state import isolated
 
 Variant: TypeAlias = tuple[int, ...]
@@ -26,14 +28,15 @@ class Runner:
     """`forward` and `sample` only launch work, so the next forward may come before `collect`."""
 
     def __init__(
-        self, blueprint: Blueprint, handlers: list[StepHandler[Any]], store: WeightStore | None
+        self, blueprint: Blueprint, handlers: list[StepHandler[Any]], store: WeightStore | None, team: Team
     ) -> None:
         self.target, self.store = blueprint.target, store
         self.pool: list[tuple[Tensor, Tensor]] = []
         self._handlers = handlers
         self.variants = list(itertools.product(*(range(handler.num_variants) for handler in handlers)))
-        self._model_forward = load_model(blueprint, store)
-        self._plan, self._paging = blueprint.plan, blueprint.paging
+        self._model_forward = load_model(blueprint, store, team.peers)
+        self._plan, self._paging, self._team = blueprint.plan, blueprint.share.paging, team
+        self._relay = Relay(blueprint, team)
         self._staging = Staging(blueprint.plan, blueprint.model.vocab_size, self.target.device)
         self._sampler = Sampler(blueprint.model, self.target, blueprint.settings.core.logprobs_mode)
         self._graphs: dict[Shape, dict[Variant, tuple[Graph, Batch]]] = {}
@@ -58,7 +61,7 @@ class Runner:
             self._graphs[shape][variant] = capture(partial(self._run, token_ids, batch)), batch
 
     def forward(self, step: Step, rehearsed: Variant | None = None) -> None:
-        """A made-up step says which variant it rehearses."""
+        """A made-up step says which variant it rehearses, and each stage of a pipeline makes up its own."""
         with isolated(self.target):
             if self._is_mid_forward and self.store:
                 self.store.recover()
@@ -66,6 +69,8 @@ class Runner:
             padded = shape_for(step, self._graphs)
             shape = self._staging.fill(step, padded)
             variant = self._prepare(step, shape, rehearsed)
+            if rehearsed is None:
+                self._relay.receive(len(step.token_ids))
             if padded:
                 graph, batch = self._graphs[padded][variant]
                 graph.replay()
@@ -73,6 +78,8 @@ class Runner:
             else:
                 token_ids, batch = self._bind(shape)
                 self._unsampled = self._run(token_ids, batch), batch
+            if rehearsed is None:
+                self._relay.send(self._unsampled[0], len(step.token_ids))
             self._is_mid_forward = False
 
     def sample(self, sampling: Sampling, *, is_last: bool = True) -> None:
@@ -80,7 +87,8 @@ class Runner:
         assert self._unsampled, "sample follows forward"
         (hidden, batch), self._unsampled = self._unsampled, None if is_last else self._unsampled
         with isolated(self.target):
-            token_ids, self._pending = self._sampler.sample(hidden, batch, sampling)
+            wanted = sampling if self._relay.is_last else NO_SAMPLING
+            token_ids, self._pending = self._sampler.sample(hidden, batch, wanted)
             if token_ids is not None:
                 self._staging.keep_samples(token_ids)
 
@@ -102,11 +110,13 @@ class Runner:
     def _bind(self, shape: Shape) -> tuple[Tensor, Batch]:
         inputs = self._staging.view(shape)
         starts = inputs.table_starts.unbind()
-        caches = [
-            PagedCache(*self.pool[place.lane], inputs.pages, starts[place.table])
-            for place in self._paging.places
-        ]
-        return inputs.token_ids, Batch(self.target.kernels, inputs.layout, caches)
+        caches = {
+            index: PagedCache(*self.pool[place.lane], inputs.pages, starts[place.table])
+            for index, place in self._paging.places.items()
+        }
+        return inputs.token_ids, Batch(self.target.kernels, inputs.layout, caches, self._team.peers)
 
     def _run(self, token_ids: Tensor, batch: Batch) -> Tensor:
-        return self._model_forward((self._staging.resolve(token_ids),), batch)[0]
+        relay = self._relay
+        state = (self._staging.resolve(token_ids),) if relay.is_first else relay.unpack(len(token_ids))
+        return relay.pack(self._model_forward(state, batch))

@@ -74,7 +74,8 @@ class Sampler:
             cutoffs = kernels.cutoffs(
                 logits, temperature, min_p, top_k if uses_top_k else None, top_p if uses_top_p else None
             )
-        token_ids = kernels.draw(logits, temperature, cutoffs, noise_keys)
+        # Ranks that drew different tokens, for a sum rounded otherwise, would go on to corrupt the cache.
+        token_ids = batch.peers.follow_first(kernels.draw(logits, temperature, cutoffs, noise_keys))
         if scoring is None:
             return token_ids, None
 

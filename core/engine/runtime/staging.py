@@ -39,8 +39,9 @@ class Inputs(NamedTuple):
 class Staging:
     def __init__(self, plan: Plan, vocab_size: int, device: torch.device) -> None:
         self._max_sequences, self._num_tables = plan.max_num_seqs, plan.pages_per_block
-        # A table also holds the blocks of the chunk in flight.
-        max_pages = plan.max_num_seqs * plan.most_pages(plan.max_model_len, 2 * plan.max_chunk_tokens)
+        # A table also holds the blocks of the chunks in flight.
+        ahead = max(2, plan.parallelism.pipeline) * plan.max_chunk_tokens
+        max_pages = plan.max_num_seqs * plan.most_pages(plan.max_model_len, ahead)
         # The warm-up runs one sequence of a whole step's length, whatever the model's own limit.
         max_pages = max(max_pages, plan.max_num_batched_tokens)
         size = self._spans(Shape.largest(plan.max_num_batched_tokens))[-1].start + max_pages

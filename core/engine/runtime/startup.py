@@ -10,25 +10,27 @@ import torch
 from engine.loading.activations import bytes_after_warm_up
 from engine.loading.capabilities import CPU_REPLAY, CUDA_GRAPHS
 from engine.loading.planner import Blueprint
+from engine.loading.ranks import agree
 from engine.plugin import Plan, Setback, StepHandler
 from engine.plugin.plan import format_bytes
 from engine.runtime.graphs import graph_shapes
 from engine.runtime.runner import Runner
+from engine.runtime.team import Team
 from engine.runtime.torch_state import isolated
 from engine.runtime.warm_up import reserve_step_memory, warm_up
 
 logger = logging.getLogger(__name__)
 
 
-def start_runner(blueprint: Blueprint, cleanup: ExitStack) -> tuple[Runner, Plan]:
+def start_runner(blueprint: Blueprint, cleanup: ExitStack, team: Team) -> tuple[Runner, Plan]:
     """A runner that is ready for requests, and the plan with measured memory in place of estimates.
 
     Whatever must be closed goes onto `cleanup`, even if the start fails.
     """
     with isolated(blueprint.target):
         if blueprint.target.device.type == "cuda":
-            return _start_on_gpu(blueprint, cleanup)
-        runner, plan = _load(blueprint, cleanup)
+            return _start_on_gpu(blueprint, cleanup, team)
+        runner, plan = _load(blueprint, cleanup, team)
         warm_up(runner, plan)
         runner.allocate_pool(plan.num_blocks)
         if shapes := graph_shapes(plan):
@@ -36,14 +38,20 @@ def start_runner(blueprint: Blueprint, cleanup: ExitStack) -> tuple[Runner, Plan
         return runner, plan
 
 
-def _load(blueprint: Blueprint, cleanup: ExitStack) -> tuple[Runner, Plan]:
+def _load(blueprint: Blueprint, cleanup: ExitStack, team: Team) -> tuple[Runner, Plan]:
+    blueprint = replace(blueprint, plan=_settle(blueprint.plan, team))
     plan, placement = blueprint.plan, blueprint.placement
     # Formats and libraries create tensors of their own while loading, and expect the usual default.
     with torch.device("cpu"):
+        team.join()
         store = cleanup.enter_context(closing(placement.open_store())) if placement else None
-        runner = Runner(blueprint, _start_handlers(blueprint, cleanup), store)
+        runner = Runner(blueprint, _start_handlers(blueprint, cleanup), store, team)
     runner.allocate_pool(1)
-    return runner, _do_without(store.setback, plan) if store and store.setback else plan
+    return runner, _settle(_do_without(store.setback, plan) if store and store.setback else plan, team)
+
+
+def _settle(plan: Plan, team: Team) -> Plan:
+    return agree(plan, team.exchange(plan))
 
 
 def _do_without(setback: Setback, plan: Plan) -> Plan:
@@ -66,7 +74,7 @@ def _start_handlers(blueprint: Blueprint, cleanup: ExitStack) -> list[StepHandle
     return [handler for handler in handlers if handler.feature in plan.features]
 
 
-def _start_on_gpu(blueprint: Blueprint, cleanup: ExitStack) -> tuple[Runner, Plan]:
+def _start_on_gpu(blueprint: Blueprint, cleanup: ExitStack, team: Team) -> tuple[Runner, Plan]:
     fitter, hardware = blueprint.fitter, blueprint.fitter.hardware
     torch.cuda.empty_cache()
     # Other programs may hold memory that the front, which sees only the card's size, counted on.
@@ -77,7 +85,7 @@ def _start_on_gpu(blueprint: Blueprint, cleanup: ExitStack) -> tuple[Runner, Pla
         logger.warning("%s of %s is already in use, so less is left than was planned.", held, plan.device)
 
     reserved_before = torch.cuda.memory_reserved()
-    runner, plan = _load(replace(blueprint, plan=plan, placement=placement), cleanup)
+    runner, plan = _load(replace(blueprint, plan=plan, placement=placement), cleanup, team)
     torch.cuda.empty_cache()
     reserved_loaded = torch.cuda.memory_reserved()
     warm_up(runner, plan)
@@ -88,6 +96,7 @@ def _start_on_gpu(blueprint: Blueprint, cleanup: ExitStack) -> tuple[Runner, Pla
     step_bytes = torch.cuda.memory_reserved() - reserved_loaded
     taken_bytes += bytes_after_warm_up(plan, blueprint.outline, step_bytes, len(runner.variants))
     plan = fitter.size(replace(plan, activation_bytes=taken_bytes - plan.fixed_bytes), free_bytes)
+    plan = _settle(plan, team)
 
     torch.cuda.empty_cache()
     runner.allocate_pool(plan.num_blocks)

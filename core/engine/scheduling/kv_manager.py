@@ -2,6 +2,7 @@
 
 from array import array
 from hashlib import blake2b
+from itertools import takewhile
 from typing import NamedTuple
 
 from engine.scheduling.block_pool import BlockPool
@@ -37,28 +38,14 @@ class KVManager:
 
     def find_prefix(self, sequence: Sequence) -> Prefix | None:
         """The written blocks that a sequence can start from, or None if waiting will bring it more."""
-        if not (self._caches_prefixes and sequence.reuses_prefix):
-            return Prefix(0, 0)
-        # The last token is always computed, because its logits are needed.
-        num_reusable = (len(sequence.token_ids) - 1) // self.block_size
-        keys = self._keys(sequence, num_reusable)
-        num_blocks = num_seen = end = 0
-        # For each group, the block from which it lacks none up to `end`.
-        run_starts = [0] * len(self.groups)
-        for end, key in enumerate(keys[:num_reusable], start=1):
-            is_usable, is_hopeless = True, False
-            for number, group in enumerate(self.groups):
-                if self.pool.find((number, key)) is None:
-                    run_starts[number] = end
-                    is_hopeless |= group.window is None
-                else:
-                    num_seen = end
-                is_usable &= run_starts[number] <= group.first_block(end * self.block_size)
-            if is_usable:
-                num_blocks = end
-            elif is_hopeless:
-                break
-        return Prefix(num_blocks, num_seen) if self._promised.isdisjoint(keys[num_blocks:end]) else None
+        prefix, end = self._find_written(sequence)
+        return prefix if self._promised.isdisjoint(sequence.block_keys[prefix.num_blocks : end]) else None
+
+    def count_reusable_tokens(self, sequence: Sequence) -> int:
+        """Those that are written, or that a running sequence is about to write."""
+        num_written = self._find_written(sequence)[0].num_blocks
+        promised = takewhile(self._promised.__contains__, sequence.block_keys[num_written:])
+        return (num_written + len(list(promised))) * self.block_size
 
     def admit(self, sequence: Sequence, prefix: Prefix, chunk_tokens: int, num_spare: int) -> bool:
         """Give a sequence room to compute its known tokens, if that leaves `num_spare` blocks available."""
@@ -118,6 +105,31 @@ class KVManager:
             for block in reversed(table.blocks):
                 self.pool.release(block)
         sequence.tables = ()
+
+    def _find_written(self, sequence: Sequence) -> tuple[Prefix, int]:
+        """Also how many blocks it has looked at."""
+        if not (self._caches_prefixes and sequence.reuses_prefix):
+            return Prefix(0, 0), 0
+        # The last token is always computed, because its logits are needed.
+        num_reusable = (len(sequence.token_ids) - 1) // self.block_size
+        keys = self._keys(sequence, num_reusable)
+        num_blocks = num_seen = end = 0
+        # For each group, the block from which it lacks none up to `end`.
+        run_starts = [0] * len(self.groups)
+        for end, key in enumerate(keys[:num_reusable], start=1):
+            is_usable, is_hopeless = True, False
+            for number, group in enumerate(self.groups):
+                if self.pool.find((number, key)) is None:
+                    run_starts[number] = end
+                    is_hopeless |= group.window is None
+                else:
+                    num_seen = end
+                is_usable &= run_starts[number] <= group.first_block(end * self.block_size)
+            if is_usable:
+                num_blocks = end
+            elif is_hopeless:
+                break
+        return Prefix(num_blocks, num_seen), end
 
     def _slide(self, table: BlockTable, first: int, forks: tuple[int, ...]) -> None:
         # A window's block serves only a sequence that starts just after it. Were all of them kept as long as

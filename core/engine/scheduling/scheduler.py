@@ -30,10 +30,15 @@ class Schedule(Generic[S]):
 class Scheduler(Generic[S]):
     """Steps are recorded in order, and one more may be scheduled while one is in flight.
 
+    A pipeline has one in flight for each of its stages. Its first stage cannot read what the last one draws,
+    so there a sequence waits for its token, and each step takes only its share of the sequences.
+
     Every sequence must fit the pool by itself. No step looks at more of the queue than it could admit.
     """
 
-    def __init__(self, kv: KVManager, max_sequences: int, max_tokens: int, max_chunk_tokens: int) -> None:
+    def __init__(
+        self, kv: KVManager, max_sequences: int, max_tokens: int, max_chunk_tokens: int, num_stages: int = 1
+    ) -> None:
         self.kv = kv
         self.waiting: OrderedDict[S, None] = OrderedDict()
         self.running: dict[S, None] = {}
@@ -41,6 +46,7 @@ class Scheduler(Generic[S]):
         self._max_sequences = max_sequences
         self._max_tokens = max_tokens
         self._max_chunk_tokens = max_chunk_tokens
+        self._num_stages = num_stages
         self._num_steps_in_flight = 0
 
     def add(self, sequence: S) -> None:
@@ -65,9 +71,10 @@ class Scheduler(Generic[S]):
             return None
         schedule: Schedule[S] = Schedule()
         budget = self._max_tokens
-        for sequence in self.running:
+        width = -(-min(len(self.running) + len(self.waiting), self._max_sequences) // self._num_stages)
+        for sequence in self.running if self._num_stages == 1 else self._list_ready(width):
             budget -= self._advance(sequence, budget, schedule)
-        self._admit(budget, schedule)
+        self._admit(budget, width, schedule)
         if not schedule.sequences:
             return None
         self._num_steps_in_flight += 1
@@ -116,10 +123,15 @@ class Scheduler(Generic[S]):
             kv.extend(sequence, chunk_tokens)
         return True
 
-    def _admit(self, budget: int, schedule: Schedule[S]) -> None:
+    def _list_ready(self, count: int) -> list[S]:
+        return [sequence for sequence in self.running if sequence.pending_sample is None][:count]
+
+    def _admit(self, budget: int, width: int, schedule: Schedule[S]) -> None:
         # These wait a step or two for a prefix that another sequence is computing, and keep their places.
         deferred: list[S] = []
         while self.waiting and budget and len(self.running) + len(deferred) < self._max_sequences:
+            if len(schedule.sequences) == width:
+                break
             sequence = next(iter(self.waiting))
             if (prefix := self.kv.find_prefix(sequence)) is None:
                 deferred.append(sequence)

@@ -63,7 +63,8 @@ class Sequence:
 
     def forget_cache(self) -> None:
         """The pool is gone, and so are the steps in flight."""
-        self.tables, self.pending_sample, self.num_steps_in_flight = (), None, 0
+        self.tables, self.pending_sample = (), None
+        self.num_steps_in_flight = self.num_scheduled_tokens = 0
 
     @property
     def num_known_tokens(self) -> int:

@@ -24,7 +24,7 @@ class OnDemandOptions(Options):
 
 ON_DEMAND = Feature(
     name="on_demand",
-    traits=frozenset({traits.PLACES_WEIGHTS, traits.PREFIX_SAFE}),
+    traits=frozenset({traits.PLACES_WEIGHTS, traits.PREFIX_SAFE, *traits.PARALLEL}),
     requires=(Requirement(traits.RELOCATABLE, ("format",), "each use copies the weight"),),
     wanted=lambda settings: bool(settings[OnDemandOptions].keep_on_host),
     way_out="leave keep_on_host unset",

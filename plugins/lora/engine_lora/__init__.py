@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from torch import Tensor
 
     from engine_lora.layout import Layout
+    from engine_lora.library import Library
     from engine_lora.requests import AdapterRequests, NoAdapters
     from engine_lora.steps import AdapterSteps
 
@@ -29,6 +30,7 @@ class LoraPlugin:
     """Each engine makes its own."""
 
     _layout: Layout | None = None
+    _library: Library | None = None
     _steps: AdapterSteps | None = None
 
     @hookimpl
@@ -50,15 +52,24 @@ class LoraPlugin:
         from engine_lora.reading import choose_max_rank
         from engine_lora.steps import AdapterSteps
 
-        if not self._layout or self._layout.outline is not outline:
-            self._layout = Layout(outline, choose_max_rank(outline, settings, hooks))
+        # Choosing the rank may read an adapter, and this is called many times for each of the ranks.
+        if not self._layout or self._layout.outline.whole is not outline.whole:
+            self._layout = Layout(outline, choose_max_rank(outline.whole, settings, hooks))
+        elif self._layout.outline is not outline:
+            self._layout = Layout(outline, self._layout.max_rank)
         return {LORA.name: AdapterSteps.nbytes(self._layout, plan, settings[LoraOptions])}
 
     @hookimpl
-    def engine_handle_requests(self, settings: Settings, hooks: Hooks) -> AdapterRequests | NoAdapters:
-        from engine_lora.requests import AdapterRequests, NoAdapters
+    def engine_handle_requests(
+        self, outline: Outline, settings: Settings, hooks: Hooks
+    ) -> AdapterRequests | NoAdapters:
+        from engine_lora.layout import Layout
+        from engine_lora.requests import AdapterRequests, NoAdapters, open_library
 
-        return AdapterRequests(self._layout, settings, hooks) if self._layout else NoAdapters()
+        if not self._layout:
+            return NoAdapters()
+        self._library = self._library or open_library(Layout(outline, self._layout.max_rank), settings, hooks)
+        return AdapterRequests(self._library, settings[LoraOptions])
 
     @hookimpl
     def engine_handle_steps(self, plan: Plan, settings: Settings) -> AdapterSteps | None:

@@ -5,17 +5,21 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from engine.plugin import Module, Site
+from engine.plugin import Module, Segment, Site
+from engine_lora.layout import shape_of
 
 _PIECE_VALUES = 1 << 21
 
 
 class BaseWeights:
+    """Matrices and vectors are of this rank's part of a module."""
+
     def __init__(self) -> None:
-        self._sites: dict[Module, Site] = {}
+        self._sites: dict[Module, tuple[Site, list[Segment]]] = {}
 
     def add(self, site: Site) -> None:
-        self._sites |= {segment.module: site for segment in site.segments}
+        for segment in site.segments:
+            self._sites.setdefault(segment.module, (site, []))[1].append(segment)
 
     def equal(self, module: Module, matrix: Tensor) -> bool:
         pieces = self._pieces(module, None)
@@ -23,24 +27,23 @@ class BaseWeights:
 
     def updated_lengths(self, module: Module, replacement: Tensor | None, down: Tensor, up: Tensor) -> Tensor:
         """Of each output's weights, once `up.T @ down` has been added. On the host, in float32."""
-        device = self._sites[module].target.device
-        down, up = down.to(device).float(), up.to(device).float()
+        site = self._sites[module][0]
+        down, up = down.to(site.target.device).float(), up.to(site.target.device).float()
         squares = up.new_zeros(up.shape[1])
         for rows, piece in self._pieces(module, replacement):
             if module.kind == "embedding":
                 squares += piece.float().addmm(down[:, rows].T, up).square_().sum(0)
             else:
                 squares[rows] = piece.float().addmm(up[:, rows].T, down).square_().sum(1)
-        return squares.sqrt().cpu()
+        has_all_inputs = down.shape[1] == shape_of(module)[1]
+        return (squares if has_all_inputs else site.peers.sum(squares)).sqrt().cpu()
 
     def _pieces(self, module: Module, replacement: Tensor | None) -> Iterator[tuple[slice, Tensor]]:
-        site = self._sites[module]
-        weight, first_row = site.materialize(module)
-        step, device = max(_PIECE_VALUES // module.columns, 1), site.target.device
-        for start in range(0, module.rows, step):
-            rows = slice(start, min(start + step, module.rows))
-            if replacement is None:
-                numbers = torch.arange(rows.start, rows.stop, dtype=torch.int32, device=device)
-                yield rows, weight.lookup(numbers + first_row)
-            else:
-                yield rows, replacement[rows].to(device)
+        site, segments = self._sites[module]
+        step, device, end = max(_PIECE_VALUES // module.columns, 1), site.target.device, 0
+        for segment in segments:
+            weight, first_row = site.materialize(segment)
+            numbers = torch.arange(len(segment.shard.rows), dtype=torch.int32, device=device) + first_row
+            for own in numbers.split(step):
+                rows = slice(end, end := end + len(own))
+                yield rows, weight.lookup(own) if replacement is None else replacement[rows].to(device)

@@ -11,9 +11,11 @@ from torch import Tensor
 
 from engine.plugin import Module
 from engine_lora.base_weights import BaseWeights
+from engine_lora.cutting import cut
 from engine_lora.kernels.operands import DOWN, GAIN, RANK, UP
-from engine_lora.layout import Layout, shape_of
-from engine_lora.messages import PackedAdapter, Raw
+from engine_lora.layout import Layout
+from engine_lora.messages import PackedAdapter
+from engine_lora.packing import typed
 
 logger = logging.getLogger(__name__)
 # A power of two, to which torch rounds locked memory up.
@@ -37,31 +39,28 @@ class HeldAdapter:
 
 
 def hold(adapter: PackedAdapter, layout: Layout, base: BaseWeights) -> HeldAdapter:
+    adapter = adapter if layout.is_whole else cut(adapter, layout)
     modules, dtype, device = list(layout.entries), layout.target.dtype, layout.target.device
     replacements: dict[Module, Tensor] = {}
     for entry, raw in adapter.replacements.items():
         module = modules[entry]
         # PEFT also saves an embedding or a head that it has only adapted.
-        if not base.equal(module, matrix := _typed(raw, dtype).view(module.rows, module.columns)):
+        if not base.equal(module, matrix := typed(raw, dtype).view(-1, module.columns)):
             replacements[module] = matrix
 
-    values = _typed(adapter.values, dtype)
+    values = typed(adapter.values, dtype)
     for entry, magnitudes in adapter.magnitudes.items():
-        module, (outputs, inputs) = modules[entry], shape_of(modules[entry])
+        module, (outputs, inputs) = modules[entry], layout.parts[modules[entry]].shape
         rank, down, up, gain = adapter.table[entry, [RANK, DOWN, UP, GAIN]].tolist()
         factors = values[down:][: rank * inputs].view(rank, -1), values[up:][: rank * outputs].view(rank, -1)
         lengths = base.updated_lengths(module, replacements.get(module), *factors)
         values[gain:][:outputs] = (torch.from_numpy(magnitudes) / lengths).where(lengths > 0, 1) - 1
 
-    head = replacements.get(layout.head)
-    saved = SavedMatrices(
-        replacements.get(layout.embedding), None if head is None else _locked_pieces(head, device)
+    by_kind = {module.kind: matrix for module, matrix in replacements.items()}
+    head = _locked_pieces(by_kind["head"], device) if "head" in by_kind else None
+    return HeldAdapter(
+        adapter.table, _locked_pieces(values, device), SavedMatrices(by_kind.get("embedding"), head)
     )
-    return HeldAdapter(adapter.table, _locked_pieces(values, device), saved)
-
-
-def _typed(raw: Raw, dtype: torch.dtype) -> Tensor:
-    return torch.from_numpy(raw).view(dtype) if len(raw) else torch.empty(0, dtype=dtype, device="cpu")
 
 
 def _locked_pieces(tensor: Tensor, device: torch.device) -> list[Tensor]:

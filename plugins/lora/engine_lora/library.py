@@ -2,7 +2,7 @@
 
 import itertools
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from os.path import lexists
 from pathlib import Path
@@ -31,7 +31,8 @@ class Source:
 class _InMemory:
     adapter: PackedAdapter | None
     """None if only the worker has it."""
-    is_in_worker: bool = False
+    workers: set[Hashable] = field(default_factory=set)
+    """Those that have it."""
     sources: set[Source] = field(default_factory=set)
 
     @property
@@ -42,7 +43,7 @@ class _InMemory:
 class Library:
     """An adapter is held here until it is first placed, and from then on by the worker. Thread-safe.
 
-    With `keeps_copies` it also stays here, for the next worker: its file may have changed by then.
+    With `keeps_copies` it also stays here, for other workers: its file may have changed by then.
     """
 
     def __init__(
@@ -74,7 +75,7 @@ class Library:
                 self._keep(source, adapter)
         return source
 
-    def fetch(self, source: Source) -> Placement:
+    def fetch(self, source: Source, worker: Hashable) -> Placement:
         """Reads it again, if others have taken its place."""
         with self._lock:
             if kept := self._in_memory.get(source.digest):
@@ -84,21 +85,22 @@ class Library:
             self._keep(source, adapter)
         if self._keeps_copies:
             source.lasting_copy = kept.adapter
-        return Placement(source.digest, None if kept.is_in_worker else kept.adapter)
+        return Placement(source.digest, None if worker in kept.workers else kept.adapter)
 
-    def hand_over(self, digests: set[bytes]) -> frozenset[bytes]:
+    def hand_over(self, digests: set[bytes], worker: Hashable) -> frozenset[bytes]:
         """Let go of those that the worker is being sent, and return all that it should keep."""
         with self._lock:
             for digest in digests & self._in_memory.keys():
                 kept = self._in_memory[digest]
-                kept.adapter, kept.is_in_worker = kept.adapter if self._keeps_copies else None, True
-            return frozenset(digest for digest, kept in self._in_memory.items() if kept.is_in_worker)
+                kept.adapter = kept.adapter if self._keeps_copies else None
+                kept.workers.add(worker)
+            return frozenset(digest for digest, kept in self._in_memory.items() if worker in kept.workers)
 
-    def forget_workers(self) -> None:
+    def forget(self, worker: Hashable) -> None:
         with self._lock:
             self._in_memory = {digest: kept for digest, kept in self._in_memory.items() if kept.adapter}
             for kept in self._in_memory.values():
-                kept.is_in_worker = False
+                kept.workers.discard(worker)
 
     def _read_again(self, source: Source) -> PackedAdapter:
         if digest_of(adapter := self._read(source.reference)) == source.digest:

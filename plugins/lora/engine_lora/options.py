@@ -36,7 +36,7 @@ class LoraOptions(Options):
 
 LORA = Feature(
     name="lora",
-    traits=frozenset({traits.GRAPH_SAFE, traits.REPLAY_SAFE, traits.PREFIX_SAFE}),
+    traits=frozenset({traits.GRAPH_SAFE, traits.REPLAY_SAFE, traits.PREFIX_SAFE, *traits.PARALLEL}),
     wanted=lambda settings: settings[LoraOptions].enable_lora or bool(settings[LoraOptions].lora),
     way_out="leave enable_lora and lora unset",
 )

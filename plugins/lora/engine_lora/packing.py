@@ -27,6 +27,10 @@ def rank_needed(adapter: Adapter) -> int:
 
 def pack(adapter: Adapter, layout: Layout) -> PackedAdapter:
     _check(adapter, layout)
+    return lay_out(adapter, layout)
+
+
+def lay_out(adapter: Adapter, layout: Layout) -> PackedAdapter:
     table = np.full((len(layout.entries), FIELDS), -1, np.int64)
     table[:, RANK] = 0
     # By offset. In the order of entries, so that equal adapters have equal digests.
@@ -72,6 +76,10 @@ def digest_of(adapter: PackedAdapter) -> bytes:
             digest.update(f"{entry} {arrays[entry].nbytes}".encode())
             digest.update(arrays[entry].data)
     return digest.digest()
+
+
+def typed(raw: Raw, dtype: torch.dtype) -> Tensor:
+    return torch.from_numpy(raw).view(dtype) if len(raw) else torch.empty(0, dtype=dtype, device="cpu")
 
 
 def _check(adapter: Adapter, layout: Layout) -> None:

@@ -1,6 +1,7 @@
 """Embeddings and heads that adapters have saved whole. They are too large to reserve for every slot."""
 
 import logging
+import math
 from collections.abc import Callable, Mapping
 
 import numpy as np
@@ -19,13 +20,14 @@ class SavedEmbeddings:
 
     def __init__(self, layout: Layout, max_rows: int) -> None:
         device, self._dtype = layout.target.device, layout.target.compute_dtype
-        self._rows = torch.empty(max_rows, layout.embedding.columns, dtype=self._dtype, device=device)
+        self._first_token = layout.rows_of("embedding").start
+        self._rows = torch.empty(max_rows, self._width(layout), dtype=self._dtype, device=device)
         self._is_replaced = torch.zeros(max_rows, 1, dtype=torch.bool, device=device)
         self._is_clear = True
 
-    @staticmethod
-    def nbytes(layout: Layout, max_rows: int) -> int:
-        return max_rows * (layout.embedding.columns * layout.target.compute_dtype.itemsize + 1)
+    @classmethod
+    def nbytes(cls, layout: Layout, max_rows: int) -> int:
+        return max_rows * (cls._width(layout) * layout.target.compute_dtype.itemsize + 1)
 
     def prepare(
         self, adapters: Mapping[int, SavedMatrices], slots: Ints, read_token_ids: Callable[[], Tensor]
@@ -37,15 +39,21 @@ class SavedEmbeddings:
         if not matrices:
             return
         # This waits for the last step's samples.
-        token_ids, device = read_token_ids().cpu(), self._rows.device
+        token_ids, device = read_token_ids().cpu() - self._first_token, self._rows.device
         for slot, matrix in matrices.items():
             rows = torch.from_numpy(np.flatnonzero(slots == slot))
-            found, places = matrix.index_select(0, token_ids[rows]).to(device, self._dtype), rows.to(device)
+            # What is found for other ranks' tokens will be dropped.
+            own = token_ids[rows].clamp(0, len(matrix) - 1)
+            found, places = matrix.index_select(0, own).to(device, self._dtype), rows.to(device)
             self._rows.index_copy_(0, places, found)
             self._is_replaced.index_fill_(0, places, True)
 
     def apply(self, embedded: Tensor) -> Tensor:
         return torch.where(self._is_replaced[: len(embedded)], self._rows[: len(embedded)], embedded)
+
+    @staticmethod
+    def _width(layout: Layout) -> int:
+        return layout.hidden_size if layout.rows_of("embedding") else 0
 
 
 class SavedHeads:
@@ -53,17 +61,14 @@ class SavedHeads:
 
     def __init__(self, layout: Layout, count: int) -> None:
         self._target = target = layout.target
-        shape = self._count(layout, count), layout.head.rows, layout.head.columns
-        self._buffers = torch.empty(shape, dtype=target.dtype, device=target.device)
+        self._buffers = torch.empty(self._shape(layout, count), dtype=target.dtype, device=target.device)
         self._owners: list[SavedMatrices | None] = [None] * len(self._buffers)
         self._in_step: dict[int, list[Tensor]] = {}
         self._has_warned = target.device.type == "cpu"
 
     @classmethod
     def nbytes(cls, layout: Layout, count: int) -> int:
-        return (
-            cls._count(layout, count) * layout.head.rows * layout.head.columns * layout.target.dtype.itemsize
-        )
+        return math.prod(cls._shape(layout, count)) * layout.target.dtype.itemsize
 
     def prepare(self, adapters: Mapping[int, SavedMatrices]) -> None:
         self._in_step = {
@@ -106,5 +111,9 @@ class SavedHeads:
         return on_device
 
     @staticmethod
-    def _count(layout: Layout, count: int) -> int:
-        return 0 if layout.target.device.type == "cpu" else count
+    def _shape(layout: Layout, count: int) -> tuple[int, int, int]:
+        return (
+            0 if layout.target.device.type == "cpu" else count,
+            len(layout.rows_of("head")),
+            layout.hidden_size,
+        )

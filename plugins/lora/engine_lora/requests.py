@@ -34,17 +34,11 @@ class AdapterRequests(RequestHandler[AdapterTicket, AdapterStep]):
     # Only to keep them known to the library.
     _slot_sources: dict[int, Source]
 
-    def __init__(self, layout: Layout, settings: Settings, hooks: Hooks) -> None:
-        def read(reference: str) -> PackedAdapter:
-            with opened(reference, layout.outline, settings, hooks) as adapter:
-                return pack(adapter, layout)
-
-        options = self._options = settings[LoraOptions]
-        may_lose_worker = settings.core.distributed_executor_backend == "mp"
-        self._library = Library(
-            options.max_cpu_loras or options.max_loras, read, keeps_copies=may_lose_worker
-        )
-        self._default = self._library.open(0, options.lora, is_lasting=True) if options.lora else None
+    def __init__(self, library: Library, options: LoraOptions) -> None:
+        """Replicas share the library."""
+        self._library, self._options = library, options
+        self._default = library.open(0, options.lora, is_lasting=True) if options.lora else None
+        self._worker = object()
         self.reset()
 
     def may_block(self, value: object) -> bool:
@@ -67,7 +61,8 @@ class AdapterRequests(RequestHandler[AdapterTicket, AdapterStep]):
 
     def describe(self, tickets: Sequence[AdapterTicket | None]) -> AdapterStep:
         placements, self._placements = self._placements, {}
-        kept = self._library.hand_over({each.digest for each in placements.values()}) if placements else None
+        digests = {each.digest for each in placements.values()}
+        kept = self._library.hand_over(digests, self._worker) if placements else None
         slots = np.array([ticket.slot if ticket else -1 for ticket in tickets], np.int32)
         return AdapterStep(slots, placements, kept)
 
@@ -76,14 +71,15 @@ class AdapterRequests(RequestHandler[AdapterTicket, AdapterStep]):
 
     def reset(self) -> None:
         self._slots, self._placements, self._slot_sources = Slots(self._options.max_loras), {}, {}
-        self._library.forget_workers()
+        self._library.forget(self._worker)
 
     def _fill(self, slot: int, copies: list[Source]) -> dict[Source, RequestError]:
         """Any copy of the adapter will do. Failing that, the answer is what is wrong with each."""
         failures = {}
         for source in dict.fromkeys(copies):
             try:
-                self._placements[slot], self._slot_sources[slot] = self._library.fetch(source), source
+                self._placements[slot] = self._library.fetch(source, self._worker)
+                self._slot_sources[slot] = source
                 return {}
             except RequestError as error:
                 failures[source] = error
@@ -99,6 +95,18 @@ class NoAdapters(RequestHandler[Ticket, None]):
     def admit(self, value: object) -> None:
         if value is not None:
             raise RequestError("lora_request needs an engine that was created with enable_lora=True.")
+
+
+def open_library(layout: Layout, settings: Settings, hooks: Hooks) -> Library:
+    def read(reference: str) -> PackedAdapter:
+        with opened(reference, layout.outline, settings, hooks) as adapter:
+            return pack(adapter, layout)
+
+    options, may_lose_worker = (
+        settings[LoraOptions],
+        settings.core.distributed_executor_backend in ("mp", "ray"),
+    )
+    return Library(options.max_cpu_loras or options.max_loras, read, keeps_copies=may_lose_worker)
 
 
 def _identify(request: object) -> tuple[int, str]:

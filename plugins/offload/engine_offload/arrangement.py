@@ -54,7 +54,7 @@ def arrange(sites: Sequence[SiteOutline], cache_bytes: float, target: Target) ->
     slot_bytes = sum(max(sizes[slot::NUM_SLOTS], default=0) for slot in range(NUM_SLOTS))
 
     # Sites share pools only if they are alike, expert by expert.
-    kinds = Counter((site.nbytes, site.rows, site.module_bytes) for site in sites if site.kind == "grouped")
+    kinds = Counter((site.nbytes, site.rows, site.segment_bytes) for site in sites if site.kind == "grouped")
     expert_bytes = sum(count * nbytes for (nbytes, *_), count in kinds.items())
     share = min(cache_bytes / expert_bytes, 1) if kinds else 0
     pool_bytes = sum(int(max(share * count, 1) * nbytes) for (nbytes, *_), count in kinds.items())

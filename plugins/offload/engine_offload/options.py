@@ -12,7 +12,7 @@ GIB = 2**30
 
 class OffloadOptions(Options):
     cpu_offload_gb: Annotated[float, Field(ge=0)] | Literal["auto"] = 0
-    """GiB of weights to keep in host memory, or auto for just enough to fit."""
+    """GiB of weights that each rank keeps in host memory, or auto for just enough to fit."""
     expert_cache_gb: float = Field(0, ge=0)
     """GiB of the device that cache offloaded experts. It is at least what one layer's experts take."""
 
@@ -28,7 +28,9 @@ class OffloadOptions(Options):
 
 OFFLOAD = Feature(
     name="offload",
-    traits=frozenset({traits.GRAPH_SAFE, traits.PLACES_WEIGHTS, traits.PREFIX_SAFE, traits.REPLAY_SAFE}),
+    traits=frozenset(
+        {traits.GRAPH_SAFE, traits.PLACES_WEIGHTS, traits.PREFIX_SAFE, traits.REPLAY_SAFE, *traits.PARALLEL}
+    ),
     requires=(Requirement(traits.RELOCATABLE, ("format",), "weights take turns in the device's memory"),),
     wanted=lambda settings: bool(settings[OffloadOptions].cpu_offload_gb),
     way_out="set cpu_offload_gb=0",

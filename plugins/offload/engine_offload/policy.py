@@ -62,7 +62,7 @@ def _spread(sites: list[SiteOutline]) -> list[SiteOutline]:
     places = {}
     # From the last layer on, because the link is idle during whatever follows the last experts on the host.
     for site in reversed(sites):
-        shape = site.rows, site.modules[0].columns
+        shape = site.rows, site.columns
         # That count with its bits reversed: 0, 16, 8, 24, 4 and so on.
         places[site.name] = f"{seen[shape]:032b}"[::-1]
         seen[shape] += 1

@@ -72,7 +72,7 @@ class Steps(StepHandler):
 
 @hookimpl
 def engine_plugin_info():
-    safe = frozenset({traits.GRAPH_SAFE, traits.REPLAY_SAFE, traits.PREFIX_SAFE})
+    safe = frozenset({traits.GRAPH_SAFE, traits.REPLAY_SAFE, traits.PREFIX_SAFE, *traits.PARALLEL})
     feature = Feature(name="hazard", traits=safe, wanted=lambda settings: True)
     return PluginInfo(api_version=1, options=HazardOptions, provides=(feature,))
 

@@ -84,7 +84,9 @@ class _TorchRecorder(TorchDispatchMode):
         again = partial(operation, *args, **(kwargs or {}))
         result = again()
         self._tape.memory.append(result)
-        if operation._schema.is_mutable:
+        if operation.namespace == "c10d":
+            self._tape.steps.append(partial(_communicate, again))
+        elif operation._schema.is_mutable:
             self._tape.steps.append(again)
         elif operation.overloadpacket.__name__ not in _ALLOCATIONS and not _is_view(result, args):
             self._tape.steps.append(partial(_recompute, _tensors(result), again))
@@ -100,6 +102,12 @@ def _tensors(value: object) -> list[Tensor]:
 def _is_view(result: object, arguments: object) -> bool:
     sources = {tensor.untyped_storage().data_ptr() for tensor in _tensors(arguments)}
     return all(tensor.untyped_storage().data_ptr() in sources for tensor in _tensors(result))
+
+
+def _communicate(collective: Callable[[], Any]) -> None:
+    """It works in place, and only starts the work."""
+    *_, work = result if isinstance(result := collective(), tuple) else [result]
+    work.wait()
 
 
 def _recompute(outputs: list[Tensor], operation: Callable[[], object]) -> None:

@@ -1,0 +1,68 @@
+"""Plans of several ranks: what those of a replica must agree on, and how they add up."""
+
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+
+from engine.plugin import Plan, Rank
+from engine.plugin.plan import Offload
+
+
+def agree(plan: Plan, all_plans: Sequence[Plan]) -> Plan:
+    """A replica's ranks run the same steps, with the same page tables, padded to the same graphs."""
+    return replace(
+        plan,
+        features=tuple(name for name in plan.features if all(name in each.features for each in all_plans)),
+        fallbacks={name: reason for each in all_plans for name, reason in each.fallbacks.items()},
+        max_num_seqs=min(each.max_num_seqs for each in all_plans),
+        max_num_batched_tokens=min(each.max_num_batched_tokens for each in all_plans),
+        max_chunk_tokens=min(each.max_chunk_tokens for each in all_plans),
+        max_model_len=min(each.max_model_len for each in all_plans),
+        num_blocks=min(each.num_blocks for each in all_plans),
+        is_link_bound=any(each.is_link_bound for each in all_plans),
+    )
+
+
+def combine(ranks: Sequence[Plan]) -> Plan:
+    """Of one replica, or of a whole engine, which admits only what every replica can serve."""
+    first = ranks[0]
+    if first.parallelism.num_ranks == 1:
+        return first
+    replica = ranks[: first.parallelism.ranks_per_replica]
+    devices = dict.fromkeys(each.device for each in ranks)
+    return replace(
+        agree(first, ranks),
+        device=",".join(devices).replace(",cuda:", ","),
+        formats=add_up(each.formats for each in replica),
+        reserved=add_up(each.reserved for each in replica),
+        activation_bytes=sum(each.activation_bytes for each in replica),
+        block_bytes=sum(each.block_bytes for each in replica),
+        offload=_combine_offloads([each.offload for each in replica if each.offload]),
+        num_layers=replica[-1].first_layer + replica[-1].num_layers,
+        ranks=tuple(ranks),
+    )
+
+
+def hides_progress(plan: Plan) -> bool | None:
+    """For tqdm. The ranks share a terminal, and None leaves it to whether there is one."""
+    return True if plan.rank != Rank() else None
+
+
+def _combine_offloads(offloads: Sequence[Offload]) -> Offload | None:
+    """Each rank has a link of its own, and the busiest sets the pace."""
+    if not offloads:
+        return None
+    return Offload(
+        feature=offloads[0].feature,
+        host_bytes=add_up(each.host_bytes for each in offloads),
+        buffer_bytes=sum(each.buffer_bytes for each in offloads),
+        token_link_bytes=max(each.token_link_bytes for each in offloads),
+        step_link_bytes=max(each.step_link_bytes for each in offloads),
+    )
+
+
+def add_up(parts: Iterable[Mapping[str, int]]) -> dict[str, int]:
+    total: Counter[str] = Counter()
+    for part in parts:
+        total.update(part)
+    return dict(total)
