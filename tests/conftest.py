@@ -8,6 +8,7 @@ from engine.plugin import Checkpoint
 
 pytest.register_assert_rewrite("tests.support")
 
+from tests.support.processes import shared_nursery  # noqa: E402
 from tests.support.tiny import TinyModel, open_engine  # noqa: E402
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -52,6 +53,19 @@ def llm(tiny, device):
 def cpu_llm(tiny):
     with open_engine(tiny.path) as engine:
         yield engine
+
+
+@pytest.fixture(scope="session")
+def nursery():
+    yield from shared_nursery()
+
+
+@pytest.fixture(scope="module")
+def quick_workers(nursery):
+    """Workers are real processes, but the imports are done once for all engines."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("engine.parallel.launch.Nursery", lambda folder: nursery)
+        yield
 
 
 @pytest.fixture

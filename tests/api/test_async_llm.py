@@ -14,7 +14,7 @@ LOCAL = OPTIONS | {"distributed_executor_backend": "uni"}
 @pytest.fixture(scope="module", params=["uni", None], ids=["in process", "by default"])
 def engine(request, tiny, device):
     engine = AsyncLLM(tiny.path, **OPTIONS | {"device": device}, distributed_executor_backend=request.param)
-    assert hasattr(engine._front.loop.worker, "pid") == (request.param is None)
+    assert hasattr(engine._front.loop.replicas[0].worker, "processes") == (request.param is None)
     yield engine
     engine.shutdown()
 

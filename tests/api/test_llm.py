@@ -219,7 +219,7 @@ def test_ctrl_c_at_any_point_of_a_step_leaves_the_engine_working(backend, tiny, 
     with open_engine(
         tiny.path, device=device, async_scheduling=True, distributed_executor_backend=backend
     ) as llm:
-        worker, handler = llm._front.loop.worker, signal.getsignal(signal.SIGINT)
+        worker, handler = llm._front.loop.replicas[0].worker, signal.getsignal(signal.SIGINT)
         for method, presses in [
             (method, presses) for method in ("forward", "sample", "collect") for presses in (1, 2)
         ]:
@@ -262,7 +262,7 @@ def test_close_frees_the_pool_and_later_calls_say_so(tiny):
     llm = open_engine(tiny.path)
     stream = llm.stream(TEXTS, scored(50))
     next(stream)
-    pool = weakref.ref(llm._front.loop.worker.runner.pool[0][0])
+    pool = weakref.ref(llm._front.loop.replicas[0].worker.runner.pool[0][0])
     llm.close()
     llm.close()
     assert pool() is None

@@ -120,6 +120,7 @@ def _describe(config):
         "feed_forward_length": config.intermediate_size,
         "attention.head_count": config.num_attention_heads,
         "attention.head_count_kv": config.num_key_value_heads,
+        "attention.key_length": config.head_dim or config.hidden_size // config.num_attention_heads,
         "attention.layer_norm_rms_epsilon": config.rms_norm_eps,
         "rope.freq_base": float(config.rope_parameters["rope_theta"]),
     }

@@ -68,7 +68,7 @@ def open_with_lora(path, **options):
 
 
 def steps_of(llm):
-    (steps,) = llm._front.loop.worker.runner._handlers
+    (steps,) = llm._front.loop.replicas[0].worker.runner._handlers
     return steps
 
 

@@ -115,7 +115,7 @@ def test_requests_aborted_before_their_first_step_are_never_scheduled(adapters, 
     with open_with_lora(tiny.path) as llm:
         loop, arguments = llm._front.loop, {"lora_request": [None, adapters[0].request]}
         requests = llm._front.admission.admit(PROMPT * 2, None, default_kind=None, plugin_arguments=arguments)
-        monkeypatch.setattr(loop.worker, "forward", lambda step: pytest.fail("a step was run"))
+        monkeypatch.setattr(loop.replicas[0].worker, "forward", lambda step: pytest.fail("a step was run"))
         loop.submit(requests)
         loop.abort(requests)
         assert [output.outputs[0].finish_reason for _, output in loop.step()] == ["abort"] * 2

@@ -17,8 +17,12 @@ SWITCHES = {
     "lora": ({}, {"enable_lora": True}),
     "offload": ({}, {"cpu_offload_gb": 1000}),
     "on_demand": ({}, {"keep_on_host": "*"}),
+    "tensor_parallel": ({}, {"tensor_parallel_size": 2}),
+    "pipeline_parallel": ({}, {"pipeline_parallel_size": 2}),
+    "data_parallel": ({}, {"data_parallel_size": 2}),
 }
 GRAPHS = ("cpu_replay", "cuda_graphs")
+PARALLEL = ("tensor_parallel", "pipeline_parallel", "data_parallel")
 WITH_EXPERTS = ("mixtral", "qwen3_moe")
 
 
@@ -50,8 +54,14 @@ class Case:
         return [self.device, self.dtype, self.model, self.format, *layers, *self.features]
 
     @property
+    def num_ranks(self):
+        return 2 ** sum(part.name in PARALLEL for part in self.features)
+
+    @property
     def options(self):
-        options = {"device": self.device.name.partition("<")[0], "dtype": self.dtype.name}
+        # All ranks share the first card.
+        device = "cpu" if self.device.name == "cpu" else "cuda:" + ",".join("0" * self.num_ranks)
+        options = {"device": device, "dtype": self.dtype.name}
         for side in [off for off, _ in SWITCHES.values()] + [
             SWITCHES[each.name][1] for each in self.features
         ]:
@@ -95,15 +105,39 @@ def full_product(device):
     ]
 
 
-def cover(device, cases, is_wanted):
-    """These cases, and a few more until each wanted cell that the device can show is shown."""
-    # One switch serves both kinds of graph, so a case may ask for either.
-    choices = [each for each in subsets(of_kind("feature")) if sum(part.name in GRAPHS for part in each) < 2]
+def named(*names):
+    return tuple(PARTS[name] for name in names)
+
+
+def parallel_cases(device):
+    """Every format in two parts and in two stages; and all at once, on the two that are hardest to cut."""
+    usual = named("cpu_replay" if device.name == "cpu" else "cuda_graphs", "prefix_caching")
+    everything = named("tensor_parallel", "pipeline_parallel", "lora", "offload")
+    sides = [(*named("llama"), format_, named(way)) for format_ in of_kind("format") for way in PARALLEL[:2]]
+    sides += [(*named("mixtral", "awq"), everything), (*named("llama", "gptq"), everything)]
+    return [Case(device, PARTS["float32"], model, format_, (*on, *usual)) for model, format_, on in sides]
+
+
+def lone_choices():
+    """One switch serves both kinds of graph, so a case may ask for either."""
+    features = [part for part in of_kind("feature") if part.name not in PARALLEL]
+    return [each for each in subsets(features) if sum(part.name in GRAPHS for part in each) < 2]
+
+
+def parallel_choices():
+    """Far fewer than there are, since all would take minutes to weigh."""
+    ways = [*((way,) for way in PARALLEL), *itertools.combinations(PARALLEL, 2)]
+    others = [("on_demand",), *((graphs, "prefix_caching", "lora", "offload") for graphs in GRAPHS)]
+    return [named(*way, *other) for way, other in itertools.product(ways, others)]
+
+
+def cover(device, cases, choices, is_wanted):
+    """These cases, and a few more until each wanted cell that they can show is shown."""
     # The first of equally useful cases is taken, and float32 has the sharpest comparison.
     dtypes = sorted(of_kind("dtype"), key=lambda dtype: dtype.name != "float32")
     sides = itertools.product(dtypes, of_kind("model"), of_kind("format"), choices)
-    candidates = [case for side in sides if not (case := Case(device, *side)).agreement.refusals]
     missing = {pair for pair in CELLS if is_wanted(pair)}.difference(*(case.shown for case in cases))
+    candidates = [case for side in sides if not (case := Case(device, *side)).agreement.refusals]
     while candidates := [case for case in candidates if case.shown & missing]:
         cases = [*cases, max(candidates, key=lambda case: len(case.shown & missing))]
         missing -= cases[-1].shown
@@ -112,8 +146,8 @@ def cover(device, cases, is_wanted):
 
 def cases_for(device_name):
     device = PARTS[device_name]
-    if device_name == "cpu":
-        return cover(device, full_product(device), bool)
     # What a CPU can show, it does.
-    own = {device, PARTS["cuda_graphs"]}
-    return cover(device, full_product(device) if device_name == "cuda" else [], own.intersection)
+    is_wanted = bool if device_name == "cpu" else {device, PARTS["cuda_graphs"]}.intersection
+    is_usual = device_name in ("cpu", "cuda")
+    cases = cover(device, full_product(device) if is_usual else [], lone_choices(), is_wanted)
+    return cover(device, cases + (parallel_cases(device) if is_usual else []), parallel_choices(), is_wanted)

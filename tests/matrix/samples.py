@@ -34,7 +34,10 @@ PACKERS = {
     "rounded": rounded_sample,
 }
 # Those that `gguf_sample` can write. The others go through llama.cpp's converter.
-PLAIN_CONFIGS = {"llama": {}, "mixtral": {"num_local_experts": 5, "num_experts_per_tok": 2}}
+PLAIN_CONFIGS = {
+    "llama": {"head_dim": 32},
+    "mixtral": {"head_dim": 32, "num_local_experts": 5, "num_experts_per_tok": 2},
+}
 
 
 def routed_to(top_k, model):

@@ -1,5 +1,6 @@
 """Every cell of `engine matrix` is what an engine does."""
 
+from contextlib import nullcontext
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -50,7 +51,7 @@ def samples(tmp_path_factory):
         for case in CASES
     ],
 )
-def test_logits_match_the_reference(case, samples, monkeypatch):
+def test_logits_match_the_reference(case, samples, monkeypatch, quick_workers):
     sample, base, adapter = samples.get(case.format.name, case.model.name)
     if case.device.name == "cuda<8.0":
         # A newer card then takes the older ones' paths.
@@ -63,7 +64,9 @@ def test_logits_match_the_reference(case, samples, monkeypatch):
         count = base.config.num_local_experts
         options["hf_overrides"] = {"num_experts_per_tok": count}
         references = {request: routed_to(count, model) for request, model in references.items()}
-    with guarded(options["device"]) as guard, open_engine(sample.model, plugins=guard, **options) as llm:
+    # The guard cannot reach into other processes.
+    guarding = guarded(options["device"]) if case.num_ranks == 1 else nullcontext([])
+    with guarding as guard, open_engine(sample.model, plugins=guard, **options) as llm:
         check_logits(llm, references)
         again = check_logits(llm, references)
 
@@ -74,6 +77,7 @@ def test_logits_match_the_reference(case, samples, monkeypatch):
     assert (plan.dtype, case.format.name in plan.formats) == (case.dtype.name, True)
     assert plan.architecture == case.model.name or (case.format.name, case.model.name) == ("gguf", "gemma3")
     assert (plan.offloaded_bytes > plan.weight_bytes / 3) == bool(on & {"offload", "on_demand"})
+    assert len(plan.ranks or [plan]) == case.num_ranks
     assert any(output.num_cached_tokens for output in again) == ("prefix_caching" in on)
 
 
@@ -96,7 +100,7 @@ def test_a_refusal_gives_its_reason_before_any_weight_is_read(cell, samples, no_
     case = Case(**chosen, model=model, features=tuple(part for part in pair if part.kind == "feature"))
     if case.device.name == "cuda<8.0":
         card = SimpleNamespace(major=7, minor=5, total_memory=16 * 2**30)
-        monkeypatch.setattr(devices, "_choose_device", lambda name: torch.device("cuda", 0))
+        monkeypatch.setattr(devices, "_choose_devices", lambda options, count: ["cuda:0"])
         monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: card)
     options = SMALL | case.options | {"quantization": "pinned" if case.format.name == "pinned" else None}
     with pytest.raises(UnsupportedError) as refusal:

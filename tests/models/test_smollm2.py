@@ -47,6 +47,11 @@ def check(reference):
     return check
 
 
+def test_three_kv_heads_on_two_ranks(check, quick_workers):
+    with LLM(MODEL, device="cpu", dtype="float32", tensor_parallel_size=2, max_model_len=99) as llm:
+        check(generate(llm, PROMPTS, PARAMS))
+
+
 def test_alone_batched_and_from_the_prefix_cache(check):
     with LLM(MODEL, device="cpu", dtype="float32", block_size=4) as llm:
         check([generate(llm, prompt, PARAMS)[0] for prompt in PROMPTS])

@@ -5,9 +5,9 @@ import logging
 import random
 import shutil
 import time
+from unittest.mock import Mock
 
 import pytest
-from engine.parallel.process_worker import WorkerFault
 
 from engine import (
     AsyncLLM,
@@ -21,7 +21,7 @@ from engine.api import front
 from engine.loading.core_plugin import create_host
 from engine.loading.planner import draw_up
 from engine.parallel import supervisor
-from engine.parallel.worker import LocalWorker
+from engine.parallel.worker import LocalWorker, WorkerFault
 from tests.lora.helpers import open_with_lora, tuned
 from tests.support.families import tiny_family
 from tests.support.plugins.hazard import POISON
@@ -72,8 +72,8 @@ def fate(monkeypatch):
     for method in ("forward", "sample", "collect", "read_counters"):
         setattr(Mortal, method, mortal(method))
     monkeypatch.setattr(front, "LocalWorker", Mortal)
-    monkeypatch.setattr(front, "ProcessWorker", Mortal)
-    monkeypatch.setattr(front, "Launch", lambda blueprint, plugins: blueprint)
+    monkeypatch.setattr(front, "Crew", lambda launch, replica: Mortal(launch.blueprint))
+    monkeypatch.setattr(front, "Launch", lambda blueprints, plugins: Mock(blueprint=blueprints[0]))
     monkeypatch.setattr(supervisor, "_RETRY_PAUSE_SECONDS", 0)
     return fate
 
@@ -126,7 +126,7 @@ def test_faults_at_random_lose_and_repeat_nothing(seed, overlap, fate, tiny, dev
         def is_fatal(method, argument):
             nonlocal calls
             # A fault in a suspect's trial would convict it.
-            if strikes and not llm._front.loop.quarantine.is_on and next(calls) == strikes[0]:
+            if strikes and not llm._front.loop.replicas[0].quarantine.is_on and next(calls) == strikes[0]:
                 calls = iter(range(10**9))
                 return strikes.pop(0) is not None
             return False
@@ -212,7 +212,7 @@ def test_so_do_the_completions_of_a_suspect_that_cannot_all_run_at_once(fate, ti
         strikes, steps_on_trial = [3, 6], []
 
         def is_fatal(method, argument):
-            steps_on_trial.append(method == "forward" and llm._front.loop.quarantine.is_on)
+            steps_on_trial.append(method == "forward" and llm._front.loop.replicas[0].quarantine.is_on)
             return method == "forward" and strikes[:1] == [llm.get_stats().num_steps] and strikes.pop(0)
 
         fate.is_fatal = is_fatal

@@ -1,5 +1,6 @@
 """How workers fail, in this process and in their own, and that none outlives its front."""
 
+import os
 import shutil
 import subprocess
 import sys
@@ -7,16 +8,17 @@ from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 import pytest
-from engine.parallel.process_worker import Launch, ProcessWorker
 
 from engine import EngineError, OptionError, RequestOutputKind, WorkerError
 from engine.loading.core_plugin import create_host
 from engine.loading.planner import draw_up
-from engine.parallel import process_worker
+from engine.parallel import crew
+from engine.parallel.launch import Launch
 from tests.support.hub import mock_hub
 from tests.support.plugins import faulty, hazard
+from tests.support.processes import ranks_of, workers_of
 from tests.support.reference import assert_idle, assert_matches
-from tests.support.server import wait_until
+from tests.support.server import is_gone, wait_until
 from tests.support.tiny import generate, open_engine, random_prompts, scored
 
 SEPARATE = {"distributed_executor_backend": "mp"}
@@ -45,7 +47,11 @@ def test_a_killed_worker_is_replaced_and_closing_does_not_wait_for_one_that_load
     with ThreadPoolExecutor(1) as pool, open_engine(tiny.path, **SEPARATE, **options) as llm:
         stream = llm.stream(random_prompts(9), scored(50, output_kind=RequestOutputKind.CUMULATIVE))
         next(stream)
-        psutil.Process(llm._front.loop.worker.pid).kill()
+        # Without the process that forked it, a worker goes on, and the next one gets a new parent.
+        (nursery := ranks_of(llm)[0].parent()).kill()
+        wait_until(lambda: is_gone(nursery))
+        assert len([next(stream) for _ in range(9)]) == 9 and llm.get_health().restarts == 0
+        ranks_of(llm)[0].kill()
         *_, last = stream
         assert len(last.outputs[0].token_ids) == 50
         assert_matches(tiny.model, [last])
@@ -60,23 +66,26 @@ def test_a_killed_worker_is_replaced_and_closing_does_not_wait_for_one_that_load
     assert set(psutil.Process().children()) <= before
 
 
-def test_a_worker_that_freezes_while_loading_or_in_a_long_message_is_noticed(tiny, monkeypatch):
-    monkeypatch.setattr(process_worker, "_LEAST_LOADING_PAUSE_SECONDS", 0)
-    launch = Launch(draw_up(create_host(), {"model": tiny.path, "device": "cpu", "worker_timeout": 0.2}), [])
-    for call in (lambda: worker.wait_ready(lambda: True), lambda: worker.forward(bytes(2**24))):
-        (process := psutil.Process((worker := ProcessWorker(launch)).pid)).suspend()
+def test_a_worker_that_freezes_while_loading_is_noticed(tiny, tmp_path, monkeypatch, quick_workers):
+    monkeypatch.setattr(crew, "_LEAST_LOADING_PAUSE_SECONDS", 0)
+    hazard.leave_order(tmp_path, "hold")
+    options = {"plugins": [hazard.__name__], "orders": str(tmp_path), "worker_timeout": 1}
+    with ThreadPoolExecutor(1) as pool:
+        start = pool.submit(open_engine, tiny.path, **SEPARATE, **options)
+        (worker,) = wait_until(lambda: workers_of(os.getpid()))
+        worker.suspend()
         with pytest.raises(WorkerError, match="hung"):
-            call()
-        assert not process.is_running()
+            start.result()
+    assert not worker.is_running()
 
 
 def test_workers_are_pinned_to_the_commit_that_the_front_opened(tiny, tmp_path):
     with mock_hub("owner/tiny", tmp_path) as hub:
         shutil.copytree(tiny.path, hub.folder, dirs_exist_ok=True)
         options = {"model": "owner/tiny", "device": "cpu", "load_format": "dummy"}
-        values, *_ = Launch(draw_up(create_host(), options), []).configuration
+        (orders,) = Launch([draw_up(create_host(), options)], []).orders.values()
         opened, hub.commit = hub.commit, "b" * 40
-        assert draw_up(create_host(), values).checkpoint.commit == opened
+        assert draw_up(create_host(), orders.values).checkpoint.commit == opened
 
 
 def test_a_script_needs_no_main_guard_and_its_worker_dies_with_it(tiny, tmp_path):
@@ -92,10 +101,9 @@ def test_a_script_needs_no_main_guard_and_its_worker_dies_with_it(tiny, tmp_path
     )
     with subprocess.Popen([sys.executable, script], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as front:
         assert front.stdout.readline() == b"16\n"
-        (worker,) = [
-            child for child in psutil.Process(front.pid).children() if "engine.parallel" in child.cmdline()
-        ]
+        (worker,) = workers_of(front.pid)
+        nursery = worker.parent()
         front.kill()
         # The forked child still lives. An orphan stays a zombie where nothing reaps it.
-        for survivor in psutil.wait_procs([worker], timeout=3)[1]:
+        for survivor in psutil.wait_procs([worker, nursery], timeout=3)[1]:
             assert survivor.status() == psutil.STATUS_ZOMBIE

@@ -47,7 +47,15 @@ def test_spellings(name, given, expected):
         ({"hf_overrides": "{"}, "hf_overrides"),
         ({"kv_cache_memory_bytes": "lots"}, "such as 512MiB"),
         ({"kv_cache_dtype": "fp8"}, "kv_cache_dtype"),
-        ({"tensor_parallel_size": 2}, "tensor_parallel_size: should be 1"),
+        ({"tensor_parallel_size": 0}, "tensor_parallel_size: should be greater than 0"),
+        ({"tensor_parallel_size": 10**9}, "There can be 1024 ranks"),
+        ({"tensor_parallel_size": 3, "device": "cuda:0,1"}, "device lists 2 ranks' GPUs, but -tp 3 makes 3"),
+        ({"data_parallel_size": 2, "distributed_executor_backend": "uni"}, "'uni' runs one rank"),
+        ({"pipeline_layers": "3,4"}, "pipeline_layers has 2 stages"),
+        (
+            {"pipeline_layers": "3,x", "pipeline_parallel_size": 2},
+            "pipeline_layers: should be a valid integer",
+        ),
         ({"task": "embed"}, "only 'generate' is supported"),
     ],
 )

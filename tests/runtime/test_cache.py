@@ -49,14 +49,14 @@ def test_a_request_aborted_mid_step_leaves_nothing_behind_in_a_pool_of_nan(
     with open_engine(tiny.path, device=device, async_scheduling=True, max_num_batched_tokens=40) as llm:
         poison_pool(llm)
         loop = llm._front.loop
-        call = getattr(loop.worker, aborts_before)
+        call = getattr(loop.replicas[0].worker, aborts_before)
 
         def abort_then_call(*arguments):
-            loop.abort([choice.request for choice in loop.scheduler.running])
+            loop.abort([choice.request for choice in loop.replicas[0].scheduler.running])
             return call(*arguments)
 
         with monkeypatch.context() as patch:
-            patch.setattr(loop.worker, aborts_before, abort_then_call)
+            patch.setattr(loop.replicas[0].worker, aborts_before, abort_then_call)
             assert generate(llm, prompt, scored())[0].outputs[0].finish_reason == "abort"
         assert_matches(tiny.model, generate(llm, prompt, scored()))
         assert_idle(llm)

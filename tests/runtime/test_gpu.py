@@ -55,7 +55,7 @@ def test_a_sequence_beyond_element_2_to_the_31_of_the_pool(tmp_path):
     options = {"num_gpu_blocks_override": first_far_block + 20, "enable_prefix_caching": False}
     with open_engine(tiny.path, device="cuda", dtype="auto", **options) as llm:
         (near,) = generate(llm, random_prompts(100), scored())
-        pool = llm._front.loop.scheduler.kv.pool
+        pool = llm._front.loop.replicas[0].scheduler.kv.pool
         pool.allocate(pool.num_available - 20, 1)
         (far,) = generate(llm, random_prompts(100), scored())
     assert far.outputs == near.outputs

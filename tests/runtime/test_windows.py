@@ -8,7 +8,7 @@ import pytest
 from engine import InsufficientMemoryError
 from engine.bench.shapes import model_for
 from engine.loading.core_plugin import create_host
-from engine.loading.paging import CacheShape, DeclaredCache, lay_out_pages
+from engine.loading.paging import CacheShape, DeclaredCache, group_caches, lay_out_pages
 from engine.loading.planner import draw_up
 from engine.runtime.staging import Shape, Staging
 from tests.support.families import tiny_family
@@ -42,7 +42,7 @@ def test_the_longest_tables_that_chunks_in_flight_give(device, tmp_path, monkeyp
     with open_engine(tmp_path, device=device, async_scheduling=True, **options) as llm:
         assert llm.plan.blocks_needed(256) == 14
         assert_matches(tiny.model, generate(llm, random_prompts(*[200] * 4), scored(2)))
-        room = len(llm._front.loop.worker.runner._staging.view(Shape.largest(48)).pages)
+        room = len(llm._front.loop.replicas[0].worker.runner._staging.view(Shape.largest(48)).pages)
     assert 4 * 14 < max(sizes) <= room
 
 
@@ -64,13 +64,23 @@ def test_gemma_3_at_full_context_takes_a_fifth_of_what_full_layers_would():
 def test_every_layer_has_a_place_of_its_own_shape_in_its_own_group(seed):
     rng = random.Random(seed)
     shapes = [CacheShape(2, 8), CacheShape(1, 32)][: rng.randint(1, 2)]
-    pattern = [DeclaredCache(rng.choice(shapes), rng.choice([None, 5, 9, 99]), None) for _ in range(4)]
-    caches = list(itertools.islice(itertools.cycle(pattern), rng.randint(1, 30)))
-    paging = lay_out_pages(caches, block_size=4, max_len=99)
-    windows = [group.window for group in paging.groups for _ in range(group.pages_per_block)]
-    assert len(set(paging.places)) == len(caches)
-    for cache, place in zip(caches, paging.places, strict=True):
-        assert paging.lanes[place.lane] == cache.shape
-        assert windows[place.table] == (None if cache.window == 99 else cache.window)
-    if len(shapes) == 1:
-        assert paging.values_per_token == len(caches) * 2 * 2 * 8
+    pattern = [(rng.choice(shapes), rng.choice([None, 5, 9, 99])) for _ in range(4)]
+    layers = list(itertools.islice(itertools.cycle(pattern), rng.randint(3, 30)))
+    edges = [0, *sorted(rng.sample(range(1, len(layers)), seed % 3)), len(layers)]
+    stages = [
+        {
+            layer: DeclaredCache(layer, *layers[layer][0], layers[layer][1], None)
+            for layer in range(start, stop)
+        }
+        for start, stop in itertools.pairwise(edges)
+    ]
+    groups = group_caches([caches.values() for caches in stages], block_size=4, max_len=99)
+    windows = [group.window for group in groups for _ in range(group.pages_per_block)]
+    for caches in stages:
+        paging = lay_out_pages(caches, {layer: layers[layer][0] for layer in caches}, groups)
+        assert len(set(paging.places.values())) == len(caches)
+        for layer, place in paging.places.items():
+            assert paging.lanes[place.lane] == layers[layer][0]
+            assert windows[place.table] == (None if caches[layer].window == 99 else caches[layer].window)
+        if len(shapes) == 1 and 1 in (len(stages), len(groups)):
+            assert paging.values_per_token == len(caches) * 2 * 2 * 8

@@ -1,6 +1,6 @@
 """A simulated device, whose cache slots remember the prefix that wrote them."""
 
-from collections import Counter
+from collections import Counter, deque
 from itertools import islice
 
 import pytest
@@ -31,13 +31,16 @@ class Simulation:
         caches=True,
         overlaps=True,
         stale_after=None,
+        num_stages=1,
     ):
         kv = KVManager(num_blocks, groups, caches, stale_after)
-        self.scheduler = Scheduler(kv, max_sequences, max_tokens, chunk or max_tokens)
+        self.scheduler = Scheduler(kv, max_sequences, max_tokens, chunk or max_tokens, num_stages)
         self.limits = max_sequences, max_tokens, chunk or max_tokens
-        self.overlaps = overlaps
+        # How many steps stay in flight while the next is scheduled.
+        self.depth = num_stages - 1 or int(overlaps)
+        self.num_stages = num_stages
         self.slots, self.samples, self.sequences = {}, [], []
-        self.in_flight = None
+        self.in_flight = deque()
         self.num_computed = self.most_pages_in_use = 0
 
     def add(self, prompt, max_len, salt=b"", **options):
@@ -47,13 +50,13 @@ class Simulation:
 
     def step(self):
         schedule = self.scheduler.schedule()
-        samples = self.run(schedule) if schedule else None
-        self.record()
         if schedule:
-            self.in_flight, self.samples = schedule, samples
+            self.samples = self.run(schedule)
+            self.in_flight.append((schedule, self.samples))
         self.account()
-        if not self.overlaps:
+        if len(self.in_flight) > self.depth or (self.in_flight and not schedule):
             self.record()
+            self.account()
 
     def finish_all(self):
         for _ in range(5000):
@@ -73,6 +76,7 @@ class Simulation:
         assert len(set(schedule.sequences)) == len(schedule.sequences) <= max_sequences
         assert sum(schedule.lengths) == len(schedule.token_ids) <= max_tokens
         assert 0 < min(schedule.lengths) <= max(schedule.lengths) <= chunk
+        assert self.num_stages == 1 or min(schedule.token_ids) >= 0
         self.num_computed += len(schedule.token_ids)
         tokens, ends, row = iter(schedule.token_ids), {}, -1
         for sequence, start, length, known_length in zip(
@@ -103,15 +107,14 @@ class Simulation:
                     assert self.slots[slot] == content
 
     def record(self):
-        if schedule := self.in_flight:
-            self.in_flight = None
-            self.scheduler.record(schedule, self.samples)
-            for sequence in schedule.sampled:
-                if len(sequence.token_ids) >= sequence.max_len and not sequence.finished:
-                    self.scheduler.finish(sequence)
+        schedule, samples = self.in_flight.popleft()
+        self.scheduler.record(schedule, samples)
+        for sequence in schedule.sampled:
+            if len(sequence.token_ids) >= sequence.max_len and not sequence.finished:
+                self.scheduler.finish(sequence)
 
     def account(self):
-        flying = self.in_flight.sequences if self.in_flight else []
+        flying = [sequence for schedule, _ in self.in_flight for sequence in schedule.sequences]
         holders = {*self.scheduler.running, *flying}
         assert {sequence for sequence in self.sequences if sequence.tables} == holders
         tables = [(sequence, table) for sequence in holders for table in sequence.tables]

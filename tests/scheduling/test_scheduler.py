@@ -33,6 +33,7 @@ def test_random_traffic_reads_only_its_own_prefixes_and_returns_every_block(seed
         caches=rng.random() < 0.8,
         overlaps=rng.random() < 0.7,
         stale_after=rng.choice([None, None, rng.randint(1, 12)]),
+        num_stages=(1, 1, 1, 2, 4)[seed % 5],
     )
     stems = [rng.choices(range(3), k=capacity) for _ in range(2)]
     prompt_lengths, aborted = {}, set()
@@ -59,6 +60,18 @@ def test_random_traffic_reads_only_its_own_prefixes_and_returns_every_block(seed
         assert tokens[length:] == [
             next_token(sequence.salt, tokens[:end]) for end in range(length, len(tokens))
         ]
+
+
+@pytest.mark.parametrize("num_stages", [2, 3])
+def test_a_pipeline_gets_a_step_of_even_size_for_each_stage(num_stages):
+    simulation = Simulation(400, cache_groups(2), max_sequences=12, max_tokens=99, num_stages=num_stages)
+    for token in range(12):
+        simulation.add([token], 30)
+    for _ in range(20):
+        simulation.step()
+    sizes = [len(schedule.sequences) for schedule, _ in simulation.in_flight]
+    assert sizes == [12 // num_stages] * (num_stages - 1)
+    assert len(simulation.scheduler.schedule().sequences) == 12 // num_stages
 
 
 def test_a_full_pool_preempts_the_youngest_and_finishes_the_oldest_first():

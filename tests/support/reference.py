@@ -51,21 +51,24 @@ def assert_matches(model, outputs, tolerance=FLOAT32_TOLERANCE, with_prompts=Fal
 
 
 def scheduler_of(llm):
-    return llm._front.loop.scheduler
+    return llm._front.loop.replicas[0].scheduler
 
 
 def assert_idle(llm):
     """Once any step in flight has landed, no request is left and every block is accounted for."""
-    for _ in range(2):
+    loop = llm._front.loop
+    llm._front.step(lambda deliveries: None)
+    while any(replica.has_steps and not replica.requests for replica in loop.replicas):
         llm._front.step(lambda deliveries: None)
-    scheduler = scheduler_of(llm)
-    in_use, cached, free = scheduler.kv.pool.census()
-    assert (in_use, cached + free) == (0, llm.plan.num_blocks * llm.plan.pages_per_block)
-    assert not (scheduler.waiting or scheduler.running or llm._front.loop.has_work)
+    for replica in loop.replicas:
+        in_use, cached, free = replica.scheduler.kv.pool.census()
+        assert (in_use, cached + free) == (0, replica.plan.num_blocks * replica.plan.pages_per_block)
+        assert not (replica.scheduler.waiting or replica.scheduler.running or replica.requests)
+    assert not loop.has_work
 
 
 def poison_pool(llm):
     with torch.inference_mode():
-        for keys, values in llm._front.loop.worker.runner.pool:
+        for keys, values in llm._front.loop.replicas[0].worker.runner.pool:
             keys.fill_(torch.nan)
             values.fill_(torch.nan)

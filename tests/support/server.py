@@ -17,6 +17,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from tests.support.paths import python_path_with
 from tests.support.plugins import hazard
+from tests.support.processes import workers_of
 
 ROOT = Path(__file__).parent.parent.parent
 
@@ -108,12 +109,7 @@ class Server:
         return self
 
     def worker(self):
-        def find():
-            with suppress(psutil.Error):
-                children = psutil.Process(self.process.pid).children()
-                return next((child for child in children if "engine.parallel" in child.cmdline()), None)
-
-        return self._wait(find)
+        return self._wait(lambda: workers_of(self.process.pid))[0]
 
     def order(self, name, text=""):
         hazard.leave_order(self.orders, name, text)

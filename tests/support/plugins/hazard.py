@@ -25,6 +25,8 @@ class HazardOptions(Options):
     """The folder."""
     is_poisonable: bool = False
     """Look at each step's tokens, which waits for a GPU."""
+    victim: int | None = None
+    """The only rank that is affected. Unset, all are."""
 
 
 def leave_order(folder, name, text=""):
@@ -80,6 +82,8 @@ def engine_plugin_info():
 @hookimpl
 def engine_handle_steps(plan, settings):
     options = settings[HazardOptions]
+    if options.victim not in (None, plan.parallelism.number_of(plan.rank)):
+        return None
     while Path(options.orders, "hold").exists():
         time.sleep(0.02)
     if Path(options.orders, "refuse").exists():
