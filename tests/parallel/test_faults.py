@@ -1,6 +1,5 @@
 """One rank fails, in real processes. Its peers are waiting for it in a collective."""
 
-import ipaddress
 import os
 
 import psutil
@@ -9,7 +8,7 @@ import pytest
 from engine import PluginError, RequestOutputKind, SamplingParams
 from tests.lora.helpers import open_with_lora, tuned
 from tests.support.plugins import hazard
-from tests.support.processes import layout, ranks_of, workers_of
+from tests.support.processes import hosts_listened_on, layout, ranks_of, workers_of
 from tests.support.reference import assert_idle, assert_matches
 from tests.support.server import is_gone, wait_until
 from tests.support.tiny import generate, open_engine, random_prompts, scored, tokens_of
@@ -33,9 +32,7 @@ def test_a_rank_that_is_killed_mid_stream_loses_nothing(tiny, device, tmp_path):
         undisturbed = llm.generate(prompts, params, lora_request=adapter.request, use_tqdm=False)
         assert_matches(adapter.model, undisturbed)
         ranks, tokens = ranks_of(llm), [[], [], []]
-        sockets = [each for process in (psutil.Process(), *ranks) for each in process.net_connections("inet")]
-        hosts = [ipaddress.ip_address(each.laddr.ip) for each in sockets if each.status == psutil.CONN_LISTEN]
-        assert hosts and all(host.is_loopback for host in hosts)
+        assert hosts_listened_on([psutil.Process(), ranks[0].parent(), *ranks]) == {"127.0.0.1"}
 
         for count, output in enumerate(llm.stream(prompts, params, lora_request=adapter.request)):
             tokens[output.prompt_index] += output.outputs[0].token_ids

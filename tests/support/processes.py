@@ -32,6 +32,11 @@ def ranks_of(llm, replica=0):
     return [psutil.Process(each.pid) for each in llm._front.loop.replicas[replica].worker.processes]
 
 
+def hosts_listened_on(processes):
+    sockets = [each for process in processes for each in process.net_connections("inet")]
+    return {each.laddr.ip for each in sockets if each.status == psutil.CONN_LISTEN}
+
+
 def layout(device="cpu", tp=1, pp=1, dp=1):
     """As options. On a GPU, all the ranks share the first card."""
     sizes = {"tensor_parallel_size": tp, "pipeline_parallel_size": pp, "data_parallel_size": dp}

@@ -64,13 +64,14 @@ class Answer(NamedTuple):
 
 
 class Server:
-    def __init__(self, model, scratch, *, with_hazards=True, **options):
+    def __init__(self, model, scratch, *arguments, with_hazards=True, **options):
         self.orders, self._log = Path(scratch, "orders"), Path(scratch, "server.log")
         self.orders.mkdir(exist_ok=True)
         self.key = options.get("api_key")
         if with_hazards:
             options |= {"plugins": hazard.__name__, "orders": self.orders}
-        command = [sys.executable, "-m", "engine", "serve", str(model), "--port", "0", *as_flags(options)]
+        flags = [*arguments, "--port", "0", *as_flags(options)]
+        command = [sys.executable, "-m", "engine", "serve", str(model), *flags]
         environment = {name: value for name, value in os.environ.items() if not name.endswith("_API_KEY")}
         with self._log.open("wb") as log:
             self.process = subprocess.Popen(

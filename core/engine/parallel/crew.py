@@ -4,13 +4,12 @@ import signal
 import time
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
-from typing import Any, TypeVar
+from operator import itemgetter
+from typing import Any, NamedTuple, TypeVar
 
 from engine.errors import EngineError, WorkerError
 from engine.loading.ranks import add_up, combine
 from engine.parallel.channel import Channel, encode, exchange
-from engine.parallel.groups import MeetingPoint
 from engine.parallel.launch import Launch, Process
 from engine.parallel.nursery import UNKNOWN_CODE
 from engine.parallel.worker import Answer, WorkerFault
@@ -26,8 +25,15 @@ _GRACE_SECONDS = 0.5
 _LEAST_LOADING_PAUSE_SECONDS = 60
 
 
+class _Question(NamedTuple):
+    answer: Answer[Any]
+    channels: Sequence[Channel]
+    """Of the ranks that answer it."""
+    reduce: Callable[[list[Any]], Any]
+
+
 class Crew:
-    """Every rank gets every message, and answers every question.
+    """Every rank gets every message. A step's results come from one, but any may report a failure.
 
     Ranks that wait in a collective for one that has failed cannot go on, so any fault ends them all.
     """
@@ -36,39 +42,37 @@ class Crew:
         self._launch, self._ranks = launch, launch.layout.ranks_of(replica)
         self.channels: list[Channel] = []
         self.processes: list[Process] = []
-        self._meeting_point: MeetingPoint | None = None
-        self._questions: deque[tuple[Answer[Any], Callable[[list[Any]], Any]]] = deque()
+        self._questions: deque[_Question] = deque()
         self._asked_at, self._is_torn = 0.0, False
         self._troubled_at: float | None = None
 
     def wait_ready(self, keeps_waiting: Callable[[], bool]) -> Plan:
-        launch = self._launch
-        self._meeting_point = MeetingPoint(launch.venue.address) if len(self._ranks) > 1 else None
-        address = self._meeting_point.address if self._meeting_point else None
+        """Until then, each rank's message is for all the others."""
         for rank in self._ranks:
-            connection, process = launch.venue.start(rank, keeps_waiting)
+            connection, process = self._launch.venue.start(rank, keeps_waiting)
             self.processes.append(process)
             self.channels.append(channel := Channel(connection))
-            channel.outbox += encode([replace(launch.orders[rank], meeting_point=address)])
+            channel.outbox += encode([self._launch.orders[rank]])
         while True:
-            are_final, plans = zip(*self._hear_from_all(keeps_waiting), strict=True)
-            if all(are_final):
-                return combine(plans)
-            self._post(plans)
+            are_ready, messages = zip(*self._hear_from_all(keeps_waiting), strict=True)
+            if all(are_ready):
+                return combine(messages)
+            self._post(messages)
 
     def forward(self, step: Step) -> None:
         # A `sample` or a `collect` follows at once, and takes it along.
         self._post(("forward", step), flushes=False)
 
     def sample(self, sampling: Sampling) -> None:
-        self._post(("sample", sampling))
+        # Waking many ranks takes the front longer than they would gain by starting early.
+        self._post(("sample", sampling), flushes=len(self.channels) == 1)
 
     def collect(self) -> Answer[Sampled]:
         # The first rank of the last stage draws the tokens.
-        return self._ask("collect", lambda answers: answers[-self._launch.layout.tensor])
+        return self._ask("collect", [self.channels[-self._launch.layout.tensor]], itemgetter(0))
 
     def read_counters(self) -> Answer[Mapping[str, int]]:
-        return self._ask("read_counters", add_up)
+        return self._ask("read_counters", self.channels, add_up)
 
     def check(self) -> None:
         if error := self._find_error():
@@ -76,16 +80,18 @@ class Crew:
             fault = WorkerFault(str(error))
             fault.__notes__ = getattr(error, "__notes__", [])
             raise fault
-        while self._questions and self._troubled_at is None and all(each.messages for each in self.channels):
+        while self._questions and self._troubled_at is None:
+            answer, channels, reduce = self._questions[0]
+            if not all(channel.messages for channel in channels):
+                heard_at = max(self._asked_at, *(channel.active_at for channel in self.channels))
+                if time.monotonic() > heard_at + self._launch.timeout:
+                    self.interrupt()
+                    raise self._hang(self._list_suspects(channels))
+                break
             self._is_torn = True
-            answer, reduce = self._questions.popleft()
-            answer.value = reduce([channel.messages.popleft() for channel in self.channels])
+            self._questions.popleft()
+            answer.value = reduce([channel.messages.popleft() for channel in channels])
             self._is_torn = False
-        if self._questions and self._troubled_at is None:
-            heard_at = max(self._asked_at, *(channel.active_at for channel in self.channels))
-            if time.monotonic() > heard_at + self._launch.timeout:
-                self.interrupt()
-                raise self._hang([number for number, each in enumerate(self.channels) if not each.messages])
 
     def interrupt(self) -> None:
         for process in self.processes:
@@ -99,7 +105,7 @@ class Crew:
         deadline = time.monotonic() + self._launch.timeout + _EXIT_SECONDS
         while time.monotonic() < deadline and None in [each.read_exit_code() for each in self.processes]:
             time.sleep(_REAP_SECONDS)
-        self.processes, self._meeting_point = [], None
+        self.processes = []
 
     def _post(self, message: object, flushes: bool = True) -> None:
         pieces, was_torn = encode(message), self._is_torn
@@ -110,13 +116,13 @@ class Crew:
                 channel.flush()
         self._is_torn = was_torn
 
-    def _ask(self, method: str, reduce: Callable[[list[Any]], T]) -> Answer[T]:
+    def _ask(self, method: str, channels: Sequence[Channel], reduce: Callable[[list[Any]], T]) -> Answer[T]:
         answer: Answer[T]
         answer, was_torn = Answer(), self._is_torn
         if not self._questions:
             self._asked_at = time.monotonic()
         self._is_torn = True
-        self._questions.append((answer, reduce))
+        self._questions.append(_Question(answer, channels, reduce))
         self._post((method,))
         self._is_torn = was_torn
         return answer
@@ -160,6 +166,11 @@ class Crew:
         if code is None and waited < self._launch.timeout + _EXIT_SECONDS:
             return None
         return self._locate(WorkerFault(_explain_exit(code)), number)
+
+    def _list_suspects(self, asked: Sequence[Channel]) -> list[int]:
+        """A rank that owes a step's results may be waiting for any other."""
+        were_all_asked = len(asked) == len(self.channels)
+        return [number for number, each in enumerate(self.channels) if not (were_all_asked and each.messages)]
 
     def _hang(self, numbers: Sequence[int]) -> WorkerError:
         fix = f"If it is only slow, raise worker_timeout (now {self._launch.timeout:g} s)."

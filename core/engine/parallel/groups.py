@@ -2,76 +2,70 @@
 
 import os
 import socket
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from datetime import timedelta
+from tempfile import TemporaryDirectory
+from typing import Any, TypeAlias
 
 import psutil
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch._C._distributed_c10d import TCPStore
+from torch._C._distributed_c10d import FileStore, Store, TCPStore
 from torch.nn import functional
 
 from engine.errors import WorkerError
-from engine.parallel.launch import LOOPBACK, Orders
+from engine.parallel.launch import Orders
 from engine.plugin import Parallelism, Peers, Plan
 from engine.runtime.team import Team
 
+Gather: TypeAlias = Callable[[Any], Sequence[Any]]
+_LOOPBACK = "127.0.0.1"
 # The front watches every rank. A stream's reader may leave ranks waiting for as long as it likes.
 _FOR_EVER = timedelta(days=20)
-_WITHOUT_WATCHDOGS = {"TORCH_NCCL_ASYNC_ERROR_HANDLING": "0", "TORCH_NCCL_ENABLE_MONITORING": "0"}
+_WITHOUT_WATCHDOGS = {
+    f"TORCH_NCCL_{name}": "0" for name in ("ASYNC_ERROR_HANDLING", "ENABLE_MONITORING", "DUMP_ON_TIMEOUT")
+}
 # Its name from torch 2.13 on, and before.
 _all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
 
 
-class MeetingPoint:
-    """The front's store, through which ranks exchange their addresses. Dropping it closes it."""
-
-    def __init__(self, host: str) -> None:
-        # By itself, the store would listen on every interface.
-        listener = socket.create_server((host, 0), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
-        self.address: tuple[str, int] = host, listener.getsockname()[1]
-        self._store = TCPStore(
-            *self.address, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach()
-        )
-
-
 class DistributedTeam(Team):
-    """Plans go by way of the front, which can then tell whom the others are waiting for."""
+    """`gather` gives every rank's value. It goes by way of the front, which so knows who is late."""
 
-    def __init__(
-        self, orders: Orders, layout: Parallelism, host: str, exchange: Callable[[Plan], Sequence[Plan]]
-    ) -> None:
-        self._orders, self._layout, self._host, self._exchange = orders, layout, host, exchange
+    def __init__(self, orders: Orders, layout: Parallelism, host: str | None, gather: Gather) -> None:
+        """`host` is this node's address, if the ranks may be on several."""
+        self._orders, self._layout, self._host, self._gather = orders, layout, host, gather
         self._rank, self._device = orders.seat.rank, torch.device(orders.seat.device)
         self._number = self._rank.stage * layout.tensor + self._rank.part
 
     def exchange(self, plan: Plan) -> Sequence[Plan]:
-        return self._exchange(plan)
+        return self._gather(plan)
 
     def join(self) -> None:
-        assert self._orders.meeting_point
         layout, stage = self._layout, self._rank.stage
         self._configure_libraries()
-        dist.init_process_group(
-            "nccl" if self._device.type == "cuda" else "gloo",
-            store=TCPStore(*self._orders.meeting_point, timeout=_FOR_EVER),
-            rank=self._number,
-            world_size=layout.ranks_per_replica,
-            timeout=_FOR_EVER,
-        )
-        # NCCL connects at the first use, and takes memory then, which must be before that is measured.
-        greeting = torch.zeros(1, device=self._device)
-        if layout.tensor > 1:
-            firsts = range(0, layout.ranks_per_replica, layout.tensor)
-            groups = [dist.new_group(list(range(n, n + layout.tensor)), _FOR_EVER) for n in firsts]
-            self.peers = _GroupPeers(groups[stage], firsts[stage])
-            self.peers.sum(greeting)
-        if stage > 0:
-            self.receive(greeting)
-        if stage < layout.pipeline - 1:
-            self.send(greeting)
-        greeting.item()
+        with self._meet_on_network(self._host) if self._host else self._meet_in_file() as store:
+            dist.init_process_group(
+                "nccl" if self._device.type == "cuda" else "gloo",
+                store=store,
+                rank=self._number,
+                world_size=layout.ranks_per_replica,
+                timeout=_FOR_EVER,
+            )
+            # NCCL connects at the first use. That needs the store, and takes memory that must be measured.
+            greeting = torch.zeros(1, device=self._device)
+            if layout.tensor > 1:
+                firsts = range(0, layout.ranks_per_replica, layout.tensor)
+                groups = [dist.new_group(list(range(n, n + layout.tensor)), _FOR_EVER) for n in firsts]
+                self.peers = _GroupPeers(groups[stage], firsts[stage])
+                self.peers.sum(greeting)
+            if stage > 0:
+                self.receive(greeting)
+            if stage < layout.pipeline - 1:
+                self.send(greeting)
+            greeting.item()
 
     def receive(self, state: Tensor) -> None:
         dist.recv(state, self._number - self._layout.tensor)
@@ -79,10 +73,34 @@ class DistributedTeam(Team):
     def send(self, state: Tensor) -> None:
         dist.send(state, self._number + self._layout.tensor)
 
+    @contextmanager
+    def _meet_in_file(self) -> Iterator[Store]:
+        """It is there only while the ranks connect, so that even a killed engine leaves nothing behind."""
+        with nullcontext(None) if self._number else TemporaryDirectory(prefix="engine-") as folder:
+            yield FileStore(f"{self._gather(folder)[0]}/ranks", self._layout.ranks_per_replica)
+            self._gather(None)
+
+    @contextmanager
+    def _meet_on_network(self, host: str) -> Iterator[Store]:
+        if self._number:
+            yield TCPStore(*self._gather(None)[0], timeout=_FOR_EVER)
+            return
+        # By itself, the store would listen on every interface.
+        listener = socket.create_server((host, 0), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+        _, port = self._gather((host, listener.getsockname()[1]))[0]
+        yield TCPStore(
+            host,
+            port,
+            timeout=_FOR_EVER,
+            is_master=True,
+            wait_for_workers=False,
+            master_listen_fd=listener.detach(),
+        )
+
     def _configure_libraries(self) -> None:
-        interface = _find_interface(self._host)
+        interface = _find_interface(self._host or _LOOPBACK)
         settings = {"GLOO_SOCKET_IFNAME": interface, "NCCL_SOCKET_IFNAME": f"={interface}"}
-        if self._host == LOOPBACK:
+        if not self._host:
             os.environ.update(settings, NCCL_IB_DISABLE="1")
         # A cluster's operator may know of a faster network.
         for name, value in (settings | _WITHOUT_WATCHDOGS).items():

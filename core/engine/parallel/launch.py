@@ -15,7 +15,6 @@ from engine.parallel.nursery import Nursery
 from engine.plugin import Rank
 from engine.plugin.discovery import is_importable
 
-LOOPBACK = "127.0.0.1"
 _GPU_TIMEOUT_SECONDS, _CPU_TIMEOUT_SECONDS = 120, 900
 
 
@@ -26,8 +25,6 @@ class Orders:
     num_threads: int
     seat: Seat
     shares_card: bool
-    meeting_point: tuple[str, int] | None = None
-    """The store through which a replica's ranks find each other."""
 
 
 class Process(Protocol):
@@ -42,17 +39,12 @@ class Process(Protocol):
 class Venue(Protocol):
     """Where workers run. Several threads may start them at once."""
 
-    address: str
-    """At which they reach this process."""
-
     def start(self, rank: Rank, keeps_waiting: Callable[[], bool]) -> tuple[socket.socket, Process]: ...
 
     def close(self) -> None: ...
 
 
 class ThisMachine:
-    address = LOOPBACK
-
     def __init__(self) -> None:
         self._nursery = Nursery(os.path.realpath("."))
 

@@ -31,7 +31,7 @@ class RayCluster:
             _connect()
         layout = options.parallelism
         self._kind, self._amount = ("CPU", layout.tensor * num_threads) if on_cpu else ("GPU", layout.tensor)
-        self.address: str = ray.util.get_node_ip_address()
+        self._address: str = ray.util.get_node_ip_address()
         self._folder = os.path.realpath(".")
         self._actors: dict[tuple[int, int], Any] = {}
         if on_cpu and options.device == "auto" and ray.cluster_resources().get("GPU"):
@@ -49,8 +49,8 @@ class RayCluster:
 
     def start(self, rank: Rank, keeps_waiting: Callable[[], bool]) -> tuple[socket.socket, Process]:
         actor, token = self._find_actor(rank, keeps_waiting), secrets.token_bytes(_TOKEN_BYTES)
-        family = socket.AF_INET6 if ":" in self.address else socket.AF_INET
-        with socket.create_server((self.address, 0), family=family) as listener:
+        family = socket.AF_INET6 if ":" in self._address else socket.AF_INET
+        with socket.create_server((self._address, 0), family=family) as listener:
             pid = _wait(actor.start.remote(listener.getsockname()[:2], token), keeps_waiting)
             return _accept(listener, token), _RemoteProcess(actor, pid)
 

@@ -15,9 +15,8 @@ from engine.loading.core_plugin import create_host
 from engine.loading.planner import draw_up_ranks
 from engine.parallel.channel import encode, read_message
 from engine.parallel.groups import DistributedTeam
-from engine.parallel.launch import LOOPBACK, Orders
+from engine.parallel.launch import Orders
 from engine.parallel.worker import LocalWorker
-from engine.plugin import Plan
 from engine.runtime.team import Team
 
 # Reading any config imports these, and they take longer than a small model's whole start.
@@ -61,15 +60,16 @@ class _Service:
         layout, team = blueprint.plan.parallelism, Team()
         if layout.ranks_per_replica > 1:
             is_local = self._connection.family == socket.AF_UNIX
-            host = LOOPBACK if is_local else self._connection.getsockname()[0]
-            team = DistributedTeam(orders, layout, host, self._exchange)
+            host = None if is_local else self._connection.getsockname()[0]
+            team = DistributedTeam(orders, layout, host, self._gather)
         worker = LocalWorker(blueprint, team)
         self.tell((True, worker.wait_ready()))
+        has_results = (orders.seat.rank.stage, orders.seat.rank.part) == (layout.pipeline - 1, 0)
         while True:
             method, *arguments = self.listen()
-            if answer := getattr(worker, method)(*arguments):
-                # A stage's ranks have the same results, so only the first one sends them.
-                self.tell(None if method == "collect" and orders.seat.rank.part else answer.value)
+            # The others also wait for their devices, which is when a fault there shows.
+            if (answer := getattr(worker, method)(*arguments)) and (has_results or method != "collect"):
+                self.tell(answer.value)
 
     def listen(self) -> Sequence[Any]:
         try:
@@ -84,8 +84,8 @@ class _Service:
         except ConnectionError:
             raise _FrontGone from None
 
-    def _exchange(self, plan: Plan) -> Sequence[Plan]:
-        self.tell((False, plan))
+    def _gather(self, value: object) -> Sequence[Any]:
+        self.tell((False, value))
         return self.listen()
 
 

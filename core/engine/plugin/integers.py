@@ -123,12 +123,11 @@ class IntSpec(WeightSpec):
     def _groups_in(self, columns: range) -> range:
         return range(columns.start // self._group_size, count_groups(columns.stop, self._group_size))
 
-    def _lay_out(self, shard: Shard, is_shuffled: bool, is_uneven: bool = False) -> IntLayout:
+    def _lay_out(self, shard: Shard, is_shuffled: bool, is_uneven: bool = False, gaps: int = 0) -> IntLayout:
         bits, columns, size = self.source.codes.bits, len(shard.columns), self._group_size
         group_size: int | None
         if is_uneven or (is_shuffled and columns < self.module.columns):
-            # Room for the worst case, so that planning need not read the index.
-            stored = pad_columns(columns + (RUN_WORDS - 1) * self._num_groups, bits)
+            stored = pad_columns(columns + _room_for_gaps(self._num_groups, gaps), bits)
             group_size, num_groups, is_padded = None, self._num_groups, True
         else:
             count = len(self._groups_in(shard.columns))
@@ -158,7 +157,9 @@ class IntSpec(WeightSpec):
                 f"Tensor {index.name} of {self.checkpoint.name} should name each of {self._num_groups} "
                 "groups, and no other. Download or export the model again."
             )
-        return group_of[own], self._lay_out(shard, True, not torch.equal(group_of.sort().values, in_order))
+        is_uneven = not torch.equal(group_of.sort().values, in_order)
+        gaps = int((-group_of[own].bincount() % RUN_WORDS).sum())
+        return group_of[own], self._lay_out(shard, True, is_uneven, gaps)
 
     def _repack_codes(
         self, shard: Shard, layout: IntLayout, order: Tensor | None, device: torch.device
@@ -184,6 +185,14 @@ class IntSpec(WeightSpec):
 
 def count_groups(columns: int, group_size: int) -> int:
     return math.ceil(columns / group_size) if group_size > 0 else 1
+
+
+def _room_for_gaps(num_groups: int, needed: int) -> int:
+    """What a random order all but never exceeds, so that planning need not read the index; or the worst."""
+    worst = (RUN_WORDS - 1) * num_groups
+    deviation = math.sqrt(num_groups * (RUN_WORDS**2 - 1) / 12)
+    likely = min(round(worst / 2 + 5 * deviation), worst)
+    return likely if needed <= likely else worst
 
 
 def _widen(matrix: Tensor, columns: int) -> Tensor:
