@@ -27,6 +27,8 @@ _FOR_EVER = timedelta(days=20)
 _WITHOUT_WATCHDOGS = {
     f"TORCH_NCCL_{name}": "0" for name in ("ASYNC_ERROR_HANDLING", "ENABLE_MONITORING", "DUMP_ON_TIMEOUT")
 }
+# Up to this size, gloo's own sum loses more time in its rounds than gathering does in its bytes.
+_MOST_GATHERED_BYTES = 256 * 2**10
 # Its name from torch 2.13 on, and before.
 _all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
 
@@ -115,20 +117,25 @@ class _GroupPeers(Peers):
         self._group, self._first = group, first
 
     def sum(self, x: Tensor) -> Tensor:
+        if x.is_cpu and x.nbytes <= _MOST_GATHERED_BYTES:
+            return torch.sum(self._gather(x), 0, out=x)
         dist.all_reduce(x, group=self._group)
         return x
 
     def concatenate(self, x: Tensor, widths: Sequence[int]) -> Tensor:
         widest = max(widths)
         padded = x.contiguous() if x.shape[1] == widest else functional.pad(x, (0, widest - x.shape[1]))
-        gathered = x.new_empty(len(widths) * len(x), widest)
-        _all_gather(gathered, padded, group=self._group)
-        parts = zip(gathered.split(len(x)), widths, strict=True)
+        parts = zip(self._gather(padded), widths, strict=True)
         return torch.cat([part[:, :width] for part, width in parts], 1)
 
     def follow_first(self, x: Tensor) -> Tensor:
         dist.broadcast(x, self._first, group=self._group)
         return x
+
+    def _gather(self, x: Tensor) -> Tensor:
+        gathered = x.new_empty(self._group.size(), *x.shape)
+        _all_gather(gathered.flatten(0, 1), x, group=self._group)
+        return gathered
 
 
 def _find_interface(host: str) -> str:
