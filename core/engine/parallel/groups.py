@@ -85,7 +85,8 @@ class DistributedTeam(Team):
     @contextmanager
     def _meet_on_network(self, host: str) -> Iterator[Store]:
         if self._number:
-            yield TCPStore(*self._gather(None)[0], timeout=_FOR_EVER)
+            first_host, port = self._gather(None)[0]
+            yield TCPStore(first_host, port, timeout=_FOR_EVER)
             return
         # By itself, the store would listen on every interface.
         listener = socket.create_server((host, 0), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
