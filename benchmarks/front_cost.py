@@ -19,7 +19,7 @@ STEPS = 400
 
 
 class InstantWorker:
-    channels = ()
+    channels, is_failing = (), False
 
     def forward(self, step: Step) -> None:
         pass

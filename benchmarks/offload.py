@@ -21,8 +21,9 @@ from engine.bench.limits import measure_limits
 from engine.bench.measure import hit_rate
 from engine.bench.shapes import model_for
 from engine.bench.workload import Workload, run_workload
+from engine.loading.blueprint import Blueprint
 from engine.loading.core_plugin import create_host
-from engine.loading.planner import Blueprint, draw_up
+from engine.loading.planner import draw_up
 from engine.plugin import PluginInfo, Stage, hookimpl
 from engine.plugin.plan import format_bytes
 

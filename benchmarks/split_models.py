@@ -26,6 +26,7 @@ CASES = {
     "two-mixtrals": ("mixtral-8x7b", "awq", "-tp 2 -dp 2", 4, "24GiB"),
 }
 RANDOM_WEIGHTS = {"load_format": "dummy", "skip_tokenizer_init": True}
+DTYPES = "bfloat16", "float16"
 PROMPT = random.Random(0).choices(range(32000), k=300)
 
 
@@ -61,9 +62,11 @@ def serve(model: str, quantization: str, flags: str, num_ranks: int, memory: str
     return [entries[str(token)]["logprob"] for token, entries in scored]
 
 
-def score_on_one_rank(model: str, quantization: str) -> list[float]:
+def score_on_one_rank(model: str, quantization: str, dtype: str) -> list[float]:
     small = {"enforce_eager": True, "max_model_len": 512, "max_num_seqs": 1, "max_num_batched_tokens": 512}
-    with LLM(model, quantization=quantization, **RANDOM_WEIGHTS, **small, num_gpu_blocks_override=40) as llm:
+    with LLM(
+        model, quantization=quantization, dtype=dtype, **RANDOM_WEIGHTS, **small, num_gpu_blocks_override=40
+    ) as llm:
         (output,) = llm.generate(PROMPT, SamplingParams(max_tokens=1, prompt_logprobs=0), use_tqdm=False)
     return [
         entries[token].logprob for token, entries in zip(PROMPT[1:], output.prompt_logprobs[1:], strict=True)
@@ -76,10 +79,12 @@ def main() -> None:
     for shape, quantization, *others in map(CASES.get, parser.parse_args().cases):
         with model_for(shape) as model:
             found = torch.tensor(serve(model, quantization, *others))
-            expected = torch.tensor(score_on_one_rank(model, quantization))
-        error = (found - expected).abs().mean()
+            alone, finer = (torch.tensor(score_on_one_rank(model, quantization, each)) for each in DTYPES)
+        # Deep random models magnify rounding, so the yardstick is what it does to one rank.
+        errors = [(each - finer).abs().mean() for each in (found, alone)]
         print(
-            f"Logprobs are {error:.4f} from one rank's on average, and spread by {expected.std():.2f}",
+            f"Logprobs spread by {finer.std():.2f}. From one rank's in float16, the ranks' are {errors[0]:.3f} "
+            f"away on average, and one rank's in bfloat16 {errors[1]:.3f}.",
             flush=True,
         )
 

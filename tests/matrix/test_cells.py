@@ -9,7 +9,7 @@ import torch
 
 from engine import UnsupportedError
 from engine.cli.main import main
-from engine.loading import devices
+from engine.loading import seats
 from engine.loading.dense import DenseSpec
 from engine.plugin import Format
 from engine.plugin.matrix import build_matrix
@@ -55,7 +55,7 @@ def test_logits_match_the_reference(case, samples, monkeypatch, quick_workers):
     sample, base, adapter = samples.get(case.format.name, case.model.name)
     if case.device.name == "cuda<8.0":
         # A newer card then takes the older ones' paths.
-        monkeypatch.setattr(devices, "_FIRST_TRITON_CAPABILITY", (99, 0))
+        monkeypatch.setattr(seats, "_FIRST_TRITON_CAPABILITY", (99, 0))
     on = {part.name for part in case.agreement.active if part.kind == "feature"}
     references = {None: base} | ({adapter.request: adapter.model} if "lora" in on else {})
     options = SMALL | case.options | sample.options
@@ -100,7 +100,7 @@ def test_a_refusal_gives_its_reason_before_any_weight_is_read(cell, samples, no_
     case = Case(**chosen, model=model, features=tuple(part for part in pair if part.kind == "feature"))
     if case.device.name == "cuda<8.0":
         card = SimpleNamespace(major=7, minor=5, total_memory=16 * 2**30)
-        monkeypatch.setattr(devices, "_choose_devices", lambda options, count: ["cuda:0"])
+        monkeypatch.setattr(seats, "_choose_devices", lambda options, count: ["cuda:0"])
         monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: card)
     options = SMALL | case.options | {"quantization": "pinned" if case.format.name == "pinned" else None}
     with pytest.raises(UnsupportedError) as refusal:

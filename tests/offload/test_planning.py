@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from engine import InsufficientMemoryError, OptionError, PluginError
 from engine.bench.shapes import model_for
 from engine.cli.main import main
-from engine.loading import devices
+from engine.loading import seats
 from engine.loading.core_plugin import create_host
 from engine.loading.planner import draw_up
 from engine.plugin import Placement, WeightStore, traits
@@ -201,7 +201,7 @@ def test_auto_runs_within_a_cap(deep):
 
 def test_a_host_that_is_too_small_is_named_before_loading(monkeypatch, no_weights_read):
     def refusal(host_gib, gib):
-        monkeypatch.setattr(devices, "available_host_bytes", lambda: host_gib * GIB)
+        monkeypatch.setattr(seats, "available_host_bytes", lambda: host_gib * GIB)
         with model_for("llama-3-8b") as model, pytest.raises(InsufficientMemoryError) as caught:
             open_engine(
                 model, **SMALL, load_format="dummy", dtype="auto", gpu_memory="8GiB", cpu_offload_gb=gib
@@ -215,7 +215,7 @@ def test_a_host_that_is_too_small_is_named_before_loading(monkeypatch, no_weight
 
 
 def test_a_cpu_is_not_told_to_offload_into_its_own_memory(monkeypatch, no_weights_read):
-    monkeypatch.setattr(devices, "available_host_bytes", lambda: 12 * GIB)
+    monkeypatch.setattr(seats, "available_host_bytes", lambda: 12 * GIB)
     for gib in (0, 8, "auto"):
         with model_for("llama-3-8b") as model, pytest.raises(InsufficientMemoryError) as refusal:
             open_engine(model, load_format="dummy", dtype="auto", cpu_offload_gb=gib)

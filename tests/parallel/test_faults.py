@@ -114,11 +114,13 @@ def test_a_frozen_replica_holds_up_only_its_own_requests(tiny, tmp_path):
         assert "rank 0" in llm.get_health().last_fault.cause
 
 
-def test_a_poisonous_request_fails_alone_among_replicas(tiny, tmp_path):
-    options = {"is_poisonable": True, "enforce_eager": True, **hazards(tmp_path)}
+def test_a_poisonous_request_fails_alone_and_uses_up_no_replicas_restarts(tiny, tmp_path):
+    options = {"is_poisonable": True, "enforce_eager": True, "max_worker_restarts": 2, **hazards(tmp_path)}
     with open_engine(tiny.path, **layout(dp=2), **options) as llm:
-        culprit, *others = generate(llm, [hazard.POISON, *random_prompts(9, 20, 5)], scored(12))
-        assert "even when it ran alone" in culprit.outputs[0].stop_reason
-        assert list(map(len, tokens_of(others))) == [12] * 3
-        assert_matches(tiny.model, others)
-        assert llm.get_health().restarts == 3
+        for count in (3, 6):
+            culprit, *others = generate(llm, [hazard.POISON, *random_prompts(9, 20, 5)], scored(12))
+            assert "even when it ran alone" in culprit.outputs[0].stop_reason
+            assert list(map(len, tokens_of(others))) == [12] * 3
+            assert_matches(tiny.model, [*others, *generate(llm, "the", scored())])
+            wait_until(lambda: llm.get_health().ready_replicas == 2, seconds=30)
+            assert llm.get_health().restarts == count

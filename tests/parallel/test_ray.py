@@ -5,6 +5,7 @@ import tempfile
 
 import psutil
 import pytest
+import torch
 
 from engine import OptionError, RequestOutputKind
 from engine.parallel import launch
@@ -12,7 +13,7 @@ from tests.lora.helpers import assert_mixed_batch_matches, open_with_lora, tuned
 from tests.support.processes import hosts_listened_on, layout, ranks_of
 from tests.support.reference import assert_matches
 from tests.support.server import is_gone, wait_until
-from tests.support.tiny import open_engine, random_prompts, scored
+from tests.support.tiny import generate, open_engine, random_prompts, scored
 
 ON_RAY = {"distributed_executor_backend": "ray"}
 
@@ -34,8 +35,10 @@ def cluster():
         patch.setattr("torch.get_num_threads", lambda: 1)
         cluster = Cluster()
         try:
-            cluster.add_node(num_cpus=2, include_dashboard=False, no_monitor=True)
-            cluster.add_node(num_cpus=2)
+            for number, head in enumerate([{"include_dashboard": False, "no_monitor": True}, {}]):
+                # Each node takes the first card for its own, so NCCL must take them for two machines.
+                patch.setenv("NCCL_HOSTID", f"node{number}")
+                cluster.add_node(num_cpus=2, num_gpus=int(torch.cuda.is_available()), **head)
             patch.setenv("RAY_ADDRESS", cluster.address)
             yield cluster
         finally:
@@ -45,6 +48,13 @@ def cluster():
 
 def raylet_of(process):
     return next(each.pid for each in process.parents() if each.name() == "raylet")
+
+
+@pytest.mark.gpu
+def test_each_stage_gets_a_gpu_from_ray(cluster, tiny):
+    with open_engine(tiny.path, device="cuda", pipeline_parallel_size=2, **ON_RAY) as llm:
+        assert len(set(map(raylet_of, ranks_of(llm)))) == 2 and "cuda_graphs" in llm.plan.features
+        assert_matches(tiny.model, generate(llm, random_prompts(3, 70), scored()))
 
 
 def test_stages_run_on_two_nodes_and_outlive_a_rank_and_a_node(cluster, tiny, tmp_path):

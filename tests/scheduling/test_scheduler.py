@@ -74,6 +74,25 @@ def test_a_pipeline_gets_a_step_of_even_size_for_each_stage(num_stages):
     assert len(simulation.scheduler.schedule().sequences) == 12 // num_stages
 
 
+def test_a_pipeline_stays_full_when_the_pool_holds_few_of_the_queue():
+    simulation = Simulation(60, cache_groups(4), max_sequences=64, max_tokens=99, num_stages=2)
+    for token in range(64):
+        simulation.add([token] * 24, 32)
+    depths = []
+    for _ in range(100):
+        simulation.step()
+        depths.append(len(simulation.in_flight))
+    assert depths.count(1) > 90
+
+
+def test_a_long_prompt_does_not_keep_a_pipeline_to_itself():
+    simulation = Simulation(400, cache_groups(2), max_sequences=4, max_tokens=16, chunk=4, num_stages=4)
+    long, short = simulation.add([1] * 400, 401), simulation.add([2], 4)
+    while not short.finished:
+        simulation.step()
+    assert long.num_scheduled_tokens < 100
+
+
 def test_a_full_pool_preempts_the_youngest_and_finishes_the_oldest_first():
     simulation = Simulation(6, cache_groups(2), max_sequences=4, max_tokens=16, caches=False)
     old, young = simulation.add([1], 11), simulation.add([2], 11)

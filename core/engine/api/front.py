@@ -1,6 +1,7 @@
 """An engine put together: what `LLM`, `AsyncLLM` and the command line share."""
 
 import logging
+import time
 import weakref
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
@@ -24,9 +25,9 @@ from engine.api.recipe import Vocabulary
 from engine.api.request import News, Request
 from engine.api.turns import Turns
 from engine.errors import EngineError, OptionError, WorkerError, first_line
+from engine.loading.blueprint import Blueprint
 from engine.loading.core_plugin import create_host
-from engine.loading.planner import Blueprint, draw_up_ranks, plan_of
-from engine.loading.ranks import combine
+from engine.loading.planner import draw_up_ranks, plan_of
 from engine.loading.tokenizers import load_tokenizer
 from engine.parallel.crew import Crew
 from engine.parallel.launch import Launch
@@ -36,6 +37,7 @@ from engine.plugin import Plan, RequestHandler, Settings
 from engine.plugin.host import PluginHost
 
 logger = logging.getLogger(__name__)
+_PROBE_PAUSE_SECONDS = 0.002
 CLOSED = "This engine has been closed. Create a new one."
 
 
@@ -71,16 +73,15 @@ class Front:
         with ExitStack() as cleanup:
             self._supervisors = _start_workers(blueprints, plugins, cleanup)
             self._close_workers = weakref.finalize(self, cleanup.pop_all().close)
-        self._plans = [supervisor.plan for supervisor in self._supervisors]
-        _announce(blueprint, plan := _plan_of_replicas(self._plans))
-        self.admission = Admission(plan, options, vocabulary, defaults, self.gatekeepers)
         self.loop = Loop(self._supervisors, options, vocab_size, handlers)
+        _announce(blueprint, self.plan)
+        self.admission = Admission(self.plan, options, vocabulary, defaults, self.gatekeepers)
         self._turns = Turns()
         self._is_closed = False
 
     @property
     def plan(self) -> Plan:
-        return self.admission.plan
+        return self.loop.plan
 
     def render_chat(self, messages: chat.Conversation, **arguments: Any) -> TokensPrompt:
         text = chat.render(self.admission.codec.tokenizer, messages, **arguments)
@@ -114,7 +115,7 @@ class Front:
             try:
                 self._check_open()
                 deliveries = self.loop.step(are_readers_free)
-                self._follow_restarts()
+                self.admission.plan = self.plan
                 deliver(deliveries)
             except EngineError as error:
                 deliver(self.loop.fail_all(error))
@@ -125,15 +126,21 @@ class Front:
                 if not isinstance(error, Exception):
                     raise
 
-    def check_workers(self, *, waits: bool = False) -> None:
+    def check_workers(self, *, anew: bool = False) -> None:
         """Notice a worker that was lost while it had nothing to do."""
         with self._turns.exclusive():
             self._check_open()
-            self.loop.probe_workers(waits)
-            self._follow_restarts()
+            self.loop.probe_workers(anew)
+            self.admission.plan = self.plan
 
     def read_counters(self) -> Mapping[str, int]:
-        self.check_workers(waits=True)
+        self.check_workers(anew=True)
+        while self.loop.is_probing:
+            # Steps go on meanwhile, or one frozen replica would hold up the others.
+            time.sleep(_PROBE_PAUSE_SECONDS)
+            with self._turns.exclusive():
+                self._check_open()
+                self.loop.await_probes()
         return self.loop.counters
 
     def interrupt(self) -> None:
@@ -146,12 +153,6 @@ class Front:
         self.interrupt()
         with self._turns.exclusive():
             self._close_workers()
-
-    def _follow_restarts(self) -> None:
-        """A new worker may have found more or less memory than the last."""
-        if any(each.plan is not plan for each, plan in zip(self._supervisors, self._plans, strict=True)):
-            self._plans = [supervisor.plan for supervisor in self._supervisors]
-            self.admission.plan = _plan_of_replicas(self._plans)
 
     def _check_open(self) -> None:
         if self._is_closed or not self._close_workers.alive:
@@ -183,10 +184,6 @@ def _start_workers(
     first.checkpoint.fetch()
     start_all(supervisors)
     return supervisors
-
-
-def _plan_of_replicas(plans: Sequence[Plan]) -> Plan:
-    return combine([rank for plan in plans for rank in plan.ranks or [plan]])
 
 
 def _options_for(host: PluginHost, arguments: Iterable[str]) -> dict[str, object]:

@@ -17,6 +17,12 @@ class Ledger:
         self.requests: dict[Request, None] = {}
         """In order of arrival."""
         self._with_news: dict[Request, None] = {}
+        self._blamed_faults: list[object] = []
+        self.explained_faults: list[object] = []
+        """As in `Request.faults`: those that were a request's doing."""
+
+    def blame(self, culprit: Request) -> None:
+        self._blamed_faults += culprit.faults
 
     def open(self, requests: Iterable[Request]) -> None:
         self.requests.update(dict.fromkeys(requests))
@@ -29,6 +35,9 @@ class Ledger:
         """It has a new token, or has just ended."""
         if choice.finish_reason:
             self.meter.note_finished(choice)
+            # Until another request comes through, it may be the workers that fail whatever they are given.
+            while self._blamed_faults and choice.finish_reason in ("stop", "length"):
+                self.explained_faults.append(self._blamed_faults.pop())
         if choice.request.may_report:
             self._with_news[choice.request] = None
 

@@ -11,12 +11,12 @@ from engine.api.request import Request
 from engine.api.routing import route
 from engine.api.stats import Stats
 from engine.errors import EngineError, WorkerError
-from engine.loading.ranks import add_up
+from engine.loading.ranks import add_up, combine
 from engine.parallel.channel import exchange
 from engine.parallel.health import Health
 from engine.parallel.supervisor import Supervisor
 from engine.parallel.worker import Answer, WorkerFault
-from engine.plugin import CoreOptions, RequestHandler
+from engine.plugin import CoreOptions, Plan, RequestHandler
 
 # A request that comes meanwhile might find an idle replica, or an idle stage.
 _LONGEST_WAIT_SECONDS = 0.005
@@ -41,7 +41,9 @@ class Loop:
             Replica(supervisor.worker, supervisor.plan, options, vocab_size, own, self._ledger)
             for supervisor, own in zip(supervisors, handlers, strict=True)
         ]
-        self._supervisors = dict(zip(self.replicas, supervisors, strict=True))
+        self._supervisors: dict[object, Supervisor] = dict(zip(self.replicas, supervisors, strict=True))
+        self.plan = _plan_of(self.replicas)
+        """A new worker may have found more or less memory than the last."""
         self._inbox: deque[Callable[[], None]] = deque()
         self._queue: OrderedDict[Request, None] = OrderedDict()
         self._probes: dict[Replica, Answer[Mapping[str, int]]] = {}
@@ -75,10 +77,9 @@ class Loop:
         stats.num_running = sum(len(each.running) for each in schedulers)
         stats.num_waiting = max(self._ledger.meter.num_unfinished - stats.num_running, 0)
         stats.num_preemptions = sum(each.num_preemptions for each in schedulers)
-        pools = [each.kv.pool for each in schedulers]
-        stats.kv_cache_usage = 1 - sum(each.num_available for each in pools) / sum(
-            each.num_pages for each in pools
-        )
+        pools = [each.scheduler.kv.pool for each in self.replicas if not each.is_suspended]
+        num_pages = sum(pool.num_pages for pool in pools)
+        stats.kv_cache_usage = 1 - sum(pool.num_available for pool in pools) / num_pages if pools else 0
         stats.counters, stats.seconds_since_progress = self.counters, time.monotonic() - self._progress_at
         return stats
 
@@ -98,19 +99,24 @@ class Loop:
         self._on_each(self._land)
         return self._ledger.take_news(are_readers_free())
 
-    def probe_workers(self, waits: bool) -> None:
-        """Read their counters, which also shows up one that was lost while it had nothing to do."""
+    @property
+    def is_probing(self) -> bool:
+        return bool(self._probes)
+
+    def probe_workers(self, anew: bool) -> None:
+        """Ask for their counters, which also shows up one that was lost while it had nothing to do."""
 
         def ask(replica: Replica) -> None:
-            if waits or replica not in self._probes:
+            if anew or replica not in self._probes:
                 self._probes[replica] = replica.worker.read_counters()
 
         self._follow_supervisors()
         self._on_each(ask)
-        # A step's results would otherwise wait, and the device with them.
-        self._listen(lambda: not self._probes or (not waits and self.has_work))
-        while waits and self._probes:
-            self._listen(lambda: not self._probes)
+        self.await_probes()
+
+    def await_probes(self) -> None:
+        """For a moment, unless requests would have to wait for that."""
+        self._listen(lambda: not self._probes or self.has_work)
 
     def fail_all(self, error: EngineError) -> Deliveries:
         """End every request. A step broke off somewhere, so nothing in any cache is trusted any more."""
@@ -146,7 +152,11 @@ class Loop:
         for replica in [each for each in self.replicas if each.is_suspended]:
             if (supervisor := self._supervisors[replica]).state == "ready":
                 replica.resume(supervisor.worker, supervisor.plan)
-            elif supervisor.state == "failed" and replica.requests:
+                self.plan = _plan_of(self.replicas)
+            # Suspects wait for their replica, lest they bring down another, unless it fails to come back.
+            elif replica.requests and (
+                supervisor.state == "failed" or (supervisor.is_struggling and self.health.ready_replicas)
+            ):
                 self._put_first(replica.drop_all())
 
     def _on_each(self, work: Callable[[Replica], None]) -> None:
@@ -183,10 +193,15 @@ class Loop:
     def _land(self, replica: Replica) -> None:
         if replica.has_results:
             replica.land()
-            self._supervisors[replica].excuse(replica.quarantine.take_explained_faults())
+            while self._ledger.explained_faults:
+                self._supervisors[self._ledger.explained_faults.pop()].excuse()
             self._progress_at = time.monotonic()
 
     def _put_first(self, requests: Sequence[Request]) -> None:
         for request in reversed(requests):
             self._queue[request] = None
             self._queue.move_to_end(request, last=False)
+
+
+def _plan_of(replicas: Sequence[Replica]) -> Plan:
+    return combine([rank for replica in replicas for rank in replica.plan.ranks or [replica.plan]])

@@ -17,7 +17,6 @@ class Quarantine:
     def __init__(self) -> None:
         self._suspects: deque[Request] = deque()
         self._goals: dict[Choice, int] = {}
-        self._num_blamed_faults = self._num_explained_faults = 0
         self.on_trial: Request | None = None
 
     @property
@@ -27,29 +26,18 @@ class Quarantine:
     def suspects(self, request: Request) -> bool:
         return request is self.on_trial or request in self._suspects
 
-    def blame(self, in_flight: Collection[Request]) -> Request | None:
+    def blame(self, in_flight: Collection[Request], replica: object) -> Request | None:
         """Take note of a fault. Returns the culprit, if there is no doubt."""
         accused, self.on_trial, self._goals = self.on_trial, None, {}
+        for request in in_flight:
+            request.faults.append(replica)
         if accused is None:
-            for request in in_flight:
-                request.num_faults += 1
-            self._suspects += [request for request in in_flight if request.num_faults >= _FAULTS_TO_SUSPECT]
+            self._suspects += [request for request in in_flight if len(request.faults) >= _FAULTS_TO_SUSPECT]
         elif accused in in_flight:
-            self._num_blamed_faults += accused.num_faults + 1
             return accused
         else:
             self._suspects.appendleft(accused)
         return None
-
-    def note_finished(self, choice: Choice) -> None:
-        """Until another request comes through, it may be the workers that fail whatever they are given."""
-        if choice.finish_reason in ("stop", "length"):
-            self._num_explained_faults += self._num_blamed_faults
-            self._num_blamed_faults = 0
-
-    def take_explained_faults(self) -> int:
-        count, self._num_explained_faults = self._num_explained_faults, 0
-        return count
 
     def list_cleared(self) -> list[Choice]:
         """The completions on trial that have got far enough, and should make room for the others."""
@@ -65,7 +53,7 @@ class Quarantine:
         self.on_trial, self._goals = None, {}
         while self._suspects and not self.on_trial:
             if (suspect := self._suspects.popleft()).num_unfinished:
-                length = _FIRST_TRIAL_TOKENS * _TRIAL_GROWTH ** (suspect.num_faults - _FAULTS_TO_SUSPECT)
+                length = _FIRST_TRIAL_TOKENS * _TRIAL_GROWTH ** (len(suspect.faults) - _FAULTS_TO_SUSPECT)
                 self.on_trial = suspect
                 self._goals = {choice: len(choice.token_ids) + length for choice in suspect.choices}
         return self.on_trial

@@ -49,7 +49,7 @@ class Replica:
     @property
     def is_open(self) -> bool:
         """To new requests."""
-        return not (self.is_suspended or self.quarantine.is_on)
+        return not (self.is_suspended or self.quarantine.is_on or self.worker.is_failing)
 
     @property
     def has_steps(self) -> bool:
@@ -92,7 +92,8 @@ class Replica:
     def suspend(self, cause: str) -> list[Request]:
         """The worker is lost, which preempts every request. Returns all but the suspects, for any replica."""
         in_flight = dict.fromkeys(each.request for each in self.scheduler.running if each.num_steps_in_flight)
-        if culprit := self.quarantine.blame(in_flight):
+        if culprit := self.quarantine.blame(in_flight, self):
+            self._ledger.blame(culprit)
             self.end(culprit, "error", f"This request brought down a worker even when it ran alone. {cause}")
         self.is_suspended = True
         self._start_afresh()
@@ -173,7 +174,6 @@ class Replica:
 
     def _finish(self, choice: Choice) -> None:
         self.scheduler.finish(choice)
-        self.quarantine.note_finished(choice)
         if not choice.request.num_unfinished:
             del self.requests[choice.request]
             self._gates.withdraw(choice.request)

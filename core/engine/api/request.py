@@ -49,8 +49,8 @@ class Request:
         self.num_unfinished = len(self.choices)
         self.arrived_at = time.monotonic()
         self.has_reported = False
-        self.num_faults = 0
-        """Of workers that were computing it."""
+        self.faults: list[object] = []
+        """The replica of each worker that was lost while computing it."""
 
     @property
     def may_report(self) -> bool:

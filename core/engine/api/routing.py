@@ -36,12 +36,14 @@ def route(queue: OrderedDict[Request, None], replicas: Sequence[Replica]) -> Non
         while queue and replicas[0].is_open:
             replicas[0].add(queue.popitem(last=False)[0])
         return
+    # Measuring a load takes time, which is not worth it for a replica that is plainly full.
     is_wanted = (each for each in replicas if each.is_open and len(each.requests) < each.plan.max_num_seqs)
     loads = [_measure(replica) for replica in is_wanted]
     while queue and (loads := [load for load in loads if load.has_room]):
         request, _ = queue.popitem(last=False)
         choices = _unfinished(request)
-        offers = [(load.replica.scheduler.kv.count_reusable_tokens(choices[0]), load) for load in loads]
+        able = [load for load in loads if load.replica.plan.max_model_len >= choices[0].max_len] or loads
+        offers = [(load.replica.scheduler.kv.count_reusable_tokens(choices[0]), load) for load in able]
         num_cached, load = min(offers, key=lambda offer: offer[1].num_tokens - offer[0])
         load.add(choices, num_cached)
         load.replica.add(request)

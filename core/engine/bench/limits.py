@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 
 from engine.bench.workload import Result, Workload
-from engine.loading.planner import Blueprint
+from engine.loading.blueprint import Blueprint
 from engine.plugin import Target
 from engine.plugin.sites import SiteKind
 

@@ -43,7 +43,8 @@ def benchmark(
                 results.append(result)
 
     roofline = Roofline(blueprint, limits)
-    for result in results:
+    # One device's limits are not those of several, nor of their links.
+    for result in results if blueprint.plan.parallelism.num_ranks == 1 else ():
         result.share_of_limit = result.tokens_per_second / roofline.tokens_per_second(result, workload)
     device = blueprint.target.device
     hardware = (

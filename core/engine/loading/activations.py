@@ -11,6 +11,8 @@ _MARGIN_BYTES = 256 * 2**20
 _GRAPH_BYTES_PER_SITE = 24 * 2**10
 # For the kernels' code, a packed weight on its way to cuBLAS, and the gaps that repacking leaves.
 _KERNEL_BYTES = 384 * 2**20
+# For its kernels and buffers, with each kind of peer.
+_NCCL_BYTES = 256 * 2**20
 # The allocator rounds weights up.
 _ROUNDING_SHARE = 0.005
 
@@ -31,7 +33,8 @@ def bound_activations(plan: Plan, outline: Outline, device_bytes: int) -> int:
     rounding_bytes = int(_ROUNDING_SHARE * min(plan.weight_bytes, device_bytes))
     # A feature that holds memory is taken to have two variants: in use, and not.
     later_bytes = bytes_after_warm_up(plan, outline, step_bytes, 2 ** len(plan.reserved))
-    return step_bytes + _KERNEL_BYTES + rounding_bytes + later_bytes
+    num_groups = (layout.tensor > 1) + (layout.pipeline > 1)
+    return step_bytes + _KERNEL_BYTES + num_groups * _NCCL_BYTES + rounding_bytes + later_bytes
 
 
 def bytes_after_warm_up(plan: Plan, outline: Outline, step_bytes: int, num_variants: int) -> int:

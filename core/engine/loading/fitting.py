@@ -9,13 +9,19 @@ from typing import NamedTuple
 from engine.errors import InsufficientMemoryError, PluginError
 from engine.loading.activations import bound_activations
 from engine.loading.devices import Hardware
-from engine.loading.memory import USEFUL_CONTEXT, room_for_weights, size_kv_cache, wanted_context
+from engine.loading.memory import (
+    USEFUL_CONTEXT,
+    room_beside_steps,
+    room_for_weights,
+    size_kv_cache,
+    wanted_context,
+)
 from engine.plugin import CoreOptions, Outline, Placement, Plan, Room, Settings, traits
 from engine.plugin.host import PluginHost
 from engine.plugin.plan import Offload, format_bytes
 
 # Loading takes this much of the host's memory for each byte that stays there.
-_HOST_OVERHEAD = 1.1
+HOST_OVERHEAD = 1.1
 # About what a card multiplies while a byte crosses its link.
 _FLOPS_PER_LINK_BYTE = 6000
 # More would take so much memory from the weights that decoding slows down.
@@ -51,6 +57,11 @@ class Fitter:
         """On a device that has this much free. No limit rises above the plan's, which the front has seen."""
         draft = replace(self.draft, max_model_len=plan.max_model_len)
         return self._fit(draft, free_bytes, plan.max_num_batched_tokens > draft.max_num_batched_tokens)
+
+    def measure_room(self) -> int:
+        """For weights and cache together."""
+        hardware, plan = self.hardware, self._reserve(self.draft)
+        return room_beside_steps(plan, self.settings.core, hardware.memory_bytes, hardware.most_free_bytes)
 
     def size(self, plan: Plan, free_bytes: int) -> Plan:
         """Give the KV cache what is left."""
@@ -99,7 +110,7 @@ class Fitter:
         placement = next((each for each in answers if each.sites and each.feature in plan.features), None)
         plan = replace(plan, offload=_describe(placement, plan) if placement else None)
         if plan.offloaded_bytes > room.host_bytes:
-            kept, available = map(format_bytes, (plan.offloaded_bytes, self.hardware.host_bytes))
+            kept, available = map(format_bytes, (plan.offloaded_bytes, self.hardware.seat.host_bytes))
             fix = ", or ".join(self._advice(plan, free_bytes)) or "offload less, or free host memory"
             raise InsufficientMemoryError(
                 f"{plan.model} would keep {kept} of weights on the host, and take a tenth more while "
@@ -112,7 +123,7 @@ class Fitter:
         device_bytes = room_for_weights(plan, options, hardware.memory_bytes, free_bytes)
         # Within one memory, moving weights gains nothing.
         device_bytes = plan.weight_bytes if hardware.shares_host_memory else device_bytes
-        return Room(device_bytes, int(hardware.host_bytes / _HOST_OVERHEAD))
+        return Room(device_bytes, int(hardware.seat.host_bytes / HOST_OVERHEAD))
 
     def _advice(self, plan: Plan, free_bytes: int) -> list[str]:
         """For the context that is wanted, or else for a shorter one."""

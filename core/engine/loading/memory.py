@@ -27,7 +27,11 @@ def room_for_weights(plan: Plan, options: CoreOptions, total_bytes: int, free_by
     setting, num_blocks = _explicit_size(plan, options)
     if not setting:
         num_blocks = plan.blocks_needed(wanted_context(plan, options))
-    others = sum(plan.reserved.values()) + plan.activation_bytes + num_blocks * plan.block_bytes
+    return room_beside_steps(plan, options, total_bytes, free_bytes) - num_blocks * plan.block_bytes
+
+
+def room_beside_steps(plan: Plan, options: CoreOptions, total_bytes: int, free_bytes: int) -> int:
+    others = sum(plan.reserved.values()) + plan.activation_bytes
     return _budget(_share(plan, options), total_bytes, free_bytes) - others
 
 
@@ -96,7 +100,8 @@ def _explain_shortfall(plan: Plan, budget_bytes: int, setting: str | None, advic
     elif plan.fixed_bytes < budget_bytes:
         fix = "lower max_num_batched_tokens and max_num_seqs"
     else:
-        fix = "use a smaller model"
+        more_cards = ", or split it over more GPUs with tensor_parallel_size or pipeline_parallel_size"
+        fix = "use a smaller model" + ("" if plan.device == "cpu" else more_cards)
     if plan.reserved and plan.device_weight_bytes < budget_bytes:
         fix += f", or lower the limits of {' and '.join(plan.reserved)}"
     reserved = "".join(f"{format_bytes(nbytes)} for {name}, " for name, nbytes in plan.reserved.items())

@@ -4,7 +4,6 @@ The pool is a few *lanes*, each a pair of tensors for keys and values, and a pag
 lane. With 40 windowed layers and 8 full ones, there are 8 lanes, and a block takes 5 pages or 1.
 """
 
-import math
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -52,7 +51,7 @@ class Paging:
 def group_caches(
     stages: Sequence[Iterable[DeclaredCache]], block_size: int, max_len: int
 ) -> tuple[CacheGroup, ...]:
-    """All stages get the same page tables, so a block is sized for the most layers that any has."""
+    """All stages get the same page tables, whose number for each group is chosen to waste the least."""
     # A window that no sequence outgrows frees nothing.
     counts = [
         Counter(cache.window if cache.window and cache.window < max_len else None for cache in caches)
@@ -60,8 +59,18 @@ def group_caches(
     ]
     totals: Counter[int | None] = sum(counts, Counter())
     most = {window: max(own[window] for own in counts) for window in totals}
-    layers_per_page = math.gcd(*most.values())
-    return tuple(CacheGroup(totals[each], each, block_size, most[each] // layers_per_page) for each in totals)
+
+    def worst_padding(pages: Mapping[int | None, int]) -> float:
+        lanes = [max(-(-count // pages[window]) for window, count in own.items()) for own in counts]
+        return max(
+            num_lanes * sum(pages.values()) / own.total()
+            for num_lanes, own in zip(lanes, counts, strict=True)
+        )
+
+    fewest_first = range(max(most.values()), 0, -1)
+    choices = ({window: -(-count // lanes) for window, count in most.items()} for lanes in fewest_first)
+    pages = min(choices, key=worst_padding)
+    return tuple(CacheGroup(totals[window], window, block_size, pages[window]) for window in totals)
 
 
 def list_rounds(caches: Mapping[int, DeclaredCache], groups: Sequence[CacheGroup]) -> dict[int, int]:

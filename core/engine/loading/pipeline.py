@@ -10,9 +10,8 @@ import torch
 from torch import Tensor
 from tqdm.auto import tqdm
 
+from engine.loading.blueprint import Blueprint
 from engine.loading.experts import stack_experts
-from engine.loading.planner import Blueprint
-from engine.loading.ranks import hides_progress
 from engine.loading.rejoining import rejoined
 from engine.loading.skeleton import DeclaredSite
 from engine.plugin import (
@@ -90,7 +89,7 @@ def _load_all_weights(
         return not is_large, is_on_host != is_large
 
     sites, weights = {key: site for key, site in blueprint.share.sites.items() if not site.tied_to}, {}
-    total, hidden = sum(site.nbytes for site in sites.values()), hides_progress(blueprint.plan)
+    total, hidden = sum(site.nbytes for site in sites.values()), blueprint.plan.hides_progress
     with tqdm(
         desc="Loading weights", total=total, unit="B", unit_scale=True, leave=False, disable=hidden
     ) as bar:

@@ -1,7 +1,7 @@
 """Start-up as far as it goes without weights: open the checkpoint, negotiate, and plan."""
 
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 
 import torch
@@ -9,18 +9,20 @@ import torch
 from engine.errors import (
     CheckpointError,
     EngineError,
-    InsufficientMemoryError,
     OptionError,
     UnsupportedError,
     first_line,
 )
+from engine.loading.allotting import fit_all, measure_stages
+from engine.loading.blueprint import Blueprint
 from engine.loading.capabilities import CPU_REPLAY, CUDA_GRAPHS, EXPERTS
 from engine.loading.config import read_config
-from engine.loading.devices import Hardware, Seat, choose_hardware
+from engine.loading.devices import Hardware, choose_hardware
 from engine.loading.fitting import Fitter
 from engine.loading.named_formats import check_formats_found, find_named_formats
-from engine.loading.ranks import agree, combine
-from engine.loading.shares import Division, Share
+from engine.loading.ranks import combine
+from engine.loading.seats import Seat, find_seats, imagine_seats, take_seat
+from engine.loading.shares import Division
 from engine.loading.skeleton import Skeleton
 from engine.models.registry import find_architecture
 from engine.plugin import (
@@ -31,45 +33,13 @@ from engine.plugin import (
     Feature,
     Model,
     Outline,
-    Placement,
     Plan,
-    Rank,
     Settings,
-    Target,
 )
 from engine.plugin.capabilities import negotiate
 from engine.plugin.host import PluginHost
 
 _LARGE_GPU_BYTES = 70 * 2**30
-
-
-@dataclass(frozen=True)
-class Blueprint:
-    """One rank's plan, with the objects that it was made from and that loading needs."""
-
-    plan: Plan
-    host: PluginHost
-    settings: Settings
-    checkpoint: Checkpoint
-    skeleton: Skeleton
-    architecture: Architecture
-    model: Model
-    share: Share
-    fitter: Fitter
-    placement: Placement | None
-
-    @property
-    def outline(self) -> Outline:
-        return self.fitter.outline
-
-    @property
-    def target(self) -> Target:
-        return self.fitter.hardware.target
-
-    @property
-    def seat(self) -> Seat:
-        hardware = self.fitter.hardware
-        return Seat(self.plan.rank, self.plan.device, hardware.memory_bytes, hardware.host_bytes)
 
 
 def draw_up(host: PluginHost, values: Mapping[str, object], *, may_imagine: bool = False) -> Blueprint:
@@ -95,33 +65,38 @@ def draw_up_ranks(
     checkpoint.config = read_config(checkpoint, host, options.hf_overrides or {})
     architecture = find_architecture(checkpoint.config, host.architectures)
     named_formats = find_named_formats(host, checkpoint, options)
-    hardware = choose_hardware(options, checkpoint.config, architecture, may_imagine, seat)
-    smallest = min(hardware.values(), key=lambda each: each.memory_bytes)
+    is_imagined = bool(may_imagine and options.gpu_memory and options.device != "cpu")
+    seats = [take_seat(seat, options)] if seat else (imagine_seats if is_imagined else find_seats)(options)
+    all_hardware = [
+        choose_hardware(each, options, checkpoint.config, architecture, is_imagined) for each in seats
+    ]
+    # They differ only in their devices and memory.
+    first = all_hardware[0]
 
-    skeleton = Skeleton(checkpoint, host, settings, smallest.target.dtype)
+    skeleton = Skeleton(checkpoint, host, settings, first.target.dtype)
     model = _build(architecture, checkpoint, skeleton)
     skeleton.check_complete()
     formats = {spec.format for spec in skeleton.specs.values()}
     check_formats_found(named_formats, formats, checkpoint)
 
     # The other kind of device's graphs would always fall back, which is not worth a line.
-    foreign = CUDA_GRAPHS if smallest.target.device.type == "cpu" else CPU_REPLAY
+    foreign = CUDA_GRAPHS if first.target.device.type == "cpu" else CPU_REPLAY
     features = [feature for feature in _wanted_features(host, settings) if feature is not foreign]
     layers = [EXPERTS] if any(site.kind == "grouped" for site in skeleton.sites) else []
-    parties = [*smallest.components, architecture, *layers, *formats, *features]
+    parties = [*first.components, architecture, *layers, *formats, *features]
     agreement = negotiate(parties)
     _refuse(conflict.with_fix() for conflict in agreement.refusals)
 
-    max_num_seqs, max_num_tokens = _batch_limits(options, smallest)
+    max_num_seqs, max_num_tokens = _batch_limits(options, first.seat)
     max_model_len = _context_limit(options, model)
-    division = Division(skeleton, smallest.target, options, _stage_capacities(hardware), max_model_len)
-    whole = Outline(architecture, checkpoint.config, tuple(division.whole.values()), smallest.target)
+    division = Division(skeleton, first.target, options, max_model_len)
+    whole = Outline(architecture, checkpoint.config, tuple(division.whole.values()), first.target)
     common = Plan(
         model=checkpoint.name,
         architecture=architecture.name,
         device="",
-        dtype=smallest.components[1].name,
-        kernels=smallest.target.kernel_set,
+        dtype=first.components[1].name,
+        kernels=first.target.kernel_set,
         formats={},
         reserved={},
         features=tuple(part.name for part in agreement.active if isinstance(part, Feature)),
@@ -135,54 +110,36 @@ def draw_up_ranks(
         block_size=options.block_size,
         block_bytes=0,
         num_blocks=0,
-        cache_groups=division.groups,
+        cache_groups=(),
         kv_stale_after=_stale_after(skeleton),
         parallelism=options.parallelism,
     )
 
-    def draft_for(rank: Rank) -> Blueprint:
-        share, target = division.share_of(rank), hardware[rank].target
+    def draft_for(hardware: Hardware, stages: Sequence[range]) -> Blueprint:
+        share, target = division.share_of(hardware.seat.rank, stages), hardware.target
         draft = replace(
             common,
-            device=str(target.device),
-            rank=rank,
+            device=hardware.seat.device,
+            rank=hardware.seat.rank,
             first_layer=share.layers.start,
             num_layers=len(share.layers),
             formats=share.count_bytes(skeleton, target),
+            cache_groups=share.paging.groups,
             block_bytes=options.block_size * share.paging.values_per_token * target.dtype.itemsize,
         )
         outline = replace(whole, sites=tuple(share.sites.values()), target=target, part_of=whole)
-        fitter = Fitter(host, settings, outline, hardware[rank], draft, partial(_is_possible, host, parties))
-        return Blueprint(
-            draft, host, settings, checkpoint, skeleton, architecture, model, share, fitter, None
-        )
+        fitter = Fitter(host, settings, outline, hardware, draft, partial(_is_possible, host, parties))
+        return Blueprint(draft, host, settings, checkpoint, skeleton, architecture, model, share, fitter)
 
-    return _fit_all([draft_for(rank) for rank in hardware])
-
-
-def _fit_all(drafts: list[Blueprint]) -> list[Blueprint]:
-    fits = {}
-    # If one does not fit, the advice for the fullest will do for the others.
-    for draft in sorted(drafts, key=lambda each: each.seat.memory_bytes - each.plan.weight_bytes):
-        try:
-            fits[draft.plan.rank] = draft.fitter.fit()
-        except InsufficientMemoryError as error:
-            error.args = (f"On {draft.plan.rank_name}: {error}",) if len(drafts) > 1 else error.args
-            raise
-    blueprints = []
-    for draft in drafts:
-        plan, placement = fits[draft.plan.rank]
-        plan = agree(plan, [fit.plan for rank, fit in fits.items() if rank.replica == plan.rank.replica])
-        with draft.host.hooks() as hooks:
-            _refuse(hooks.engine_check_plan(plan=plan, settings=draft.settings))
-        blueprints.append(replace(draft, plan=plan, placement=placement))
+    stages = division.choose_stages([1] * options.pipeline_parallel_size)
+    if len(stages) > 1 and not options.pipeline_layers:
+        # What a stage needs beside its layers hardly depends on how many it has.
+        stages = division.choose_stages(measure_stages([draft_for(each, stages) for each in all_hardware]))
+    blueprints = fit_all([draft_for(each, stages) for each in all_hardware])
+    for blueprint in blueprints:
+        with host.hooks() as hooks:
+            _refuse(hooks.engine_check_plan(plan=blueprint.plan, settings=settings))
     return blueprints
-
-
-def _stage_capacities(hardware: Mapping[Rank, Hardware]) -> list[int]:
-    """The least memory that any rank of each stage has."""
-    stages = sorted({rank.stage for rank in hardware})
-    return [min(each.memory_bytes for rank, each in hardware.items() if rank.stage == s) for s in stages]
 
 
 def _build(architecture: Architecture, checkpoint: Checkpoint, skeleton: Skeleton) -> Model:
@@ -234,10 +191,10 @@ def _stale_after(skeleton: Skeleton) -> int | None:
     return lengths[0] if lengths else None
 
 
-def _batch_limits(options: CoreOptions, hardware: Hardware) -> tuple[int, int]:
-    if hardware.target.device.type == "cpu":
+def _batch_limits(options: CoreOptions, seat: Seat) -> tuple[int, int]:
+    if seat.device == "cpu":
         num_sequences, num_tokens = 128, 1024
-    elif hardware.memory_bytes >= _LARGE_GPU_BYTES:
+    elif seat.least_memory_bytes >= _LARGE_GPU_BYTES:
         num_sequences, num_tokens = 1024, 8192
     else:
         num_sequences, num_tokens = 256, 2048

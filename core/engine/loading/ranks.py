@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 
-from engine.plugin import Plan, Rank
+from engine.plugin import Plan
 from engine.plugin.plan import Offload
 
 
@@ -41,11 +41,6 @@ def combine(ranks: Sequence[Plan]) -> Plan:
         num_layers=replica[-1].first_layer + replica[-1].num_layers,
         ranks=tuple(ranks),
     )
-
-
-def hides_progress(plan: Plan) -> bool | None:
-    """For tqdm. The ranks share a terminal, and None leaves it to whether there is one."""
-    return True if plan.rank != Rank() else None
 
 
 def _combine_offloads(offloads: Sequence[Offload]) -> Offload | None:

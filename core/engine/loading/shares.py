@@ -1,21 +1,20 @@
 """Gives each rank its share of a model: some of the layers, and a part of each."""
 
 import itertools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
 
-from engine.errors import OptionError, UnsupportedError
-from engine.loading.cuts import Grain, is_even
-from engine.loading.paging import CacheShape, DeclaredCache, Paging, group_caches, lay_out_pages, list_rounds
+from engine.errors import OptionError
+from engine.loading.cuts import is_even
+from engine.loading.layouts import check_layout, find_grains
+from engine.loading.paging import CacheShape, Paging, group_caches, lay_out_pages, list_rounds
 from engine.loading.skeleton import DeclaredSite, DeclaredVector, Skeleton
 from engine.loading.stages import divide_layers
 from engine.plugin import (
     CoreOptions,
     Dimension,
-    Module,
-    Parallelism,
     Rank,
     Segment,
     Shard,
@@ -49,32 +48,25 @@ class Share:
 
 
 class Division:
-    """Refuses a layout that the model does not allow. `capacities` are the memory of each stage's devices."""
-
-    def __init__(
-        self,
-        skeleton: Skeleton,
-        target: Target,
-        options: CoreOptions,
-        capacities: Sequence[int],
-        max_len: int,
-    ) -> None:
-        self._skeleton, self._target, self._layout = skeleton, target, options.parallelism
+    def __init__(self, skeleton: Skeleton, target: Target, options: CoreOptions, max_len: int) -> None:
+        self._skeleton, self._target, self._options, self._max_len = skeleton, target, options, max_len
+        self._layout = options.parallelism
         self._layer_named = {block.name: layer for layer, block in enumerate(skeleton.blocks)}
-        self._grains = _find_grains(skeleton)
-        _check_layout(self._layout, self._grains, len(skeleton.blocks))
+        self._grains = find_grains(skeleton)
+        check_layout(options, self._grains, len(skeleton.blocks))
         self.whole = {site: self._outline(site, {}, site.tied_to) for site in skeleton.sites}
-        edges = itertools.accumulate(self._count_layers(options, capacities), initial=0)
-        self._stages = list(itertools.starmap(range, itertools.pairwise(edges)))
-        self._caches = [
-            {index: cache for index, cache in enumerate(skeleton.caches) if cache.layer in layers}
-            for layers in self._stages
-        ]
-        self.groups = group_caches([own.values() for own in self._caches], options.block_size, max_len)
 
-    def share_of(self, rank: Rank) -> Share:
-        skeleton, layers, caches = self._skeleton, self._stages[rank.stage], self._caches[rank.stage]
-        cuts = self._cut_all(caches) if self._layout.tensor > 1 else {}
+    def choose_stages(self, capacities: Sequence[int]) -> list[range]:
+        """The layers of each, given its room for them."""
+        edges = itertools.accumulate(self._count_layers(capacities), initial=0)
+        return list(itertools.starmap(range, itertools.pairwise(edges)))
+
+    def share_of(self, rank: Rank, stages: Sequence[range]) -> Share:
+        skeleton, layers = self._skeleton, stages[rank.stage]
+        by_stage = [[cache for cache in skeleton.caches if cache.layer in each] for each in stages]
+        groups = group_caches(by_stage, self._options.block_size, self._max_len)
+        caches = {index: cache for index, cache in enumerate(skeleton.caches) if cache.layer in layers}
+        cuts = self._cut_all(list_rounds(caches, groups)) if self._layout.tensor > 1 else {}
         own = {dimension: pieces[rank.part] for dimension, pieces in cuts.items()}
         sites = self.whole
         if self._layout.ranks_per_replica > 1:
@@ -94,13 +86,13 @@ class Division:
             layers,
             sites,
             [each for each in skeleton.vectors if self._find_layer(each.info.name) in (None, *layers)],
-            lay_out_pages(caches, shapes, self.groups),
+            lay_out_pages(caches, shapes, groups),
             tuple(map(len, vocabulary)),
         )
 
-    def _count_layers(self, options: CoreOptions, capacities: Sequence[int]) -> Sequence[int]:
+    def _count_layers(self, capacities: Sequence[int]) -> Sequence[int]:
         num_layers = len(self._skeleton.blocks)
-        if counts := options.pipeline_layers:
+        if counts := self._options.pipeline_layers:
             if sum(counts) != num_layers:
                 raise OptionError(
                     f"pipeline_layers adds up to {sum(counts)}, but the model has {num_layers} layers. "
@@ -113,7 +105,7 @@ class Division:
             layer_bytes[self._layer_of(site)] += nbytes[site.tied_to or site.name]
         return divide_layers(layer_bytes, capacities)
 
-    def _cut_all(self, caches: Mapping[int, DeclaredCache]) -> dict[Dimension, list[range]]:
+    def _cut_all(self, cache_rounds: Mapping[int, int]) -> dict[Dimension, list[range]]:
         """Ranks take turns at the larger pieces of an uneven cut, so that their memory comes out even."""
         turns = {
             extent.dimension: site.num_earlier_blocks
@@ -121,8 +113,8 @@ class Division:
             for extent in extents_of(site.columns)
         }
         # Layers that share a lane of the pool should have as many heads.
-        for index, turn in list_rounds(caches, self.groups).items():
-            turns |= {extent.dimension: turn for extent in extents_of(caches[index].heads)}
+        for index, turn in cache_rounds.items():
+            turns |= {extent.dimension: turn for extent in extents_of(self._skeleton.caches[index].heads)}
         cuts = {}
         for dimension, grain in self._grains.items():
             pieces = grain.cut(self._layout.tensor)
@@ -166,59 +158,3 @@ def _own_spans(size: Size, own: Mapping[Dimension, range]) -> list[range]:
         spans.append(range(start + span.start, start + span.stop))
         start += extent.size
     return spans
-
-
-def _find_grains(skeleton: Skeleton) -> dict[Dimension, Grain]:
-    grains: dict[Dimension, Grain] = {}
-    for site in skeleton.sites:
-        for module, rows in zip(site.modules, site.rows, strict=True):
-            spec = skeleton.spec_of(site, module)
-            for size, granularity in zip((rows, site.columns), spec.granularity, strict=True):
-                start, reason = 0, _explain_grain(spec.format.name, module, granularity)
-                for extent in extents_of(size):
-                    grain = grains.setdefault(extent.dimension, Grain(extent.dimension))
-                    grain.respect(extent, start, granularity, reason)
-                    start += extent.size
-    return grains
-
-
-def _explain_grain(format_name: str, module: Module, granularity: int) -> str:
-    return f"{format_name} keeps {module.name.rpartition('.')[2]} in runs of {granularity}"
-
-
-def _check_layout(layout: Parallelism, grains: Mapping[Dimension, Grain], num_layers: int) -> None:
-    coarsest = min(grains.values(), key=lambda grain: grain.most_pieces)
-    problems, most = [], coarsest.most_pieces
-    if layout.tensor > most:
-        dimension, because = coarsest.dimension, f", and {coarsest.reason}" if coarsest.reason else ""
-        groups = f" in groups of {dimension.group}" if dimension.group > 1 else ""
-        problems.append(
-            f"tensor_parallel_size={layout.tensor} is too many: {dimension.name} is {dimension.size} "
-            f"wide{groups}{because}. {_name_sizes(most)}"
-        )
-    if layout.pipeline > num_layers:
-        problems.append(
-            f"pipeline_parallel_size={layout.pipeline} is too many: the model has {num_layers} layers. "
-            f"{_name_sizes(num_layers)}"
-        )
-    if problems:
-        others = [
-            each.as_flags()
-            for each in _regroup(layout)
-            if each.tensor <= most and each.pipeline <= num_layers
-        ]
-        advice = [f"For {layout.num_ranks} ranks, use `{others[0]}`."]
-        raise UnsupportedError(" ".join(problems + advice))
-
-
-def _name_sizes(most: int) -> str:
-    return "Only 1 works." if most == 1 else f"Sizes from 1 to {most} work."
-
-
-def _regroup(layout: Parallelism) -> Iterator[Parallelism]:
-    """As many ranks: first those with the fewest copies of the model, then with the fewest stages."""
-    size = layout.ranks_per_replica
-    divisors = [count for count in range(1, size + 1) if size % count == 0]
-    for copies, stages in itertools.product(divisors, divisors):
-        if size % (copies * stages) == 0:
-            yield Parallelism(size // copies // stages, stages, layout.data * copies)

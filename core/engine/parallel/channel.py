@@ -70,9 +70,11 @@ class Channel:
                 self.has_ended = not received
         except OSError:
             self.has_ended = True
-        while len(unread) >= _LENGTH.size <= len(unread) - (length := _LENGTH.unpack_from(unread)[0]):
-            self.messages.append(pickle.loads(unread[_LENGTH.size : _LENGTH.size + length]))
-            del unread[: _LENGTH.size + length]
+        while len(unread) >= _LENGTH.size:
+            if len(unread) < (end := _LENGTH.size + _LENGTH.unpack_from(unread)[0]):
+                break
+            self.messages.append(pickle.loads(unread[_LENGTH.size : end]))
+            del unread[:end]
         self.is_torn = was_torn
 
     def close(self) -> None:

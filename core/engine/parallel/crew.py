@@ -1,10 +1,15 @@
 """A replica's ranks, each in a process of its own, so that a device fault cannot poison the front."""
 
+import secrets
+import shutil
 import signal
+import tempfile
 import time
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from operator import itemgetter
+from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 from engine.errors import EngineError, WorkerError
@@ -45,6 +50,11 @@ class Crew:
         self._questions: deque[_Question] = deque()
         self._asked_at, self._is_torn = 0.0, False
         self._troubled_at: float | None = None
+        self._meeting_folder = str(Path(tempfile.gettempdir(), f"engine-{secrets.token_hex(16)}"))
+
+    @property
+    def is_failing(self) -> bool:
+        return self._troubled_at is not None
 
     def wait_ready(self, keeps_waiting: Callable[[], bool]) -> Plan:
         """Until then, each rank's message is for all the others."""
@@ -52,7 +62,9 @@ class Crew:
             connection, process = self._launch.venue.start(rank, keeps_waiting)
             self.processes.append(process)
             self.channels.append(channel := Channel(connection))
-            channel.outbox += encode([self._launch.orders[rank]])
+            channel.outbox += encode(
+                [replace(self._launch.orders[rank], meeting_folder=self._meeting_folder)]
+            )
         while True:
             are_ready, messages = zip(*self._hear_from_all(keeps_waiting), strict=True)
             if all(are_ready):
@@ -80,7 +92,7 @@ class Crew:
             fault = WorkerFault(str(error))
             fault.__notes__ = getattr(error, "__notes__", [])
             raise fault
-        while self._questions and self._troubled_at is None:
+        while self._questions and not self.is_failing:
             answer, channels, reduce = self._questions[0]
             if not all(channel.messages for channel in channels):
                 heard_at = max(self._asked_at, *(channel.active_at for channel in self.channels))
@@ -106,6 +118,7 @@ class Crew:
         while time.monotonic() < deadline and None in [each.read_exit_code() for each in self.processes]:
             time.sleep(_REAP_SECONDS)
         self.processes = []
+        shutil.rmtree(self._meeting_folder, ignore_errors=True)
 
     def _post(self, message: object, flushes: bool = True) -> None:
         pieces, was_torn = encode(message), self._is_torn
@@ -131,10 +144,9 @@ class Crew:
         """Loading may take hours, so a rank is waited for as long as it uses the processor."""
         longest_pause = max(self._launch.timeout, _LEAST_LOADING_PAUSE_SECONDS)
         activity = [(0.0, time.monotonic())] * len(self.channels)
-        while self._troubled_at or (
-            owing := [n for n, each in enumerate(self.channels) if not each.messages]
-        ):
-            exchange(self.channels, _REAP_SECONDS if self._troubled_at else _WATCH_SECONDS)
+        while self.is_failing or not all(channel.messages for channel in self.channels):
+            owing = [number for number, channel in enumerate(self.channels) if not channel.messages]
+            exchange(self.channels, _REAP_SECONDS if self.is_failing else _WATCH_SECONDS)
             if error := self._find_error():
                 raise error
             for number in owing:

@@ -1,11 +1,12 @@
 """A replica's ranks as process groups of torch.distributed: NCCL between GPUs, gloo between CPUs."""
 
 import os
+import shutil
 import socket
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from datetime import timedelta
-from tempfile import TemporaryDirectory
+from pathlib import Path
 from typing import Any, TypeAlias
 
 import psutil
@@ -40,7 +41,7 @@ class DistributedTeam(Team):
         """`host` is this node's address, if the ranks may be on several."""
         self._orders, self._layout, self._host, self._gather = orders, layout, host, gather
         self._rank, self._device = orders.seat.rank, torch.device(orders.seat.device)
-        self._number = self._rank.stage * layout.tensor + self._rank.part
+        self._number = layout.number_of(self._rank) % layout.ranks_per_replica
 
     def exchange(self, plan: Plan) -> Sequence[Plan]:
         return self._gather(plan)
@@ -63,6 +64,8 @@ class DistributedTeam(Team):
                 groups = [dist.new_group(list(range(n, n + layout.tensor)), _FOR_EVER) for n in firsts]
                 self.peers = _GroupPeers(groups[stage], firsts[stage])
                 self.peers.sum(greeting)
+            pairs = [[n, n + layout.tensor] for n in range(layout.ranks_per_replica - layout.tensor)]
+            self._links = [dist.new_group(pair, _FOR_EVER) for pair in pairs]
             if stage > 0:
                 self.receive(greeting)
             if stage < layout.pipeline - 1:
@@ -70,17 +73,23 @@ class DistributedTeam(Team):
             greeting.item()
 
     def receive(self, state: Tensor) -> None:
-        dist.recv(state, self._number - self._layout.tensor)
+        sender = self._number - self._layout.tensor
+        dist.recv(state, sender, self._links[sender])
 
     def send(self, state: Tensor) -> None:
-        dist.send(state, self._number + self._layout.tensor)
+        dist.send(state, self._number + self._layout.tensor, self._links[self._number])
 
     @contextmanager
     def _meet_in_file(self) -> Iterator[Store]:
         """It is there only while the ranks connect, so that even a killed engine leaves nothing behind."""
-        with nullcontext(None) if self._number else TemporaryDirectory(prefix="engine-") as folder:
-            yield FileStore(f"{self._gather(folder)[0]}/ranks", self._layout.ranks_per_replica)
-            self._gather(None)
+        folder = Path(self._orders.meeting_folder)
+        if not self._number:
+            folder.mkdir(mode=0o700)
+        self._gather(None)
+        yield FileStore(str(folder / "ranks"), self._layout.ranks_per_replica)
+        self._gather(None)
+        if not self._number:
+            shutil.rmtree(folder)
 
     @contextmanager
     def _meet_on_network(self, host: str) -> Iterator[Store]:

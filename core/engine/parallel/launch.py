@@ -3,14 +3,14 @@
 import os
 import socket
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Protocol
 
 import torch
 
 from engine.errors import OptionError
-from engine.loading.devices import Seat
-from engine.loading.planner import Blueprint
+from engine.loading.blueprint import Blueprint
+from engine.loading.seats import Seat
 from engine.parallel.nursery import Nursery
 from engine.plugin import Rank
 from engine.plugin.discovery import is_importable
@@ -25,6 +25,8 @@ class Orders:
     num_threads: int
     seat: Seat
     shares_card: bool
+    meeting_folder: str = ""
+    """For a replica's ranks on one machine to make, and to find each other in."""
 
 
 class Process(Protocol):
@@ -78,21 +80,17 @@ class Launch:
         # What was chosen from all the devices, or from the hub as it was then, a worker would not find again.
         values = first.settings.as_values() | {
             "revision": first.checkpoint.commit or options.revision,
-            "dtype": first.plan.dtype,
-            "kernels": first.plan.kernels,
             "pipeline_layers": [
                 each.plan.num_layers for each in blueprints[: layout.ranks_per_replica : layout.tensor]
             ],
         }
         on_ray = options.distributed_executor_backend == "ray"
-        num_threads = max(torch.get_num_threads() // (layout.tensor if on_ray else layout.num_ranks), 1)
+        num_threads = max(torch.get_num_threads() // options.ranks_per_host, 1)
         self.orders: dict[Rank, Orders] = {}
         for seat in (each.seat for each in blueprints):
             devices = [each.plan.device for each in blueprints if each.plan.rank.replica == seat.rank.replica]
             shares_card = not (on_cpu or on_ray) and len(set(devices)) < len(devices)
-            # Ray shows a stage only its own GPUs.
-            own = replace(seat, device=f"cuda:{seat.rank.part}") if on_ray and not on_cpu else seat
-            self.orders[seat.rank] = Orders(values, names, num_threads, own, shares_card)
+            self.orders[seat.rank] = Orders(values, names, num_threads, seat, shares_card)
         self.venue: Venue = _join_ray(first, num_threads) if on_ray else ThisMachine()
 
     def name_replica(self, replica: int) -> str:

@@ -4,6 +4,7 @@ Steps do not pass through Ray: a worker gets a connection to the front, as it do
 """
 
 import hmac
+import math
 import os
 import secrets
 import socket
@@ -21,7 +22,7 @@ from engine.parallel.nursery import UNKNOWN_CODE
 from engine.parallel.ray_node import Node
 from engine.plugin import CoreOptions, Rank
 
-_WATCH_SECONDS, _CALL_SECONDS, _PLACING_SECONDS = 0.25, 2, 120
+_WATCH_SECONDS, _CALL_SECONDS, _ANSWER_SECONDS, _PLACING_SECONDS = 0.25, 2, 15, 120
 _TOKEN_BYTES = 32
 
 
@@ -60,29 +61,21 @@ class RayCluster:
 
     def _find_actor(self, rank: Rank, keeps_waiting: Callable[[], bool]) -> Any:
         """One that has gone, perhaps with its node, is placed anew."""
-        key, deadline = (rank.replica, rank.stage), time.monotonic() + _PLACING_SECONDS
-        for is_new in (key not in self._actors, True):
-            if is_new:
-                needs = (
-                    {"num_cpus": self._amount}
-                    if self._kind == "CPU"
-                    else {"num_cpus": 0, "num_gpus": self._amount}
-                )
-                self._actors[key] = ray.remote(Node).options(**needs).remote(self._folder)
-            try:
-                _wait(
-                    self._actors[key].__ray_ready__.remote(),
-                    lambda: keeps_waiting() and time.monotonic() < deadline,
-                )
-                return self._actors[key]
-            except WorkerError as error:
-                ray.kill(self._actors.pop(key))
-                if is_new:
-                    raise WorkerError(
-                        f"No node of the Ray cluster took a stage of {self._amount} {self._kind}s. {error} "
-                        "Check `ray status`, and that every node has this package."
-                    ) from None
-        raise AssertionError("the second try is with a new actor")
+        if actor := self._actors.get(key := (rank.replica, rank.stage)):
+            with suppress(WorkerError):
+                _wait(actor.__ray_ready__.remote(), keeps_waiting, _ANSWER_SECONDS)
+                return actor
+            ray.kill(actor)
+        needs = {"num_cpus": 0, f"num_{self._kind.lower()}s": self._amount}
+        self._actors[key] = ray.remote(Node).options(**needs).remote(self._folder)
+        try:
+            _wait(self._actors[key].__ray_ready__.remote(), keeps_waiting, _PLACING_SECONDS)
+        except WorkerError as error:
+            raise WorkerError(
+                f"No node of the Ray cluster took a stage of {self._amount} {self._kind}s. {error} "
+                "Check `ray status`, and that every node has this package."
+            ) from None
+        return self._actors[key]
 
 
 class _RemoteProcess:
@@ -118,8 +111,9 @@ def _connect() -> None:
         ) from None
 
 
-def _wait(reference: Any, keeps_waiting: Callable[[], bool]) -> Any:
-    while keeps_waiting():
+def _wait(reference: Any, keeps_waiting: Callable[[], bool], seconds: float = math.inf) -> Any:
+    deadline = time.monotonic() + seconds
+    while keeps_waiting() and time.monotonic() < deadline:
         try:
             return ray.get(reference, timeout=_WATCH_SECONDS)
         except GetTimeoutError:

@@ -37,6 +37,8 @@ class Supervisor:
         self._create_worker, self._max_restarts, self._name = create_worker, max_restarts, name
         self.worker = create_worker()
         self.state: State = "ready"
+        self.is_struggling = False
+        """A restart has failed since the worker was lost."""
         self._first_fault: Fault | None = None
         self._last_fault: Fault | None = None
         self._logged_causes: deque[str] = deque(maxlen=100)
@@ -69,12 +71,18 @@ class Supervisor:
             self._num_recent_restarts = 0
         self._earlier_counters = self.counters
         self._note_fault(fault)
-        self._restarter = threading.Thread(target=self._keep_trying, name="engine-restart", daemon=True)
-        self._restarter.start()
+        self.is_struggling = False
+        restarter = threading.Thread(target=self._keep_trying, name="engine-restart", daemon=True)
+        try:
+            restarter.start()
+            self._restarter = restarter
+        except RuntimeError as error:
+            self._note_fault(WorkerError(f"No worker started: {first_line(error)}."))
+            self.state = "failed"
 
-    def excuse(self, num_restarts: int) -> None:
-        """Those were the fault of a request, which has been dealt with."""
-        self._num_recent_restarts = max(self._num_recent_restarts - num_restarts, 0)
+    def excuse(self) -> None:
+        """One restart was the fault of a request, which has been dealt with."""
+        self._num_recent_restarts = max(self._num_recent_restarts - 1, 0)
 
     def interrupt(self) -> None:
         """Make whoever waits for the worker return. `close` must follow."""
@@ -103,6 +111,7 @@ class Supervisor:
         self._last_fault = Fault(str(fault), datetime.now(UTC))
         self._first_fault = self._first_fault or self._last_fault
         self.state = "recovering" if self._num_recent_restarts < self._max_restarts else "failed"
+        self._num_recent_restarts += 1
 
     def _keep_trying(self) -> None:
         self.worker.close()
@@ -111,6 +120,7 @@ class Supervisor:
                 return self._restart()
             except Exception as error:
                 self.worker.close()
+                self.is_struggling = True
                 is_ours = isinstance(error, EngineError)
                 self._note_fault(
                     error if is_ours else WorkerError(f"No worker started: {first_line(error)}.")
@@ -120,7 +130,6 @@ class Supervisor:
 
     def _restart(self) -> None:
         self._num_restarts += 1
-        self._num_recent_restarts += 1
         logger.warning("Restarting %s (%d of %d).", self._name, self._num_recent_restarts, self._max_restarts)
         started_at = time.monotonic()
 

@@ -10,7 +10,7 @@ from typing import Generic, Protocol, TypeVar
 import torch
 
 from engine.errors import InsufficientMemoryError, WorkerError, first_line
-from engine.loading.planner import Blueprint
+from engine.loading.blueprint import Blueprint
 from engine.parallel.channel import Channel
 from engine.plugin import Plan
 from engine.runtime.messages import Sampled, Sampling, Step
@@ -39,6 +39,10 @@ class Worker(Protocol):
     def channels(self) -> Sequence[Channel]:
         """Answers come by passing these to `exchange`, and then calling `check`."""
 
+    @property
+    def is_failing(self) -> bool:
+        """Whether `check` is only waiting to learn the cause."""
+
     def wait_ready(self, keeps_waiting: Callable[[], bool]) -> Plan:
         """Load, and return the plan as measured. One that loads elsewhere keeps asking whether to wait."""
 
@@ -64,7 +68,7 @@ class Worker(Protocol):
 
 class LocalWorker:
     runner: Runner
-    channels = ()
+    channels, is_failing = (), False
 
     def __init__(self, blueprint: Blueprint, team: Team | None = None) -> None:
         self._blueprint, self._team = blueprint, team or Team()

@@ -121,6 +121,12 @@ class CoreOptions(Options):
     def parallelism(self) -> Parallelism:
         return Parallelism(self.tensor_parallel_size, self.pipeline_parallel_size, self.data_parallel_size)
 
+    @property
+    def ranks_per_host(self) -> int:
+        """On Ray, those that are sure to share one."""
+        on_ray = self.distributed_executor_backend == "ray"
+        return self.tensor_parallel_size if on_ray else self.parallelism.num_ranks
+
     @field_validator("device", mode="before")
     @classmethod
     def _name_device(cls, device: object) -> str:

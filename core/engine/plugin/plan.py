@@ -123,6 +123,11 @@ class Plan:
         return f"rank {self.parallelism.number_of(self.rank)} ({self.device}, layers {self._layers})"
 
     @property
+    def hides_progress(self) -> bool | None:
+        """For tqdm: ranks share a terminal, so only the first one draws on it."""
+        return None if self.rank == Rank() else True
+
+    @property
     def _layers(self) -> str:
         return f"{self.first_layer}-{self.first_layer + self.num_layers - 1}"
 

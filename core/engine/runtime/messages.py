@@ -2,7 +2,8 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import TypeAlias
+from itertools import accumulate, pairwise
+from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -34,6 +35,20 @@ class Step:
     """`[tables, sequences]`: where in `pages` a table's block 0 is, or would be."""
     feature_data: Mapping[str, object] = field(default_factory=dict)
     """For each feature's `StepHandler`."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Pickling small arrays one by one would be a tenth of the front's work on a step."""
+        runs = self.token_ids, self.first_positions, self.lengths, self.known_lengths, self.pages
+        packed = bytearray().join([each.tobytes() for each in (*runs, self.table_starts)])
+        return _unpack_step, (packed, list(map(len, runs)), self.feature_data)
+
+
+def _unpack_step(packed: bytearray, sizes: list[int], feature_data: Mapping[str, object]) -> Step:
+    values, ends = np.frombuffer(packed, np.int32), accumulate(sizes, initial=0)
+    ids, positions, lengths, known, pages = (values[start:stop] for start, stop in pairwise(ends))
+    return Step(
+        ids, positions, lengths, known, pages, values[sum(sizes) :].reshape(-1, len(lengths)), feature_data
+    )
 
 
 @dataclass(frozen=True, slots=True)
@@ -78,6 +93,14 @@ class Sampling:
     """Its rows count samples, and each one's first token is replaced with the drawn one."""
     prompt_scoring: Scoring | None = None
     """Its rows are the step's."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        others = self.edits, self.sample_scoring, self.prompt_scoring
+        return _unpack_sampling, (self.rows.tobytes(), self.knobs.tobytes(), *others)
+
+
+def _unpack_sampling(rows: bytes, knobs: bytes, *others: Any) -> Sampling:
+    return Sampling(np.frombuffer(rows, np.int32), np.frombuffer(knobs, KNOBS), *others)
 
 
 NO_SAMPLING = Sampling(np.empty(0, np.int32), np.empty(0, KNOBS))

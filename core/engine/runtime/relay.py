@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from engine.loading.planner import Blueprint
+from engine.loading.blueprint import Blueprint
 from engine.plugin import State
 from engine.runtime.team import Team
 

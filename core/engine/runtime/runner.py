@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from engine.kernels import PagedCache
+from engine.loading.blueprint import Blueprint
 from engine.loading.pipeline import load_model
-from engine.loading.planner import Blueprint
 from engine.plugin import Batch, StepHandler, StepRows, WeightStore
 from engine.runtime.graphs import Graph, make_capturer, shape_for
 from engine.runtime.messages import NO_SAMPLING, Sampled, Sampling, Step

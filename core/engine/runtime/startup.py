@@ -8,8 +8,8 @@ from typing import Any
 import torch
 
 from engine.loading.activations import bytes_after_warm_up
+from engine.loading.blueprint import Blueprint
 from engine.loading.capabilities import CPU_REPLAY, CUDA_GRAPHS
-from engine.loading.planner import Blueprint
 from engine.loading.ranks import agree
 from engine.plugin import Plan, Setback, StepHandler
 from engine.plugin.plan import format_bytes

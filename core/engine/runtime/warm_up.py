@@ -7,7 +7,6 @@ import numpy as np
 from tqdm.auto import tqdm
 
 from engine.kernels.layout import SHORT_RUN_TOKENS, Ints
-from engine.loading.ranks import hides_progress
 from engine.plugin import Plan
 from engine.runtime.messages import KNOBS, Cells, Edits, Sampling, Scoring, Step
 from engine.runtime.runner import Runner, Variant
@@ -30,7 +29,7 @@ def warm_up(runner: Runner, plan: Plan) -> None:
     rehearsals = [(rehearsal, first) for rehearsal in _rehearsals(plan)]
     # Variants differ in the model alone, so one filter will do for them.
     rehearsals += [(each, other) for other in others for each in _rehearsals(plan, _FILTERS[-1:])]
-    for rehearsal, variant in tqdm(rehearsals, label, leave=False, disable=hides_progress(plan)):
+    for rehearsal, variant in tqdm(rehearsals, label, leave=False, disable=plan.hides_progress):
         _rehearse(runner, plan, rehearsal, variant)
 
 

@@ -71,10 +71,9 @@ class Scheduler(Generic[S]):
             return None
         schedule: Schedule[S] = Schedule()
         budget = self._max_tokens
-        width = -(-min(len(self.running) + len(self.waiting), self._max_sequences) // self._num_stages)
-        for sequence in self.running if self._num_stages == 1 else self._list_ready(width):
+        for sequence in self.running if self._num_stages == 1 else self._list_microbatch():
             budget -= self._advance(sequence, budget, schedule)
-        self._admit(budget, width, schedule)
+        self._admit(budget, schedule)
         if not schedule.sequences:
             return None
         self._num_steps_in_flight += 1
@@ -123,14 +122,23 @@ class Scheduler(Generic[S]):
             kv.extend(sequence, chunk_tokens)
         return True
 
-    def _list_ready(self, count: int) -> list[S]:
-        return [sequence for sequence in self.running if sequence.pending_sample is None][:count]
+    def _list_microbatch(self) -> list[S]:
+        """A stage's share of those that decode, and all prompts, whose chunks can follow each other."""
+        chosen, room = [], -(-len(self.running) // self._num_stages)
+        for sequence in self.running:
+            is_decoding = len(sequence.token_ids) - sequence.num_scheduled_tokens == 1
+            if sequence.pending_sample is None and (room or not is_decoding):
+                chosen.append(sequence)
+                room -= is_decoding
+        return chosen
 
-    def _admit(self, budget: int, width: int, schedule: Schedule[S]) -> None:
+    def _admit(self, budget: int, schedule: Schedule[S]) -> None:
+        num_wanting = min(len(self.running) + len(self.waiting), self._max_sequences)
+        most_running = len(self.running) + -(-num_wanting // self._num_stages)
         # These wait a step or two for a prefix that another sequence is computing, and keep their places.
         deferred: list[S] = []
         while self.waiting and budget and len(self.running) + len(deferred) < self._max_sequences:
-            if len(schedule.sequences) == width:
+            if len(self.running) == most_running:
                 break
             sequence = next(iter(self.waiting))
             if (prefix := self.kv.find_prefix(sequence)) is None:

@@ -10,8 +10,9 @@ from torch import Tensor
 
 from engine.api.llm import LLM
 from engine.kernels import Routing, TokenLayout
+from engine.loading.blueprint import Blueprint
 from engine.loading.core_plugin import create_host
-from engine.loading.planner import Blueprint, draw_up
+from engine.loading.planner import draw_up
 from engine.plugin import Module, Shard, Weight
 from engine.testing.samples import Sample
 
