@@ -83,8 +83,8 @@ def main() -> None:
         # Deep random models magnify rounding, so the yardstick is what it does to one rank.
         errors = [(each - finer).abs().mean() for each in (found, alone)]
         print(
-            f"Logprobs spread by {finer.std():.2f}. From one rank's in float16, the ranks' are {errors[0]:.3f} "
-            f"away on average, and one rank's in bfloat16 {errors[1]:.3f}.",
+            f"Logprobs spread by {finer.std():.2f}. From one rank's in float16, the ranks' are "
+            f"{errors[0]:.3f} away on average, and one rank's in bfloat16 {errors[1]:.3f}.",
             flush=True,
         )
 
