@@ -1,11 +1,12 @@
 """What the front spends on a step (scheduling, building it, recording it), by batch size and queue length.
 
 The workers are stand-ins that answer at once. With ranks, they are behind real sockets, and the figure is the
-processor time of the front's thread.
+processor time of the front's thread. A round takes sequences from their admission to their end.
 """
 
 import os
 import socket
+import statistics
 import time
 from contextlib import suppress
 
@@ -15,7 +16,7 @@ from engine.parallel.channel import Channel, encode, read_message
 from engine.parallel.worker import Answer
 from engine.runtime.messages import Sampled, Sampling, Step
 
-STEPS = 400
+STEPS, ROUNDS = 128, 5
 
 
 class InstantWorker:
@@ -65,15 +66,19 @@ def step_microseconds(
             else:
                 replica.worker = InstantWorker()
         prompts = [
-            [index % 2**15, index // 2**15] * 16 for index in range((batch_size + num_waiting) * pp * dp)
+            [index % 2**15, index // 2**15] * 16
+            for index in range((ROUNDS * batch_size + num_waiting) * pp * dp)
         ]
-        loop.submit(admission.admit(prompts, SamplingParams(max_tokens=128), default_kind=None))
+        loop.submit(admission.admit(prompts, SamplingParams(max_tokens=STEPS), default_kind=None))
         loop.step()
-        start, first = time.thread_time(), llm.get_stats().num_steps
-        while (count := llm.get_stats().num_steps - first) < STEPS:
-            for _ in range(20):
-                loop.step()
-        return (time.thread_time() - start) / count * 1e6
+        means = []
+        for _ in range(ROUNDS):
+            start, first = time.thread_time(), llm.get_stats().num_steps
+            while (count := llm.get_stats().num_steps - first) < STEPS * pp * dp:
+                for _ in range(16):
+                    loop.step()
+            means.append((time.thread_time() - start) / count * 1e6)
+        return statistics.median(means)
 
 
 if __name__ == "__main__":

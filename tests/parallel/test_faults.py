@@ -6,6 +6,7 @@ import psutil
 import pytest
 
 from engine import PluginError, RequestOutputKind, SamplingParams
+from engine.parallel.nursery import Child
 from tests.lora.helpers import open_with_lora, tuned
 from tests.support.plugins import hazard
 from tests.support.processes import hosts_listened_on, layout, ranks_of, workers_of
@@ -66,6 +67,16 @@ def test_an_error_a_crash_or_a_hang_in_one_rank_is_named_and_overcome(sizes, vic
             health = llm.get_health()
             assert health.restarts == count
             assert cause in health.last_fault.cause and f"rank {victim} (" in health.last_fault.cause
+
+
+def test_a_rank_that_died_idle_is_replaced_by_the_next_call(tiny):
+    with open_engine(tiny.path, **layout(pp=2), enforce_eager=True) as llm:
+        ranks_of(llm)[0].kill()
+        # The front has seen its end, but not yet learnt the cause.
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(Child, "read_exit_code", lambda child: None)
+            wait_until(lambda: llm._front.check_workers() or llm._front.loop.replicas[0].worker.is_failing)
+        assert_matches(tiny.model, generate(llm, "the", scored()))
 
 
 def test_one_ranks_failed_start_gives_its_own_cause_and_leaves_nothing(tiny, device, tmp_path):

@@ -18,8 +18,8 @@ from engine.parallel.supervisor import Supervisor
 from engine.parallel.worker import Answer, WorkerFault
 from engine.plugin import CoreOptions, Plan, RequestHandler
 
-# A request that comes meanwhile might find an idle replica, or an idle stage.
-_LONGEST_WAIT_SECONDS = 0.005
+# Waits are short while a new request could start at once. Otherwise waking only takes time from the workers.
+_SHORT_WAIT_SECONDS, _LONG_WAIT_SECONDS = 0.005, 0.1
 
 
 class Loop:
@@ -52,6 +52,10 @@ class Loop:
     @property
     def has_work(self) -> bool:
         return bool(self._inbox or self._ledger.requests) or any(each.has_steps for each in self.replicas)
+
+    @property
+    def is_probing(self) -> bool:
+        return bool(self._probes)
 
     @property
     def health(self) -> Health:
@@ -90,18 +94,13 @@ class Loop:
         if self._queue:
             route(self._queue, self.replicas)
         if self._queue and all(each.state == "failed" for each in self._supervisors.values()):
-            return self._ledger.take_news(takes_all=True) + self.fail_all(
-                WorkerError(self.health.explain_failure())
-            )
+            last_words = self._ledger.take_news(takes_all=True)
+            return last_words + self.fail_all(WorkerError(self.health.explain_failure()))
         self._on_each(Replica.launch)
-        if any(each.has_steps or each.is_suspended for each in self.replicas):
+        if any(each.has_steps or not each.is_open for each in self.replicas):
             self._listen(lambda: any(each.has_results for each in self.replicas))
         self._on_each(self._land)
         return self._ledger.take_news(are_readers_free())
-
-    @property
-    def is_probing(self) -> bool:
-        return bool(self._probes)
 
     def probe_workers(self, anew: bool) -> None:
         """Ask for their counters, which also shows up one that was lost while it had nothing to do."""
@@ -171,7 +170,8 @@ class Loop:
 
     def _listen(self, is_enough: Callable[[], bool]) -> None:
         """To all workers, for a moment at most."""
-        deadline = time.monotonic() + _LONGEST_WAIT_SECONDS
+        is_any_idle = any(each.has_idle_stage for each in self.replicas)
+        deadline = time.monotonic() + (_SHORT_WAIT_SECONDS if is_any_idle else _LONG_WAIT_SECONDS)
         while True:
             channels = [
                 channel for each in self.replicas if not each.is_suspended for channel in each.worker.channels

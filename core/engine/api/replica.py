@@ -52,6 +52,10 @@ class Replica:
         return not (self.is_suspended or self.quarantine.is_on or self.worker.is_failing)
 
     @property
+    def has_idle_stage(self) -> bool:
+        return len(self._asked) < self._num_stages and self.is_open
+
+    @property
     def has_steps(self) -> bool:
         return bool(self._asked or self._sampled)
 

@@ -48,7 +48,9 @@ class Crew:
         self.channels: list[Channel] = []
         self.processes: list[Process] = []
         self._questions: deque[_Question] = deque()
-        self._asked_at, self._is_torn = 0.0, False
+        self._asked_at = 0.0
+        # As with a channel: an exception in the middle of a change would leave the ranks out of step.
+        self._is_torn = False
         self._troubled_at: float | None = None
         self._meeting_folder = str(Path(tempfile.gettempdir(), f"engine-{secrets.token_hex(16)}"))
 
@@ -57,14 +59,13 @@ class Crew:
         return self._troubled_at is not None
 
     def wait_ready(self, keeps_waiting: Callable[[], bool]) -> Plan:
-        """Until then, each rank's message is for all the others."""
+        """Until they are ready, whatever the ranks say is passed on to them all."""
         for rank in self._ranks:
             connection, process = self._launch.venue.start(rank, keeps_waiting)
             self.processes.append(process)
             self.channels.append(channel := Channel(connection))
-            channel.outbox += encode(
-                [replace(self._launch.orders[rank], meeting_folder=self._meeting_folder)]
-            )
+            orders = replace(self._launch.orders[rank], meeting_folder=self._meeting_folder)
+            channel.outbox += encode([orders])
         while True:
             are_ready, messages = zip(*self._hear_from_all(keeps_waiting), strict=True)
             if all(are_ready):
@@ -130,15 +131,14 @@ class Crew:
         self._is_torn = was_torn
 
     def _ask(self, method: str, channels: Sequence[Channel], reduce: Callable[[list[Any]], T]) -> Answer[T]:
-        answer: Answer[T]
-        answer, was_torn = Answer(), self._is_torn
+        question, was_torn = _Question(Answer(), channels, reduce), self._is_torn
         if not self._questions:
             self._asked_at = time.monotonic()
         self._is_torn = True
-        self._questions.append(_Question(answer, channels, reduce))
+        self._questions.append(question)
         self._post((method,))
         self._is_torn = was_torn
-        return answer
+        return question.answer
 
     def _hear_from_all(self, keeps_waiting: Callable[[], bool]) -> list[Any]:
         """Loading may take hours, so a rank is waited for as long as it uses the processor."""

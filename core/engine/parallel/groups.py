@@ -35,7 +35,7 @@ _all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_t
 
 
 class DistributedTeam(Team):
-    """`gather` gives every rank's value. It goes by way of the front, which so knows who is late."""
+    """`gather` gives every rank's value. It goes by way of the front, which can then tell who is late."""
 
     def __init__(self, orders: Orders, layout: Parallelism, host: str | None, gather: Gather) -> None:
         """`host` is this node's address, if the ranks may be on several."""
