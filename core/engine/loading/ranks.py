@@ -37,22 +37,26 @@ def combine(ranks: Sequence[Plan]) -> Plan:
         reserved=add_up(each.reserved for each in replica),
         activation_bytes=sum(each.activation_bytes for each in replica),
         block_bytes=sum(each.block_bytes for each in replica),
-        offload=_combine_offloads([each.offload for each in replica if each.offload]),
+        offload=_combine_offloads(replica),
         num_layers=replica[-1].first_layer + replica[-1].num_layers,
         ranks=tuple(ranks),
     )
 
 
-def _combine_offloads(offloads: Sequence[Offload]) -> Offload | None:
-    """Each rank has a link of its own, and the busiest sets the pace."""
-    if not offloads:
+def _combine_offloads(ranks: Sequence[Plan]) -> Offload | None:
+    """Each rank has a link of its own. A step waits for the busiest of each stage in turn."""
+    stages: dict[int, list[Offload]] = {}
+    for plan in ranks:
+        if plan.offload:
+            stages.setdefault(plan.rank.stage, []).append(plan.offload)
+    if not (offloads := [each for own in stages.values() for each in own]):
         return None
     return Offload(
         feature=offloads[0].feature,
         host_bytes=add_up(each.host_bytes for each in offloads),
         buffer_bytes=sum(each.buffer_bytes for each in offloads),
-        token_link_bytes=max(each.token_link_bytes for each in offloads),
-        step_link_bytes=max(each.step_link_bytes for each in offloads),
+        token_link_bytes=sum(max(each.token_link_bytes for each in own) for own in stages.values()),
+        step_link_bytes=sum(max(each.step_link_bytes for each in own) for own in stages.values()),
     )
 
 
