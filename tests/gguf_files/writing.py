@@ -66,8 +66,7 @@ def rows_in_file(name, config):
     )
     if not heads:
         return slice(None)
-    size = config.hidden_size // config.num_attention_heads
-    size = getattr(config, "head_dim", None) or size
+    size = _head_size(config)
     return [head * size + row % 2 * size // 2 + row // 2 for head in range(heads) for row in range(size)]
 
 
@@ -112,6 +111,10 @@ def gguf_sample(folder, *arguments, **options):
     return Sample(draft.save(folder / "model.gguf"), reference)
 
 
+def _head_size(config):
+    return getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+
+
 def _describe(config):
     entries = {
         "block_count": config.num_hidden_layers,
@@ -120,7 +123,7 @@ def _describe(config):
         "feed_forward_length": config.intermediate_size,
         "attention.head_count": config.num_attention_heads,
         "attention.head_count_kv": config.num_key_value_heads,
-        "attention.key_length": config.head_dim or config.hidden_size // config.num_attention_heads,
+        "attention.key_length": _head_size(config),
         "attention.layer_norm_rms_epsilon": config.rms_norm_eps,
         "rope.freq_base": float(config.rope_parameters["rope_theta"]),
     }

@@ -206,6 +206,7 @@ def test_a_generic_processor_gives_the_same_results():
 
 
 @pytest.mark.skipif(not HAS_VNNI, reason="the other tests already do without VNNI")
+@pytest.mark.slow
 def test_a_processor_without_vnni_gives_the_same_results():
     selection = "(saturate or (test_linear and 43 and rounded)) and (Q4_K or Q6_K or Q8_0 or IQ3_S)"
     files = "tests/kernels/test_gguf_cpu.py", "tests/kernels/test_gguf_grids_cpu.py"

@@ -113,7 +113,9 @@ def parallel_cases(device):
     """Every format in two parts and in two stages; and all at once, on the two that are hardest to cut."""
     usual = named("cpu_replay" if device.name == "cpu" else "cuda_graphs", "prefix_caching")
     everything = named("tensor_parallel", "pipeline_parallel", "lora", "offload")
-    sides = [(*named("llama"), format_, named(way)) for format_ in of_kind("format") for way in PARALLEL[:2]]
+    # On a CPU the families take turns, which shows their cells at no further cost.
+    models = itertools.cycle(of_kind("model") if device.name == "cpu" else named("llama"))
+    sides = [(next(models), format_, named(way)) for format_ in of_kind("format") for way in PARALLEL[:2]]
     sides += [(*named("mixtral", "awq"), everything), (*named("llama", "gptq"), everything)]
     return [Case(device, PARTS["float32"], model, format_, (*on, *usual)) for model, format_, on in sides]
 

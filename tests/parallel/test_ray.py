@@ -57,29 +57,38 @@ def test_each_stage_gets_a_gpu_from_ray(cluster, tiny):
         assert_matches(tiny.model, generate(llm, random_prompts(3, 70), scored()))
 
 
-def test_stages_run_on_two_nodes_and_outlive_a_rank_and_a_node(cluster, tiny, tmp_path):
-    adapter, params = tuned(tmp_path, tiny.model), scored(20, output_kind=RequestOutputKind.CUMULATIVE)
+def assert_outlives(strike, llm, model, request=None):
+    params = scored(20, output_kind=RequestOutputKind.CUMULATIVE)
+    next(stream := llm.stream(random_prompts(9), params, lora_request=request))
+    strike()
+    *_, last = stream
+    assert (len(last.outputs[0].token_ids), llm.get_health().restarts) == (20, 1)
+    assert_matches(model, [last])
+
+
+def test_stages_run_on_two_nodes_and_outlive_a_rank(cluster, tiny, tmp_path):
+    adapter = tuned(tmp_path, tiny.model)
     with open_with_lora(tiny.path, **layout(tp=2, pp=2), **ON_RAY, cpu_offload_gb=1) as llm:
         first, second, third, fourth = map(raylet_of, ranks := ranks_of(llm))
         assert first == second != third == fourth
         assert hosts_listened_on(ranks) == {"127.0.0.1"}
         assert_mixed_batch_matches(llm, tiny.model, adapter)
-
-        def replace_node():
-            (node,) = cluster.worker_nodes
-            cluster.remove_node(node, allow_graceful=False)
-            cluster.add_node(num_cpus=2)
-
-        for count, strike in enumerate((ranks[3].kill, replace_node), start=1):
-            next(stream := llm.stream(random_prompts(9), params, lora_request=adapter.request))
-            strike()
-            *_, last = stream
-            assert (len(last.outputs[0].token_ids), llm.get_health().restarts) == (20, count)
-            assert_matches(adapter.model, [last])
+        assert_outlives(ranks[3].kill, llm, adapter.model, adapter.request)
         assert "rank 3" in llm.get_health().first_fault.cause
         ranks += ranks_of(llm)
         nurseries = {psutil.Process(each.ppid()) for each in ranks[4:]}
     wait_until(lambda: all(map(is_gone, [*ranks, *nurseries])), 20)
+
+
+@pytest.mark.slow
+def test_a_stage_whose_node_is_lost_is_placed_again(cluster, tiny):
+    def replace_node():
+        (node,) = cluster.worker_nodes
+        cluster.remove_node(node, allow_graceful=False)
+        cluster.add_node(num_cpus=2)
+
+    with open_engine(tiny.path, **layout(tp=2, pp=2), **ON_RAY) as llm:
+        assert_outlives(replace_node, llm, tiny.model)
 
 
 def test_a_tensor_group_never_spans_nodes(cluster, tiny):

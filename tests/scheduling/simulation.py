@@ -56,7 +56,6 @@ class Simulation:
         self.account()
         if len(self.in_flight) > self.depth or (self.in_flight and not schedule):
             self.record()
-            self.account()
 
     def finish_all(self):
         for _ in range(5000):
