@@ -62,9 +62,8 @@ class Front:
         eos_ids = find_eos_ids(published, blueprint.checkpoint.config, tokenizer, vocab_size)
         vocabulary = Vocabulary(vocab_size, eos_ids, None if tokenizer is None else Codec(tokenizer))
         defaults = read_defaults(published, options)
-        handlers = [
-            _request_handlers(blueprint, plan_of(blueprints)) for _ in range(options.data_parallel_size)
-        ]
+        planned = plan_of(blueprints)
+        handlers = [_request_handlers(blueprint, planned) for _ in range(options.data_parallel_size)]
         self.gatekeepers = Gatekeepers(handlers[0])
         for name, known_values in (expected_arguments or {}).items():
             for value in known_values:

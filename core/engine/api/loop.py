@@ -137,7 +137,7 @@ class Loop:
         for request in requests:
             if request in self._queue:
                 del self._queue[request]
-                for choice in [choice for choice in request.choices if not choice.finished]:
+                for choice in request.unfinished_choices:
                     self._ledger.end(choice, "abort")
             for replica in self.replicas:
                 if request in replica.requests:

@@ -68,9 +68,8 @@ class Replica:
         self._gates.enter(request)
 
     def end(self, request: Request, reason: FinishReason, stop_reason: str | None = None) -> None:
-        for choice in request.choices:
-            if not choice.finished:
-                self._end_choice(choice, reason, stop_reason)
+        for choice in request.unfinished_choices:
+            self._end_choice(choice, reason, stop_reason)
 
     def launch(self) -> None:
         """If this or `land` raises, `suspend` or `drop_all` must follow."""

@@ -53,6 +53,10 @@ class Request:
         """The replica of each worker that was lost while computing it."""
 
     @property
+    def unfinished_choices(self) -> list["Choice"]:
+        return [choice for choice in self.choices if not choice.finished]
+
+    @property
     def may_report(self) -> bool:
         """Its first output waits for the prompt's logprobs, which only its first completion computes."""
         if self.recipe.kind is RequestOutputKind.FINAL_ONLY or not self.num_unfinished:

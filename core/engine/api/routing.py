@@ -41,7 +41,7 @@ def route(queue: OrderedDict[Request, None], replicas: Sequence[Replica]) -> Non
     loads = [_measure(replica) for replica in is_wanted]
     while queue and (loads := [load for load in loads if load.has_room]):
         request, _ = queue.popitem(last=False)
-        choices = _unfinished(request)
+        choices = request.unfinished_choices
         able = [load for load in loads if load.replica.plan.max_model_len >= choices[0].max_len] or loads
         offers = [(load.replica.scheduler.kv.count_reusable_tokens(choices[0]), load) for load in able]
         num_cached, load = min(offers, key=lambda offer: offer[1].num_tokens - offer[0])
@@ -52,9 +52,5 @@ def route(queue: OrderedDict[Request, None], replicas: Sequence[Replica]) -> Non
 def _measure(replica: Replica) -> _Load:
     load = _Load(replica)
     for request in replica.requests:
-        load.add(_unfinished(request))
+        load.add(request.unfinished_choices)
     return load
-
-
-def _unfinished(request: Request) -> list[Choice]:
-    return [choice for choice in request.choices if not choice.finished]

@@ -1,6 +1,7 @@
 """Gives each rank its share of a model: some of the layers, and a part of each."""
 
 import itertools
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
@@ -36,15 +37,14 @@ class Share:
 
     def count_bytes(self, skeleton: Skeleton, target: Target) -> dict[str, int]:
         """By format."""
-        by_format: dict[str, int] = {}
+        by_format: Counter[str] = Counter()
         for declared, site in self.sites.items():
             for segment, nbytes in zip(site.segments, site.segment_bytes, strict=False):
-                name = skeleton.spec_of(declared, segment.module).format.name
-                by_format[name] = by_format.get(name, 0) + nbytes
+                by_format[skeleton.spec_of(declared, segment.module).format.name] += nbytes
         num_biases = sum(site.rows for site in self.sites.values() if site.modules[0].has_bias)
         vector_bytes = sum(vector.info.shape[0] for vector in self.vectors) * torch.float32.itemsize
-        small_bytes = num_biases * target.compute_dtype.itemsize + vector_bytes
-        return by_format | {"dense": by_format.get("dense", 0) + small_bytes}
+        by_format["dense"] += num_biases * target.compute_dtype.itemsize + vector_bytes
+        return dict(by_format)
 
 
 class Division:

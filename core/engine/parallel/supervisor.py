@@ -77,7 +77,7 @@ class Supervisor:
             restarter.start()
             self._restarter = restarter
         except RuntimeError as error:
-            self._note_fault(WorkerError(f"No worker started: {first_line(error)}."))
+            self._note_fault(_as_failed_start(error))
             self.state = "failed"
 
     def excuse(self) -> None:
@@ -121,10 +121,7 @@ class Supervisor:
             except Exception as error:
                 self.worker.close()
                 self.is_struggling = True
-                is_ours = isinstance(error, EngineError)
-                self._note_fault(
-                    error if is_ours else WorkerError(f"No worker started: {first_line(error)}.")
-                )
+                self._note_fault(_as_failed_start(error))
             self._is_interrupted.wait(_RETRY_PAUSE_SECONDS if self.state == "recovering" else 0)
         return None
 
@@ -156,6 +153,12 @@ def start_all(supervisors: Sequence[Supervisor]) -> None:
                 supervisor.interrupt()
             raise
     return None
+
+
+def _as_failed_start(error: Exception) -> EngineError:
+    return (
+        error if isinstance(error, EngineError) else WorkerError(f"No worker started: {first_line(error)}.")
+    )
 
 
 def _check_same_model(plan: Plan, before: Plan) -> Plan:
