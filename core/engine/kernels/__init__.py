@@ -4,15 +4,18 @@ from engine.kernels.integers import IntLayout, Tensors
 from engine.kernels.interface import Activation, Kernels, load_kernels
 from engine.kernels.layout import PagedCache, TokenLayout
 from engine.kernels.operands import HeadNorms, Rotation, Routing
+from engine.kernels.recurrence import DeltaRule, StateCache
 
 __all__ = [
     "Activation",
+    "DeltaRule",
     "HeadNorms",
     "IntLayout",
     "Kernels",
     "PagedCache",
     "Rotation",
     "Routing",
+    "StateCache",
     "Tensors",
     "TokenLayout",
     "load_kernels",

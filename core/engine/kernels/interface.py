@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from engine.kernels.integers import IntLayout, Tensors
     from engine.kernels.layout import PagedCache, TokenLayout
     from engine.kernels.operands import HeadNorms, Rotation, Routing
+    from engine.kernels.recurrence import DeltaRule, StateCache
 
 Activation = Literal["silu", "gelu_tanh"]
 _MODULES = {"torch": "reference", "triton": "gpu", "numba": "cpu"}
@@ -89,6 +90,17 @@ class Kernels(Protocol):
 
         A window counts the current key, and blocks wholly before it are not read.
         Scaled scores become `soft_cap * tanh(score / soft_cap)`.
+        """
+
+    def delta_rule(
+        self, qkvz: Tensor, ba: Tensor, rule: DeltaRule, cache: StateCache, layout: TokenLayout
+    ) -> Tensor:
+        """A Gated DeltaNet layer between its projections, as `[tokens, value heads * value size]`.
+
+        q, k and v pass through a causal convolution and SiLU, and q and k are scaled to length 1. Neighbouring
+        value heads share them. At each token a head's memory `S` decays by `exp(-exp(log_decay_rate) *
+        softplus(a + step_bias))`, and gains `k (v - S'k)' * sigmoid(b)`. The result is the RMS norm of
+        `S'q / sqrt(key size)`, times `silu(z)`, and zeros in padding rows.
         """
 
     def cutoffs(

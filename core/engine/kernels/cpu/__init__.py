@@ -7,6 +7,7 @@ A format's plugin writes a `Decoder`, whose contract is in `decoders.py`, and pa
 from engine.kernels.cpu.attend import attention
 from engine.kernels.cpu.codegen import inlined, routine
 from engine.kernels.cpu.decoders import Constant
+from engine.kernels.cpu.delta_rule import delta_rule
 from engine.kernels.cpu.dense import grouped_linear, linear
 from engine.kernels.cpu.grouped_matmul import decoded_grouped_linear
 from engine.kernels.cpu.integer_products import gather, look_up_bytes, negate_bytes
@@ -75,6 +76,7 @@ __all__ = [
     "decoded_grouped_linear",
     "decoded_linear",
     "decoded_lookup",
+    "delta_rule",
     "draw",
     "fma",
     "gated_activation",

@@ -5,6 +5,7 @@ compiled depends on the model, and on the batch only through thresholds at power
 """
 
 from engine.kernels.gpu.decoded import decoded_linear, decoded_lookup
+from engine.kernels.gpu.delta_rule import delta_rule
 from engine.kernels.gpu.filters import cutoffs
 from engine.kernels.gpu.grouped import decoded_grouped_linear, grouped_linear
 from engine.kernels.gpu.gumbel import draw
@@ -25,6 +26,7 @@ __all__ = [
     "decoded_grouped_linear",
     "decoded_linear",
     "decoded_lookup",
+    "delta_rule",
     "draw",
     "gated_activation",
     "grouped_linear",
