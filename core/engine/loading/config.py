@@ -13,9 +13,9 @@ from engine.plugin.files import CONFIG
 from engine.plugin.host import PluginHost
 
 _TEXT, _QUANTIZATION = "text_config", "quantization_config"
-_EITHER_LEVEL = ("dtype", _QUANTIZATION, "torch_dtype")
+_EITHER_LEVEL = ("dtype", _QUANTIZATION, "tie_word_embeddings", "torch_dtype")
 # In a multimodal config these concern the whole checkpoint. Any other override is for its text model.
-_OUTER = ("architectures", "model_type", "tie_word_embeddings", *_EITHER_LEVEL)
+_OUTER = ("architectures", "model_type", *_EITHER_LEVEL)
 # Stored entries that would win over an override, each with those overrides.
 _SUPERSEDED = {
     "dtype": {"torch_dtype"},

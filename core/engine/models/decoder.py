@@ -12,6 +12,7 @@ from engine.models.attention import Attention, AttentionDesign
 from engine.models.features import activation_named, refuse_features, window_of
 from engine.models.layers import GatedMLP, MLPDesign, RMSNorm
 from engine.models.rope import Rope
+from engine.models.text_part import find_text_part
 from engine.plugin import Apply, Batch, ModelBuilder, State
 
 
@@ -36,10 +37,9 @@ class Decoder:
 
     features: ClassVar[frozenset[str]] = frozenset()
     """Which it implements of `attention_bias`, `partial_rotary_factor` and those in `models/features.py`."""
-    body_name = "model"
-    head_name = "lm_head"
 
     def __init__(self, config: PreTrainedConfig, builder: ModelBuilder) -> None:
+        config, self.body_name, head_name, is_tied = find_text_part(config, builder)
         refuse_features(config, self.features)
         self.config, self.builder = config, builder
         self.vocab_size: int = config.vocab_size
@@ -50,16 +50,13 @@ class Decoder:
         self.state_widths = self.hidden_size, self.hidden_size
         self._ropes: dict[str | None, Rope] = {}
 
-        embedding_name, is_tied = f"{self.body_name}.embed_tokens", config.tie_word_embeddings
-        shape = self.vocab_size, self.hidden_size
-        self._embedding = builder.embedding(
-            embedding_name, *shape, tied_to=self.head_name if is_tied else None
-        )
+        embedding_name, shape = f"{self.body_name}.embed_tokens", (self.vocab_size, self.hidden_size)
+        self._embedding = builder.embedding(embedding_name, *shape, tied_to=head_name if is_tied else None)
         for layer in range(config.num_hidden_layers):
             name = f"{self.body_name}.layers.{layer}"
             builder.block(name, self.make_block(name, layer))
         self._norm = self.make_norm(f"{self.body_name}.norm", self.hidden_size)
-        self._head = builder.head(self.head_name, *shape, tied_to=embedding_name if is_tied else None)
+        self._head = builder.head(head_name, *shape, tied_to=embedding_name if is_tied else None)
         self.max_positions = min(rope.max_positions for rope in self._ropes.values())
 
     def enter(self, token_ids: Tensor, batch: Batch) -> State:
@@ -79,13 +76,16 @@ class Decoder:
     def make_block(self, name: str, layer: int) -> PreNormBlock:
         return PreNormBlock(
             self.make_norm(f"{name}.input_layernorm", self.hidden_size),
-            Attention(self.builder, f"{name}.self_attn", self.attention_design(layer)),
+            self.make_attention(name, layer),
             self.make_norm(f"{name}.post_attention_layernorm", self.hidden_size),
             self.make_mlp(name, layer),
         )
 
     def make_norm(self, name: str, size: int) -> RMSNorm:
         return RMSNorm(self.builder, name, size, self.config.rms_norm_eps)
+
+    def make_attention(self, block_name: str, layer: int) -> Apply:
+        return Attention(self.builder, f"{block_name}.self_attn", self.attention_design(layer))
 
     def make_mlp(self, block_name: str, layer: int) -> Apply:
         return GatedMLP(self.builder, f"{block_name}.mlp", self.mlp_design())

@@ -15,6 +15,9 @@ if TYPE_CHECKING:
 
 def _family(model_type: str, source: str, *class_names: str, **facts: Any) -> Architecture:
     def build(config: PreTrainedConfig, builder: ModelBuilder) -> Model:
+        for part in facts.get("unused_parts", ()):
+            builder.skip(part)
+            builder.skip(f"model.{part}")
         model: Model = pkgutil.resolve_name(f"engine.models.{source}")(config, builder)
         return model
 
@@ -27,15 +30,22 @@ def _family(model_type: str, source: str, *class_names: str, **facts: Any) -> Ar
     )
 
 
-_GEMMA3_CLASSES = ("Gemma3ForConditionalGeneration", "Gemma3ForCausalLM")
-_GEMMA3 = {
-    "overflows_float16": True,
-    "spellings": (
+def _multimodal(
+    model_type: str, source: str, class_stem: str, *unused_parts: str, **facts: Any
+) -> tuple[Architecture, Architecture]:
+    """The whole model's type and that of its text part. Checkpoints of either may be named like the other."""
+    whole, text = f"{class_stem}ForConditionalGeneration", f"{class_stem}ForCausalLM"
+    spellings = (
         (r"^(model\.language_model|language_model\.model)\.", "model."),
-        (r"^language_model\.(?=lm_head)|^model\.(?=vision_tower|multi_modal_projector)", ""),
-    ),
-    "unused_parts": ("vision_tower", "multi_modal_projector"),
-}
+        (rf"^language_model\.(?=lm_head)|^model\.(?=({'|'.join(unused_parts)})\.)", ""),
+    )
+    facts |= {"spellings": spellings, "unused_parts": unused_parts}
+    return (
+        _family(model_type, source, whole, text, **facts),
+        _family(f"{model_type}_text", source, text, whole, **facts),
+    )
+
+
 _MIXTRAL_SPELLINGS = (
     (r"\.block_sparse_moe\.", ".mlp."),
     (r"\.w1$", ".gate_proj"),
@@ -45,8 +55,9 @@ _MIXTRAL_SPELLINGS = (
 ARCHITECTURES = (
     _family("gemma", "gemma:Gemma", "GemmaForCausalLM"),
     _family("gemma2", "gemma2:Gemma2", "Gemma2ForCausalLM", overflows_float16=True),
-    _family("gemma3", "gemma3:Gemma3Multimodal", *_GEMMA3_CLASSES, **_GEMMA3),
-    _family("gemma3_text", "gemma3:Gemma3", "Gemma3ForCausalLM", **_GEMMA3),
+    *_multimodal(
+        "gemma3", "gemma3:Gemma3", "Gemma3", "vision_tower", "multi_modal_projector", overflows_float16=True
+    ),
     _family("llama", "llama:Llama", "LlamaForCausalLM", "LLaMAForCausalLM"),
     _family("mistral", "mistral:Mistral", "MistralForCausalLM"),
     _family("mixtral", "mixtral:Mixtral", "MixtralForCausalLM", spellings=_MIXTRAL_SPELLINGS),

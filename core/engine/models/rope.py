@@ -26,6 +26,9 @@ _COMMON = (
     "factor",
     "original_max_position_embeddings",
     "partial_rotary_factor",
+    # These share the frequencies out among an image's axes. For text, all axes have the same position.
+    "mrope_section",
+    "mrope_interleaved",
 )
 _POSITIVE = (
     "attention_factor",
