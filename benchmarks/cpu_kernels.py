@@ -82,10 +82,12 @@ def time_rowwise(model: Model, dtype: torch.dtype) -> None:
         compare(label, "add_rms_norm", x, x.clone(), torch.ones(model.hidden), 1e-5)
         compare(label, "gated_activation", torch.randn(rows, 2 * model.mlp), "silu")
         rotation = Rotation(1e5 ** -torch.linspace(0, 1, model.head_size // 2))
-        qkv, step = torch.randn(rows, model.qkv), make_step(model, dtype, 1, 1000, rows)
-        compare(label, "rope_and_cache", qkv, None, rotation, *step)
-        norms = HeadNorms(*torch.ones(2, model.head_size), 1e-5)
-        compare(f"normed, {label}", "rope_and_cache", qkv, norms, rotation, *step)
+        sizes = [model.heads, model.kv_heads, model.kv_heads]
+        qkv = torch.randn(rows, sum(sizes), model.head_size).split_with_sizes(sizes, 1)
+        step = make_step(model, dtype, 1, 1000, rows)
+        compare(label, "rope_and_cache", *qkv, None, rotation, *step)
+        norms = HeadNorms(torch.ones(model.head_size), torch.ones(model.head_size), None, 1e-5)
+        compare(f"normed, {label}", "rope_and_cache", *qkv, norms, rotation, *step)
 
 
 def time_experts(model: Model, dtype: torch.dtype) -> None:

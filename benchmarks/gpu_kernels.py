@@ -47,7 +47,12 @@ def step(
 def rope_of(model: Model) -> tuple[HeadNorms | None, Rotation]:
     gain = torch.ones(model.head_size, device="cuda")
     frequencies = 5e5 ** -torch.linspace(0, 1, model.head_size // 2, device="cuda")
-    return HeadNorms(gain, gain, 1e-6) if model.has_head_norms else None, Rotation(frequencies)
+    return HeadNorms(gain, gain, None, 1e-6) if model.has_head_norms else None, Rotation(frequencies)
+
+
+def split_heads(model: Model, qkv: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    q, k, v = qkv.view(len(qkv), -1, model.head_size).tensor_split([model.heads, -model.kv_heads], 1)
+    return q, k, v
 
 
 def feed_forward(model: Model, x: Tensor, copy: int, layout: TokenLayout) -> Tensor:
@@ -74,9 +79,8 @@ def time_layer(model: Model, layout: TokenLayout, caches: list[PagedCache]) -> f
         x = residual = inputs
         for copy, kv in 2 * list(enumerate(caches)):
             x, residual = add_and_normalize(x, residual)
-            q = kernels.rope_and_cache(
-                kernels.linear(x, weights(model, "qkv")[copy], False), *rope, kv, layout
-            )
+            qkv = split_heads(model, kernels.linear(x, weights(model, "qkv")[copy], False))
+            q = kernels.rope_and_cache(*qkv, *rope, kv, layout)
             x = kernels.attention(q, kv, layout, 0.088, None, model.soft_cap)
             x, residual = add_and_normalize(kernels.linear(x, weights(model, "o")[copy], False), residual)
             x = feed_forward(model, x, copy, layout)
@@ -139,7 +143,10 @@ def rowwise(model: Model) -> None:
         norms = [partial(kernels.add_rms_norm, x, y, gain, 1e-5) for x, y in addends]
         gate_ups = randn(COPIES, rows * (model.top_k or 1), 2 * model.mlp)
         gates = [partial(kernels.gated_activation, gate_up, "silu") for gate_up in gate_ups]
-        ropes = [partial(kernels.rope_and_cache, qkv, *rope_of(model), caches[0], layout) for qkv in qkvs]
+        ropes = [
+            partial(kernels.rope_and_cache, *split_heads(model, qkv), *rope_of(model), caches[0], layout)
+            for qkv in qkvs
+        ]
         norm, gate, rope = microseconds(norms), microseconds(gates), microseconds(ropes)
         print(f"{rows:5} rows: add_rms_norm {norm:5.1f} us   gated_activation {gate:5.1f}   rope {rope:5.1f}")
 

@@ -6,8 +6,11 @@ from dataclasses import dataclass, fields, is_dataclass, replace
 import numpy as np
 import torch
 
-from engine.kernels import PagedCache, TokenLayout
+from engine.kernels import HeadNorms, PagedCache, TokenLayout, load_kernels
 from engine.kernels.layout import TILE_FIELDS, cut_tiles
+
+# Each with the number of norms that it comes with.
+ARRANGEMENTS = [("plain", 0), ("gated", 2), ("values from keys", 3), ("queries alone", 1)]
 
 
 @dataclass(frozen=True)
@@ -22,6 +25,39 @@ class Heads:
 
 def randn(*shape, seed=0, dtype=torch.float32):
     return torch.randn(shape, generator=torch.Generator().manual_seed(seed)).to(dtype)
+
+
+def split_heads(qkv, cache, arrangement="plain"):
+    """Views of q, k and v in rows that hold all three, as one of the `ARRANGEMENTS` would take them."""
+    _, kv_heads, _, head_size = cache.keys.shape
+    q, k, v = qkv.view(len(qkv), -1, head_size).tensor_split([-2 * kv_heads, -kv_heads], 1)
+    return {
+        "plain": (q, k, v),
+        "gated": (q[:, ::2], k, v),
+        "values from keys": (q, k, k),
+        "queries alone": (q, None, None),
+    }[arrangement]
+
+
+def make_norms(head_size, count):
+    """For the first `count` of q, k and v."""
+    weights = [*randn(count, head_size, seed=3), None, None]
+    return HeadNorms(*weights[:3], eps=0.1) if count else None
+
+
+def make_gating(dtype=torch.float32):
+    """For each of 3 tokens and 15 heads: a value, a gate and a base."""
+    operands = 2 * randn(3, 15, 3, 74, dtype=dtype)
+    operands[:2, 0, 1, 0] = torch.tensor([-1000, 1000])
+    return operands
+
+
+def apply_gates(kernel_set, operands, by_head):
+    """As gated attention does, or else as a shared expert does."""
+    kernels, (x, gates, base) = load_kernels(kernel_set), operands.unbind(2)
+    if by_head:
+        return kernels.sigmoid_gate(x.flatten(1), gates, None)
+    return kernels.sigmoid_gate(x.flatten(1), gates[:, 0, :1], base.flatten(1))
 
 
 def make_layout(runs, padding_rows=0, padding_tiles=0):

@@ -5,8 +5,8 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from engine.kernels import HeadNorms, PagedCache, Rotation, cpu, reference
-from tests.kernels.batches import copy_to, make_layout
+from engine.kernels import PagedCache, Rotation, cpu, reference
+from tests.kernels.batches import ARRANGEMENTS, copy_to, make_layout, make_norms, split_heads
 
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
 # (heads, KV heads, head size, block size)
@@ -45,25 +45,30 @@ def make_frequencies(count, base=1e4):
     return base ** -torch.linspace(0, 1, count)
 
 
-def check_rope(cache, layout, heads, norms, rotation):
+def check_rope(cache, layout, heads, norms, rotation, arrangement="plain"):
     _, kv_heads, _, head_size = cache.keys.shape
     qkv = torch.randn(len(layout.positions), (heads + 2 * kv_heads) * head_size)
-    expected = copy_to("cpu", cache)
-    q = cpu.rope_and_cache(qkv, norms, rotation, cache, layout)
-    assert_close(q, reference.rope_and_cache(qkv, norms, rotation, expected, layout), atol=2e-6, rtol=1e-6)
+    arguments, expected = (*split_heads(qkv, cache, arrangement), norms, rotation), copy_to("cpu", cache)
+    q = cpu.rope_and_cache(*arguments, cache, layout)
+    assert_close(q, reference.rope_and_cache(*arguments, expected, layout), atol=2e-6, rtol=1e-6)
     assert_close(cache.keys, expected.keys, equal_nan=True)
-    assert_close(cache.values, expected.values, atol=0, rtol=0, equal_nan=True)
+    exactly = {"atol": 0, "rtol": 0} if norms is None or norms.values is None else {}
+    assert_close(cache.values, expected.values, **exactly, equal_nan=True)
+
+
+def rotate(kernels, qkv, frequencies, cache, layout):
+    return kernels.rope_and_cache(*split_heads(qkv, cache), None, Rotation(frequencies), cache, layout)
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize("shape", SHAPES)
 @pytest.mark.parametrize("rotary_share", [1, 0.5, 0])
-@pytest.mark.parametrize("has_norms", [False, True])
-def test_rope_and_cache(dtype, shape, rotary_share, has_norms):
+@pytest.mark.parametrize(("arrangement", "num_norms"), ARRANGEMENTS)
+def test_rope_and_cache(dtype, shape, rotary_share, arrangement, num_norms):
     heads, _, head_size, _ = shape
-    norms = HeadNorms(*torch.rand(2, head_size), eps=0.1) if has_norms else None
     rotation = Rotation(make_frequencies(int(head_size * rotary_share) // 2), 1.25)
-    check_rope(*make_step(BATCHES["mixed"], *shape[1:], dtype, padding=3), heads, norms, rotation)
+    step = make_step(BATCHES["mixed"], *shape[1:], dtype, padding=3)
+    check_rope(*step, heads, make_norms(head_size, num_norms), rotation, arrangement)
 
 
 def test_long_frequencies_go_by_the_length_of_the_whole_sequence():
@@ -76,7 +81,7 @@ def test_a_sequence_without_a_length_raises():
     cache, layout = make_step([(0, 1), (0, 1)], 1, 8, 16, torch.float32)
     layout = replace(layout, sequence_lengths=layout.sequence_lengths[:1])
     with pytest.raises(IndexError):
-        cpu.rope_and_cache(torch.randn(2, 24), None, Rotation(torch.ones(4)), cache, layout)
+        rotate(cpu, torch.randn(2, 24), torch.ones(4), cache, layout)
 
 
 @pytest.mark.parametrize("dtype", DTYPES[1:], ids=str)
@@ -86,7 +91,7 @@ def test_values_are_rounded_as_torch_rounds(dtype):
     anything = torch.randint(-(1 << 31), 1 << 31, (1 << 16,), dtype=torch.int32).view(torch.float32)
     values = torch.cat([exact.float(), ties, anything, torch.tensor([65519.0, 65520.0, 3.4e38, -0.0])])
     cache, layout = make_step([(0, 1)], 1, len(values), 1, dtype)
-    cpu.rope_and_cache(values.repeat(1, 3), None, Rotation(torch.empty(0)), cache, layout)
+    rotate(cpu, values.repeat(1, 3), torch.empty(0), cache, layout)
     assert_close(cache.values[cache.blocks[0]].flatten(), values.to(dtype), atol=0, rtol=0, equal_nan=True)
 
 
@@ -139,7 +144,7 @@ def test_tables_may_lack_the_blocks_before_the_window(monkeypatch, kernels, runs
 
     qkv, results = torch.randn(len(layout.positions), 8 * 24), []
     for cache in whole, trimmed:
-        q = kernels.rope_and_cache(qkv, None, Rotation(make_frequencies(12)), cache, layout)
+        q = rotate(kernels, qkv, make_frequencies(12), cache, layout)
         results.append((kernels.attention(q, cache, layout, 0.2, window, None), cache.keys, cache.values))
     assert results[0][0].isfinite().all()
     assert_close(*results, atol=0, rtol=0, equal_nan=True)
@@ -157,7 +162,7 @@ def test_a_table_that_leads_outside_the_cache_raises(new, fault):
         "sequence": replace(cache, table_starts=cache.table_starts[:0]),
     }[fault]
     with pytest.raises(IndexError):
-        cpu.rope_and_cache(torch.randn(new, 24), None, Rotation(torch.ones(4)), cache, layout)
+        rotate(cpu, torch.randn(new, 24), torch.ones(4), cache, layout)
     with pytest.raises(IndexError):
         cpu.attention(torch.randn(new, 1, 8), cache, layout, 1.0, None, None)
 
@@ -179,7 +184,7 @@ def test_offsets_have_64_bits(new):
     cache = replace(small, keys=huge[:-1], values=huge[1:], blocks=torch.tensor([1 << 20], dtype=torch.int32))
     qkv, results = torch.randn(new, 3 * 64), []
     for each in small, cache:
-        q = cpu.rope_and_cache(qkv, None, Rotation(torch.ones(32)), each, layout)
+        q = rotate(cpu, qkv, torch.ones(32), each, layout)
         results.append(cpu.attention(q, each, layout, 0.1, None, None))
     assert torch.equal(*results)
     assert torch.equal(huge[-1, 0, :new], qkv[:, -64:].bfloat16())

@@ -15,6 +15,7 @@ from torch.testing import assert_close
 import engine
 from engine.kernels import HeadNorms, Rotation, cpu, load_kernels, reference
 from engine.kernels.cpu.target import HAS_VNNI
+from tests.kernels.batches import split_heads
 from tests.kernels.test_cpu_attention import make_step
 from tests.support.paths import python_path_with
 
@@ -38,7 +39,7 @@ def make_layer(runs, window=None, soft_cap=None, activation="silu", extras=True,
     x, weight, ones = torch.randn(rows, 96), torch.randn(256, 96).bfloat16() / 10, torch.ones(rows)
     gains, frequencies, keys = torch.ones(96), torch.rand(16), torch.ones(rows, 2, dtype=torch.int32)
     settings = ones / 100, *((9 * ones.int(), ones / 2) if extras else (None, None))
-    norms = HeadNorms(*torch.rand(2, 32), eps) if extras else None
+    norms = HeadNorms(*torch.rand(3, 32), eps) if extras else None
     rotation = Rotation(frequencies, 1, frequencies / 2 if extras else None, 50)
     router, experts = torch.randn(rows, 5), torch.randn(5, 70, 128).bfloat16() / 10
     slots = torch.randperm(5, dtype=torch.int32) if extras else None
@@ -46,8 +47,9 @@ def make_layer(runs, window=None, soft_cap=None, activation="silu", extras=True,
     def run():
         hidden, _ = cpu.add_rms_norm(cpu.rms_norm(x, gains, eps), x, gains, eps)
         qkv = cpu.linear(hidden, cpu.store_weight(weight), True)
-        q = cpu.rope_and_cache(qkv, norms, rotation, cache, layout)
+        q = cpu.rope_and_cache(*split_heads(qkv, cache), norms, rotation, cache, layout)
         attended = cpu.attention(q, cache, layout, 0.2, window, soft_cap)
+        attended = cpu.sigmoid_gate(attended, *((q, None) if extras else (x[:, :1], attended)))
         routing = cpu.route(router, 2, extras, layout)
         mixed = cpu.mix_experts(cpu.grouped_linear(attended, experts, slots, routing, True), routing)
         logits = cpu.gated_activation(mixed, activation)
@@ -117,12 +119,12 @@ def test_results_ignore_the_defaults_of_torch():
 
 X = torch.ones(4, 8)
 CACHE, LAYOUT = make_step([(0, 4)], 2, 2, 4, torch.float32)
-EXPERTS = torch.ones(8, 3, 8)
+EXPERTS, HEADS = torch.ones(8, 3, 8), torch.ones(4, 2, 2)
 
 
-def rotate(rows=4, norms=None, frequencies=X[0, :1], long_frequencies=None):
+def rotate(heads=HEADS, norms=None, frequencies=X[0, :1], long_frequencies=None):
     rotation = Rotation(frequencies, long_frequencies=long_frequencies)
-    return cpu.rope_and_cache(torch.ones(rows, 12), norms, rotation, CACHE, LAYOUT)
+    return cpu.rope_and_cache(HEADS, HEADS, heads, norms, rotation, CACHE, LAYOUT)
 
 
 def route(kernels=cpu):
@@ -140,9 +142,14 @@ MISUSES = {
     "odd halves": lambda: cpu.gated_activation(torch.ones(2, 7), "silu"),
     "frequencies": lambda: rotate(frequencies=torch.ones(2)),
     "long frequencies": lambda: rotate(long_frequencies=torch.ones(0)),
-    "query norm": lambda: rotate(norms=HeadNorms(torch.ones(1), torch.ones(2), 1e-5)),
-    "key norm": lambda: rotate(norms=HeadNorms(torch.ones(2), torch.ones(2).half(), 1e-5)),
-    "rows": lambda: rotate(rows=5),
+    "query norm": lambda: rotate(norms=HeadNorms(torch.ones(1), torch.ones(2), None, 1e-5)),
+    "key norm": lambda: rotate(norms=HeadNorms(torch.ones(2), torch.ones(2).half(), None, 1e-5)),
+    "rows": lambda: rotate(torch.ones(5, 2, 2)),
+    "KV heads": lambda: rotate(torch.ones(4, 1, 2)),
+    "features apart": lambda: rotate(HEADS.mT),
+    "gates": lambda: cpu.sigmoid_gate(X, HEADS, None),
+    "gates of a token": lambda: cpu.sigmoid_gate(X, X, None),
+    "base": lambda: cpu.sigmoid_gate(X, X[:, :1], X[:2]),
     "no experts": lambda: cpu.route(X, 0, True, LAYOUT),
     "too many experts": lambda: cpu.route(X, 9, True, LAYOUT),
     "routed rows": lambda: cpu.route(X[:3], 2, True, LAYOUT),

@@ -24,7 +24,7 @@ from transformers.models.qwen3 import modeling_qwen3 as qwen3
 from transformers.models.qwen3_moe.modeling_qwen3_moe import Qwen3MoeSparseMoeBlock
 
 from engine.kernels import HeadNorms, Rotation, reference
-from tests.kernels.batches import Heads, make_cache, make_layout, randn
+from tests.kernels.batches import Heads, apply_gates, make_cache, make_gating, make_layout, randn
 
 RUNS = [(0, 1), (0, 21), (50, 1), (13, 6)]
 HEADS = Heads(6, 2, 16)
@@ -43,6 +43,14 @@ def test_norms():
 def test_gated_activation(ours, theirs):
     x = 3 * randn(4, 22)
     torch.testing.assert_close(reference.gated_activation(x, ours), ACT2FN[theirs](x[:, :11]) * x[:, 11:])
+
+
+@pytest.mark.parametrize("kernel_set", ["torch", "numba"])
+def test_sigmoid_gate(kernel_set):
+    operands = make_gating()
+    x, gates, base = (part.flatten(1) for part in operands.unbind(2))
+    torch.testing.assert_close(apply_gates(kernel_set, operands, True), x * gates.sigmoid())
+    torch.testing.assert_close(apply_gates(kernel_set, operands, False), base + x * gates[:, :1].sigmoid())
 
 
 def randomized(module):
@@ -104,7 +112,7 @@ def check_rope_and_cache(norms, rotation, embed):
         q, k = embed(positions, q, k)
         expected_q.append(q)
         expected_cache[:, cache.blocks[start + positions // 5], :, positions % 5] = torch.stack([k, v], 1)
-    actual = reference.rope_and_cache(qkv.flatten(1), norms, rotation, cache, layout)
+    actual = reference.rope_and_cache(*qkv.split([6, 2, 2], dim=1), norms, rotation, cache, layout)
     torch.testing.assert_close(actual[:-2], torch.cat(expected_q))
     torch.testing.assert_close(torch.stack([cache.keys, cache.values]), expected_cache, equal_nan=True)
 
@@ -131,7 +139,7 @@ def test_head_norms():
     config = Qwen3Config(hidden_size=8, head_dim=HEADS.size, rms_norm_eps=0.1)
     layer, rotary = randomized(qwen3.Qwen3Attention(config, 0)), qwen3.Qwen3RotaryEmbedding(config)
     check_rope_and_cache(
-        HeadNorms(layer.q_norm.weight, layer.k_norm.weight, 0.1),
+        HeadNorms(layer.q_norm.weight, layer.k_norm.weight, None, 0.1),
         Rotation(rotary.inv_freq),
         lambda positions, q, k: rotate(rotary, positions, layer.q_norm(q), layer.k_norm(k)),
     )

@@ -10,7 +10,7 @@ from engine.kernels import HeadNorms, PagedCache, Rotation, TokenLayout, load_ke
 from engine_lora import kernels as lora
 from engine_lora.kernels.operands import FIELDS, Bank, Rows
 from engine_offload import kernels as offload
-from tests.kernels.batches import Heads, tf32_allowed
+from tests.kernels.batches import Heads, split_heads, tf32_allowed
 from tests.kernels.packed import random_integers
 from tests.kernels.test_triton_decoded import sum_linear
 from tests.kernels.test_triton_experts import multiply_nibbles
@@ -71,7 +71,9 @@ def attend(heads, dtype, tokens=1, window=None, soft_cap=None):
     qkv = empty(tokens, (heads.queries + 2 * heads.kv) * heads.size, dtype=dtype)
     gain, frequencies = (empty(size, dtype=torch.float32) for size in (heads.size, heads.size // 2))
     rotation = Rotation(frequencies, 1.0, frequencies, 4096)
-    q = kernels.rope_and_cache(qkv, HeadNorms(gain, gain, 1e-6), rotation, cache, layout)
+    q = kernels.rope_and_cache(
+        *split_heads(qkv, cache), HeadNorms(gain, gain, gain, 1e-6), rotation, cache, layout
+    )
     kernels.attention(q, cache, layout, 0.1, window, soft_cap)
 
 
@@ -81,6 +83,7 @@ def run_all_but_attention(tokens):
     kernels.rms_norm(x, gain, 1e-5)
     kernels.add_rms_norm(x, x, gain, 1e-5)
     kernels.gated_activation(x, "gelu_tanh")
+    kernels.sigmoid_gate(x, x[:, :1], x)
     for outputs in 4096, 128_256:
         kernels.linear(x, empty(outputs, 4096, dtype=x.dtype), False)
     logits, column = empty(tokens, 128_256, dtype=torch.float32), empty(tokens, dtype=torch.float32)

@@ -5,8 +5,19 @@ from dataclasses import replace
 import pytest
 import torch
 
-from engine.kernels import HeadNorms, Rotation, reference
-from tests.kernels.batches import Heads, copy_to, make_cache, make_layout, randn
+from engine.kernels import Rotation, load_kernels, reference
+from tests.kernels.batches import (
+    ARRANGEMENTS,
+    Heads,
+    apply_gates,
+    copy_to,
+    make_cache,
+    make_gating,
+    make_layout,
+    make_norms,
+    randn,
+    split_heads,
+)
 
 # Two roundings of a 16-bit result; for float32, sums in another order.
 TOLERANCE = {torch.float32: 1e-5, torch.float16: 2**-10, torch.bfloat16: 2**-7}
@@ -42,6 +53,13 @@ def test_gated_activation(triton_kernels, activation, width):
     assert_close(triton_kernels.gated_activation(gate_up, activation), expected, gate_up.dtype)
 
 
+@pytest.mark.parametrize("by_head", [False, True])
+def test_sigmoid_gate(triton_kernels, by_head):
+    arguments = make_gating(triton_kernels.dtype), by_head
+    actual = triton_kernels.call(apply_gates, "triton", *arguments)
+    assert_close(actual, apply_gates("torch", *arguments), triton_kernels.dtype)
+
+
 @pytest.mark.parametrize("rows", [1, 2, 16, 17, 70])
 @pytest.mark.parametrize(("outputs", "inputs"), [(75, 1096), (131, 2120), (33, 7)])
 def test_linear(triton_kernels, rows, outputs, inputs):
@@ -61,14 +79,14 @@ def test_linear(triton_kernels, rows, outputs, inputs):
     ],
     ids=str,
 )
-@pytest.mark.parametrize("has_norms", [False, True])
-def test_rope_and_cache(triton_kernels, heads, pairs, block_size, has_norms):
+@pytest.mark.parametrize(("arrangement", "num_norms"), ARRANGEMENTS)
+def test_rope_and_cache(triton_kernels, heads, pairs, block_size, arrangement, num_norms):
     dtype, runs = triton_kernels.dtype, [(0, 3), (14, 5), (40, 1)]
     layout = make_layout(runs, padding_rows=2)
     cache, _ = make_cache(runs, heads, block_size, dtype)
     qkv = randn(11, (heads.queries + 2 * heads.kv) * heads.size, seed=9, dtype=dtype)
-    norms = HeadNorms(*randn(2, heads.size, seed=3), eps=0.1) if has_norms else None
-    check_rope(triton_kernels, qkv, norms, Rotation(1e4 ** -torch.linspace(0, 1, pairs), 1.25), cache, layout)
+    norms, rotation = make_norms(heads.size, num_norms), Rotation(1e4 ** -torch.linspace(0, 1, pairs), 1.25)
+    check_rope(triton_kernels, qkv, norms, rotation, cache, layout, arrangement)
 
 
 def test_long_sequences_turn_by_the_long_frequencies(triton_kernels):
@@ -93,12 +111,20 @@ def test_rope_is_accurate_at_late_positions(triton_kernels):
     )
 
 
-def check_rope(kernels, qkv, norms, rotation, cache, layout):
-    expected_cache = copy_to("cpu", cache)
-    expected = reference.rope_and_cache(qkv, norms, rotation, expected_cache, layout)
-    assert_close(kernels.rope_and_cache(qkv, norms, rotation, cache, layout), expected, qkv.dtype)
+def rotate(kernel_set, qkv, arrangement, norms, rotation, cache, layout):
+    """Takes the views where the kernel runs, because a copy of one would be contiguous."""
+    heads = split_heads(qkv, cache, arrangement)
+    return load_kernels(kernel_set).rope_and_cache(*heads, norms, rotation, cache, layout)
+
+
+def check_rope(kernels, qkv, norms, rotation, cache, layout, arrangement="plain"):
+    arguments, expected_cache = (qkv, arrangement, norms, rotation), copy_to("cpu", cache)
+    expected = rotate("torch", *arguments, expected_cache, layout)
+    assert_close(kernels.call(rotate, "triton", *arguments, cache, layout), expected, qkv.dtype)
     assert_close(cache.keys, expected_cache.keys, qkv.dtype)
-    torch.testing.assert_close(cache.values, expected_cache.values, rtol=0, atol=0, equal_nan=True)
+    if norms is None or norms.values is None:
+        torch.testing.assert_close(cache.values, expected_cache.values, rtol=0, atol=0, equal_nan=True)
+    assert_close(cache.values, expected_cache.values, qkv.dtype)
 
 
 @pytest.mark.parametrize(

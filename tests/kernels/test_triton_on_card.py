@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from engine.kernels import Rotation, Routing, load_kernels, reference
-from tests.kernels.batches import Heads, copy_to, make_cache, make_layout, randn, tf32_allowed
+from tests.kernels.batches import Heads, copy_to, make_cache, make_layout, randn, split_heads, tf32_allowed
 from tests.kernels.test_triton_layers import assert_close
 
 pytestmark = pytest.mark.gpu
@@ -26,7 +26,7 @@ def on_card(*shape, seed=0, dtype=torch.bfloat16):
 
 
 def attend(kernels, qkv, frequencies, cache, layout):
-    q = kernels.rope_and_cache(qkv, None, Rotation(frequencies), cache, layout)
+    q = kernels.rope_and_cache(*split_heads(qkv, cache), None, Rotation(frequencies), cache, layout)
     return kernels.attention(q, cache, layout, 0.1, None, None)
 
 

@@ -42,6 +42,12 @@ class Kernels(Protocol):
     def gated_activation(self, gate_up: Tensor, activation: Activation) -> Tensor:
         """`activation(gate) * up`, of the two halves of each row."""
 
+    def sigmoid_gate(self, x: Tensor, gate: Tensor, base: Tensor | None) -> Tensor:
+        """`x * sigmoid(gate)`, added to `base` if there is one.
+
+        The gate is a view: `[tokens, 1]`, or `[tokens, heads, head size]` with one for each feature of `x`.
+        """
+
     def route(self, logits: Tensor, top_k: int, renormalize: bool, layout: TokenLayout) -> Routing:
         """Each token's `top_k` largest `[tokens, experts]` logits, the lower expert first among equals.
 
@@ -73,9 +79,20 @@ class Kernels(Protocol):
         """For each token, the float32 sum of its pairs' rows times their shares."""
 
     def rope_and_cache(
-        self, qkv: Tensor, norms: HeadNorms | None, rotation: Rotation, cache: PagedCache, layout: TokenLayout
+        self,
+        q: Tensor,
+        k: Tensor | None,
+        v: Tensor | None,
+        norms: HeadNorms | None,
+        rotation: Rotation,
+        cache: PagedCache,
+        layout: TokenLayout,
     ) -> Tensor:
-        """Normalize and rotate q and k, cache k and v, and return q as `[tokens, heads, head size]`."""
+        """Normalize all three, rotate q and k, cache k and v, and return q.
+
+        Each is a `[tokens, heads, head size]` view in which only a head's features need be adjacent, and `v`
+        may be `k`. A layer that reads what another has cached gives neither.
+        """
 
     def attention(
         self,
@@ -97,10 +114,10 @@ class Kernels(Protocol):
     ) -> Tensor:
         """A Gated DeltaNet layer between its projections, as `[tokens, value heads * value size]`.
 
-        q, k and v pass through a causal convolution and SiLU, and q and k are scaled to length 1. Neighbouring
-        value heads share them. At each token a head's memory `S` decays by `exp(-exp(log_decay_rate) *
-        softplus(a + step_bias))`, and gains `k (v - S'k)' * sigmoid(b)`. The result is the RMS norm of
-        `S'q / sqrt(key size)`, times `silu(z)`, and zeros in padding rows.
+        q, k and v pass through a causal convolution and SiLU, and q and k are scaled to length 1.
+        Neighbouring value heads share them. At each token a head's memory `S` decays by
+        `exp(-exp(log_decay_rate) * softplus(a + step_bias))`, and gains `k (v - S'k)' * sigmoid(b)`. The
+        result is the RMS norm of `S'q / sqrt(key size)`, times `silu(z)`, and zeros in padding rows.
         """
 
     def cutoffs(

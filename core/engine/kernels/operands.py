@@ -25,10 +25,11 @@ class Rotation:
 
 @dataclass(frozen=True, slots=True)
 class HeadNorms:
-    """The weights of an RMS norm over each head of the queries, and over each head of the keys."""
+    """The float32 `[head size]` weights of RMS norms over each head. Heads without one stay as they are."""
 
-    queries: Tensor  # float32 [head size]
-    keys: Tensor
+    queries: Tensor
+    keys: Tensor | None
+    values: Tensor | None
     eps: float
 
 

@@ -56,6 +56,11 @@ def gated_activation(gate_up: Tensor, activation: Activation) -> Tensor:
     return (gate * up).to(gate_up.dtype)
 
 
+def sigmoid_gate(x: Tensor, gate: Tensor, base: Tensor | None) -> Tensor:
+    gated = x * gate.flatten(1).float().sigmoid()
+    return (gated if base is None else base + gated).to(x.dtype)
+
+
 def route(logits: Tensor, top_k: int, renormalize: bool, layout: TokenLayout) -> Routing:
     ordered, experts = logits.float().sort(descending=True, stable=True)
     shares = (ordered[:, :top_k] if renormalize else ordered).softmax(1)[:, :top_k]
@@ -106,30 +111,44 @@ def mix_experts(outputs: Tensor, routing: Routing) -> Tensor:
 
 
 def rope_and_cache(
-    qkv: Tensor, norms: HeadNorms | None, rotation: Rotation, cache: PagedCache, layout: TokenLayout
+    q: Tensor,
+    k: Tensor | None,
+    v: Tensor | None,
+    norms: HeadNorms | None,
+    rotation: Rotation,
+    cache: PagedCache,
+    layout: TokenLayout,
 ) -> Tensor:
-    _, kv_heads, block_size, head_size = cache.keys.shape
-    heads = qkv.view(len(qkv), -1, head_size)
-    turning = heads[:, :-kv_heads].float()
-    if norms is not None:
-        q, k = turning.tensor_split([-kv_heads], dim=1)
-        turning = torch.cat([rms_norm(q, norms.queries, norms.eps), rms_norm(k, norms.keys, norms.eps)], 1)
+    weights = (norms.queries, norms.keys, norms.values) if norms else (None, None, None)
 
-    frequencies, half = rotation.frequencies, len(rotation.frequencies)
+    def normalize(heads: Tensor, weight: Tensor | None) -> Tensor:
+        wide = heads.float()
+        return wide if norms is None or weight is None else rms_norm(wide, weight, norms.eps)
+
+    turns = _find_turns(rotation, layout)
+    if k is not None and v is not None:
+        block_size, real = cache.keys.shape[2], (layout.sequences >= 0).nonzero().flatten()
+        positions = layout.positions[real]
+        blocks = cache.blocks[cache.table_starts[layout.sequences[real]] + positions // block_size]
+        keys, values = _rotate(normalize(k, weights[1]), *turns), normalize(v, weights[2])
+        for pool, rows in (cache.keys, keys), (cache.values, values):
+            pool[blocks, :, positions % block_size] = rows[real].to(pool.dtype)
+    return _rotate(normalize(q, weights[0]), *turns).to(q.dtype)
+
+
+def _find_turns(rotation: Rotation, layout: TokenLayout) -> tuple[Tensor, Tensor]:
+    """The cosines and the sines, as `[tokens, 1, frequencies]`."""
+    frequencies = rotation.frequencies
     if rotation.long_frequencies is not None:
         is_long = (layout.sequences >= 0) & (layout.sequence_lengths[layout.sequences] > rotation.long_after)
         frequencies = rotation.long_frequencies.where(is_long[:, None, None], frequencies)
     angles = layout.positions[:, None, None].float() * frequencies
-    cos, sin = angles.cos() * rotation.amplitude, angles.sin() * rotation.amplitude
-    first, second, rest = turning.tensor_split([half, 2 * half], dim=-1)
-    rotated = torch.cat([first * cos - second * sin, second * cos + first * sin, rest], dim=-1)
+    return angles.cos() * rotation.amplitude, angles.sin() * rotation.amplitude
 
-    real = (layout.sequences >= 0).nonzero().flatten()
-    positions = layout.positions[real]
-    blocks = cache.blocks[cache.table_starts[layout.sequences[real]] + positions // block_size]
-    cache.keys[blocks, :, positions % block_size] = rotated[real, -kv_heads:].to(cache.keys.dtype)
-    cache.values[blocks, :, positions % block_size] = heads[real, -kv_heads:].to(cache.values.dtype)
-    return rotated[:, :-kv_heads].to(qkv.dtype).contiguous()
+
+def _rotate(heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    first, second, rest = heads.tensor_split([cos.shape[2], 2 * cos.shape[2]], dim=2)
+    return torch.cat([first * cos - second * sin, second * cos + first * sin, rest], dim=2)
 
 
 def attention(

@@ -32,7 +32,7 @@ from engine.kernels.cpu.rope import rope_and_cache
 from engine.kernels.cpu.rounded_panels import multiply_rounded
 from engine.kernels.cpu.rounding import UNIT, ColumnOrder, round_activations
 from engine.kernels.cpu.routing import mix_experts, route
-from engine.kernels.cpu.rowwise import add_rms_norm, gated_activation, rms_norm
+from engine.kernels.cpu.rowwise import add_rms_norm, gated_activation, rms_norm, sigmoid_gate
 from engine.kernels.cpu.sampling import cutoffs, draw
 from engine.kernels.cpu.storage import store_weight
 from engine.kernels.cpu.tensors import address
@@ -108,6 +108,7 @@ __all__ = [
     "round_activations",
     "route",
     "routine",
+    "sigmoid_gate",
     "splat",
     "store",
     "store_weight",

@@ -9,15 +9,16 @@ from engine.kernels.cpu.codegen import inlined, routine
 from engine.kernels.cpu.launch import Kernel
 from engine.kernels.cpu.paging import Pages, describe, is_mapped, locate
 from engine.kernels.cpu.pointers import Floats, Ints
-from engine.kernels.cpu.rowwise import normalize_row
+from engine.kernels.cpu.rowwise import HeadsView, find_head, normalize_row
 from engine.kernels.cpu.target import LANES
-from engine.kernels.cpu.tensors import FLOAT, INT, address
+from engine.kernels.cpu.tensors import FLOAT, INT, address, describe_view
 from engine.kernels.cpu.vector_math import copy, load_part, store_part
 from engine.kernels.cpu.workers import Worker, claim, count_workers, reject
 from engine.kernels.layout import PagedCache, TokenLayout
 from engine.kernels.operands import HeadNorms, Rotation
 
 _VALUES_PER_WORKER = 1 << 12
+_NO_NORM = False, 0, 0.0
 
 
 class _Norm(NamedTuple):
@@ -35,21 +36,28 @@ class _Rotation(NamedTuple):
 
 
 def rope_and_cache(
-    qkv: Tensor, norms: HeadNorms | None, rotation: Rotation, cache: PagedCache, layout: TokenLayout
+    q: Tensor,
+    k: Tensor | None,
+    v: Tensor | None,
+    norms: HeadNorms | None,
+    rotation: Rotation,
+    cache: PagedCache,
+    layout: TokenLayout,
 ) -> Tensor:
     pages = describe(cache)
     kv_heads, _, head_size = pages[-3:]
-    rows, width = qkv.shape
-    heads, half = width // head_size - 2 * kv_heads, rotation.frequencies.numel()
-    if heads < 1 or width % head_size or 2 * half > head_size:
-        raise ValueError(
-            f"{width} features and {half} frequencies do not fit {kv_heads} KV heads of {head_size}"
-        )
-    q = qkv.new_empty(rows, heads, head_size)
+    rows, heads, half = *q.shape[:2], rotation.frequencies.numel()
+    if 2 * half > head_size:
+        raise ValueError(f"{half} frequencies do not fit heads of {head_size}")
+    if k is None or v is None:
+        k, v, kv_heads = q[:, :0], q[:, :0], 0
+    out = q.new_empty(q.shape)
     _rotate_and_store(
-        count_workers(rows * width, _VALUES_PER_WORKER),
-        q.data_ptr(),
-        address(qkv, FLOAT),
+        count_workers(rows * (heads + 2 * kv_heads) * head_size, _VALUES_PER_WORKER),
+        out.data_ptr(),
+        *describe_view(q, (rows, heads, head_size)),
+        *describe_view(k, (rows, kv_heads, head_size)),
+        *describe_view(v, (rows, kv_heads, head_size)),
         *_describe_norms(norms, head_size),
         *_describe_rotation(rotation, half),
         address(layout.positions, INT, (rows,)),
@@ -59,18 +67,21 @@ def rope_and_cache(
         *pages,
         rows,
         heads,
+        kv_heads,
         stored=cache.keys.dtype,
         scratch=2 * head_size,
     )
-    return q
+    return out
 
 
 def _describe_norms(norms: HeadNorms | None, head_size: int) -> tuple[float, ...]:
-    """The fields of the queries' `_Norm`, then of the keys'."""
+    """The fields of the `_Norm`s of queries, keys and values."""
     if norms is None:
-        return (False, 0, 0.0) * 2
-    queries, keys = address(norms.queries, FLOAT, (head_size,)), address(norms.keys, FLOAT, (head_size,))
-    return True, queries, norms.eps, True, keys, norms.eps
+        return _NO_NORM * 3
+    fields: tuple[float, ...] = ()
+    for weight in norms.queries, norms.keys, norms.values:
+        fields += _NO_NORM if weight is None else (True, address(weight, FLOAT, (head_size,)), norms.eps)
+    return fields
 
 
 def _describe_rotation(rotation: Rotation, half: int) -> tuple[float, ...]:
@@ -107,10 +118,13 @@ def _embed(out: Floats, head: Floats, head_size: int, norm: _Norm, turns: Floats
 @Kernel
 def _rotate_and_store(
     worker: Worker,
-    q: Floats,
-    qkv: Floats,
+    out: Floats,
+    q: HeadsView,
+    k: HeadsView,
+    v: HeadsView,
     query_norm: _Norm,
     key_norm: _Norm,
+    value_norm: _Norm,
     rotation: _Rotation,
     positions: Ints,
     sequences: Ints,
@@ -119,9 +133,10 @@ def _rotate_and_store(
     pages: Pages,
     rows: int,
     heads: int,
+    kv_heads: int,
 ) -> None:
-    size, kv_heads, half = pages.head_size, pages.kv_heads, rotation.half
-    turns, key = worker.scratch, worker.scratch + size
+    size, half = pages.head_size, rotation.half
+    turns, embedded = worker.scratch, worker.scratch + size
     for row in claim(worker, rows):
         position, sequence = positions[row], sequences[row]
         is_real = sequence >= 0
@@ -129,12 +144,12 @@ def _rotate_and_store(
             reject(worker)
             continue
         _find_turns(turns, rotation, position, sequence_lengths[sequence] if is_real else 0)
-        source = qkv + row * (heads + 2 * kv_heads) * size
         for head in range(heads):
-            _embed(q + (row * heads + head) * size, source + head * size, size, query_norm, turns, half)
+            _embed(out + (row * heads + head) * size, find_head(q, row, head), size, query_norm, turns, half)
         if is_real:
             for head in range(kv_heads):
                 offset, _ = locate(pages, sequence, head, position)
-                _embed(key, source + (heads + head) * size, size, key_norm, turns, half)
-                copy(pages.keys + offset, key, size)
-                copy(pages.values + offset, source + (heads + kv_heads + head) * size, size)
+                _embed(embedded, find_head(k, row, head), size, key_norm, turns, half)
+                copy(pages.keys + offset, embedded, size)
+                _embed(embedded, find_head(v, row, head), size, value_norm, turns, 0)
+                copy(pages.values + offset, embedded, size)

@@ -1,6 +1,7 @@
-"""Norms and activations."""
+"""Norms, activations and gates."""
 
 import math
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -10,7 +11,7 @@ from engine.kernels.cpu.codegen import inlined, routine
 from engine.kernels.cpu.launch import Kernel
 from engine.kernels.cpu.pointers import Floats
 from engine.kernels.cpu.target import LANES
-from engine.kernels.cpu.tensors import FLOAT, address
+from engine.kernels.cpu.tensors import FLOAT, address, describe_view
 from engine.kernels.cpu.vector_math import exp, load_part, store_part, sum_lanes
 from engine.kernels.cpu.vectors import Vector, fma, splat
 from engine.kernels.cpu.workers import Worker, claim, count_workers
@@ -21,6 +22,14 @@ _VALUES_PER_WORKER = 1 << 14
 # Both activations are x * sigmoid(a * x + b * x^3).
 _GELU_SLOPE = 2 * math.sqrt(2 / math.pi)
 _SIGMOID_TERMS = {"silu": (1.0, 0.0), "gelu_tanh": (_GELU_SLOPE, _GELU_SLOPE * 0.044715)}
+
+
+class HeadsView(NamedTuple):
+    """`[rows, heads, head size]`, as `describe_view` gives it."""
+
+    start: Floats
+    row_stride: int
+    head_stride: int
 
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
@@ -55,6 +64,21 @@ def gated_activation(gate_up: Tensor, activation: Activation) -> Tensor:
     return out
 
 
+def sigmoid_gate(x: Tensor, gate: Tensor, base: Tensor | None) -> Tensor:
+    rows, width = shape = x.shape
+    if is_shared := gate.ndim == 2:
+        heads, gates = 1, (*describe_view(gate, (rows, 1)), 0)
+    else:
+        heads = gate.shape[1]
+        gates = describe_view(gate, (rows, heads, width // heads))
+    size, out = width // heads, torch.empty_like(x)
+    source = address(x, FLOAT, (rows, heads * size))
+    addend = 0 if base is None else address(base, FLOAT, shape)
+    workers = count_workers(rows * width, _VALUES_PER_WORKER)
+    _gate(workers, out.data_ptr(), source, *gates, is_shared, addend, base is not None, rows, heads, size)
+    return out
+
+
 @inlined
 def _scale_row(out: Floats, x: Floats, weight: Floats, size: int, squares: Vector, eps: float) -> None:
     factor = np.float32(1 / math.sqrt(sum_lanes(squares) / size + eps))
@@ -70,6 +94,11 @@ def normalize_row(out: Floats, x: Floats, weight: Floats, size: int, eps: float)
         values = load_part(x + at, size - at, 0.0)
         squares = fma(values, values, squares)
     _scale_row(out, x, weight, size, squares, eps)
+
+
+@inlined
+def find_head(view: HeadsView, row: int, head: int) -> Floats:
+    return view.start + row * view.row_stride + head * view.head_stride
 
 
 @inlined
@@ -115,3 +144,28 @@ def _activate(worker: Worker, out: Floats, gate_up: Floats, rows: int, size: int
                 gate, up = load_part(gates + at, size - at, 0.0), load_part(gates + size + at, size - at, 0.0)
                 activated = gate / (1.0 + exp(fma(gate * -b, gate, -a) * gate))
                 store_part(out + row * size + at, size - at, activated * up)
+
+
+@Kernel
+def _gate(
+    worker: Worker,
+    out: Floats,
+    x: Floats,
+    gates: HeadsView,
+    is_shared: int,
+    base: Floats,
+    has_base: int,
+    rows: int,
+    heads: int,
+    size: int,
+) -> None:
+    for row in claim(worker, rows):
+        for head in range(heads):
+            own = find_head(gates, row, head)
+            for at in range(0, size, LANES):
+                place, count = (row * heads + head) * size + at, size - at
+                gate = splat(own[0]) if is_shared else load_part(own + at, count, 0.0)
+                result = load_part(x + place, count, 0.0) / (1.0 + exp(0.0 - gate))
+                if has_base:
+                    result += load_part(base + place, count, 0.0)
+                store_part(out + place, count, result)

@@ -13,28 +13,38 @@ _FEATURES_PER_PROGRAM = 1024
 
 
 def rope_and_cache(
-    qkv: Tensor, norms: HeadNorms | None, rotation: Rotation, cache: PagedCache, layout: TokenLayout
+    q: Tensor,
+    k: Tensor | None,
+    v: Tensor | None,
+    norms: HeadNorms | None,
+    rotation: Rotation,
+    cache: PagedCache,
+    layout: TokenLayout,
 ) -> Tensor:
-    _, kv_heads, block_size, head_size = cache.keys.shape
-    tokens, all_heads = qkv.shape[0], qkv.shape[1] // head_size
-    q = qkv.new_empty((tokens, all_heads - 2 * kv_heads, head_size))
+    tokens, heads, head_size = q.shape
+    _, kv_heads, block_size, _ = cache.keys.shape
+    if k is None or v is None:
+        k, v, kv_heads = q, q, 0
+    out = q.new_empty(q.shape)
     block_heads = max(1, _FEATURES_PER_PROGRAM // ceil_power_of_2(head_size))
-    _rope_kernel[(tokens, ceil_div(all_heads, block_heads))](
-        qkv.contiguous(),
-        q,
+    _rope_kernel[(tokens, ceil_div(heads + 2 * kv_heads, block_heads))](
+        (q, *q.stride()[:2]),
+        (k, *k.stride()[:2]),
+        (v, *v.stride()[:2]),
+        out,
         cache.keys,
         cache.values,
         cache.blocks,
         cache.table_starts,
         layout.positions,
         layout.sequences,
-        None if norms is None else (norms.queries, norms.keys, float(norms.eps)),
+        None if norms is None else (norms.queries, norms.keys, norms.values, float(norms.eps)),
         rotation.frequencies,
         float(rotation.amplitude),
         rotation.long_frequencies,
         None if rotation.long_frequencies is None else layout.sequence_lengths,
         rotation.long_after,
-        HEADS=q.shape[1],
+        HEADS=heads,
         KV_HEADS=kv_heads,
         HEAD_SIZE=head_size,
         BLOCK_SIZE=block_size,
@@ -42,13 +52,15 @@ def rope_and_cache(
         BLOCK_HEADS=block_heads,
         **card_of(q.device).options,
     )
-    return q
+    return out
 
 
 @triton.jit(do_not_specialize=["blocks", "table_starts", "positions", "sequences", "lengths", "long_after"])
 def _rope_kernel(
-    qkv: tl.tensor,
-    q: tl.tensor,
+    q: tl.tuple,
+    k: tl.tuple,
+    v: tl.tuple,
+    out: tl.tensor,
     keys: tl.tensor,
     values: tl.tensor,
     blocks: tl.tensor,
@@ -80,28 +92,33 @@ def _rope_kernel(
         is_long = is_real & (tl.load(lengths + sequence, is_real, 0) > long_after)
         frequencies = tl.where(is_long, long_frequencies, frequencies)
 
-    # Query, key and value heads differ only in where they go, and in that values stay as they are.
+    # Query, key and value heads differ only in where they come from and go, and in that values do not turn.
     heads = tl.program_id(1) * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS)[:, None]
     is_query, is_value = heads < HEADS, heads >= HEADS + KV_HEADS
     kv_head = heads - tl.where(is_value, HEADS + KV_HEADS, HEADS)
+    kv_source = tl.where(is_value, _find_head(v, token, kv_head), _find_head(k, token, kv_head))
+    source = tl.where(is_query, _find_head(q, token, heads), kv_source)
     slot = ((block * KV_HEADS + kv_head) * BLOCK_SIZE + position % BLOCK_SIZE) * HEAD_SIZE
-    source = qkv + (token * (HEADS + 2 * KV_HEADS) + heads) * HEAD_SIZE
     cached = tl.where(is_value, values + slot, keys + slot)
-    target = tl.where(is_query, q + (token * HEADS + heads) * HEAD_SIZE, cached)
+    target = tl.where(is_query, out + (token * HEADS + heads) * HEAD_SIZE, cached)
     is_written = heads < tl.where(is_real, HEADS + 2 * KV_HEADS, HEADS)
 
-    gains, scale = None, None
+    norm = None
     if norms is not None:
+        gains, is_normed = tl.broadcast_to(norms[0], heads.shape), is_query
+        if norms[1] is not None:
+            gains, is_normed = tl.where(is_query, gains, norms[1]), ~is_value
+        if norms[2] is not None:
+            gains, is_normed = tl.where(is_value, norms[2], gains), is_normed | is_value
         features = tl.arange(0, triton.next_power_of_2(HEAD_SIZE))[None, :]
         head = tl.load(source + features, is_written & (features < HEAD_SIZE), 0.0).to(tl.float32)
-        scale = tl.rsqrt(tl.sum(head * head, 1, keep_dims=True) / HEAD_SIZE + norms[2])
-        gains = tl.where(is_query, norms[0], norms[1])
+        norm = gains, is_normed, tl.rsqrt(tl.sum(head * head, 1, keep_dims=True) / HEAD_SIZE + norms[3])
 
     if PAIRS > 0:
         pairs = tl.arange(0, triton.next_power_of_2(PAIRS))[None, :]
         turned = is_written & (pairs < PAIRS)
-        first = _load_normed(source, pairs, turned, gains, scale, is_value)
-        second = _load_normed(source, PAIRS + pairs, turned, gains, scale, is_value)
+        first = _load_normed(source, pairs, turned, norm)
+        second = _load_normed(source, PAIRS + pairs, turned, norm)
         angles = position.to(tl.float32) * tl.load(frequencies + pairs, pairs < PAIRS, 0.0)
         cos, sin = tl.cos(angles) * amplitude, tl.sin(angles) * amplitude
         tl.store(target + pairs, tl.where(is_value, first, first * cos - second * sin), turned)
@@ -109,19 +126,19 @@ def _rope_kernel(
     if 2 * PAIRS < HEAD_SIZE:
         rest = 2 * PAIRS + tl.arange(0, triton.next_power_of_2(HEAD_SIZE - 2 * PAIRS))[None, :]
         copied = is_written & (rest < HEAD_SIZE)
-        tl.store(target + rest, _load_normed(source, rest, copied, gains, scale, is_value), copied)
+        tl.store(target + rest, _load_normed(source, rest, copied, norm), copied)
 
 
 @triton.jit
-def _load_normed(
-    source: tl.tensor,
-    features: tl.tensor,
-    mask: tl.tensor,
-    gains: tl.tensor,
-    scale: tl.tensor,
-    is_value: tl.tensor,
-) -> tl.tensor:
+def _find_head(view: tl.tuple, token: tl.tensor, head: tl.tensor) -> tl.tensor:
+    start, token_stride, head_stride = view
+    return start + token * token_stride + head * head_stride
+
+
+@triton.jit
+def _load_normed(source: tl.tensor, features: tl.tensor, mask: tl.tensor, norm: tl.tuple) -> tl.tensor:
     loaded = tl.load(source + features, mask).to(tl.float32)
-    if gains is not None:
-        loaded = tl.where(is_value, loaded, loaded * scale * tl.load(gains + features, mask))
+    if norm is not None:
+        gains, is_normed, scale = norm
+        loaded = tl.where(is_normed, loaded * scale * tl.load(gains + features, mask), loaded)
     return loaded

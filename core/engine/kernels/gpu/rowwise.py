@@ -1,4 +1,4 @@
-"""RMS norms and gated activations."""
+"""RMS norms, gated activations and gates."""
 
 import triton
 import triton.language as tl
@@ -24,6 +24,25 @@ def gated_activation(gate_up: Tensor, activation: Activation) -> Tensor:
     out = gate_up.new_empty((rows, width))
     _gated_kernel[(rows * ceil_div(width, _GATED_BLOCK),)](
         gate_up.contiguous(), out, width, activation, _GATED_BLOCK, **card_of(out.device).options
+    )
+    return out
+
+
+def sigmoid_gate(x: Tensor, gate: Tensor, base: Tensor | None) -> Tensor:
+    rows, width = x.shape
+    out = x.new_empty(x.shape)
+    head_stride, head_size = (gate.stride(1), gate.shape[2]) if gate.ndim == 3 else (0, None)
+    _sigmoid_gate_kernel[(rows, ceil_div(width, _GATED_BLOCK))](
+        x.contiguous(),
+        gate,
+        None if base is None else base.contiguous(),
+        out,
+        gate.stride(0),
+        WIDTH=width,
+        HEAD_STRIDE=head_stride,
+        HEAD_SIZE=head_size,
+        BLOCK=_GATED_BLOCK,
+        **card_of(out.device).options,
     )
     return out
 
@@ -97,3 +116,30 @@ def _gated_kernel(
         # (1 + tanh(u)) / 2 is sigmoid(2u), and the first constant is 2 * sqrt(2 / pi).
         openness = tl.sigmoid(1.5957691216057308 * (gate + 0.044715 * gate * gate * gate))
     tl.store(out + row * WIDTH + features, gate * openness * up, inside)
+
+
+@triton.jit
+def _sigmoid_gate_kernel(
+    x: tl.tensor,
+    gate: tl.tensor,
+    base: tl.tensor,
+    out: tl.tensor,
+    row_stride: tl.tensor,
+    WIDTH: tl.constexpr,
+    HEAD_STRIDE: tl.constexpr,
+    HEAD_SIZE: tl.constexpr,
+    BLOCK: tl.constexpr,
+    OVERLAP: tl.constexpr,
+) -> None:
+    await_inputs(OVERLAP)
+    row, features = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    offsets, inside = row * WIDTH + features, features < WIDTH
+    gate += row * row_stride
+    if HEAD_SIZE is None:
+        logits = tl.load(gate)
+    else:
+        logits = tl.load(gate + features // HEAD_SIZE * HEAD_STRIDE + features % HEAD_SIZE, inside)
+    result = tl.load(x + offsets, inside).to(tl.float32) * tl.sigmoid(logits.to(tl.float32))
+    if base is not None:
+        result += tl.load(base + offsets, inside)
+    tl.store(out + offsets, result, inside)
