@@ -90,13 +90,17 @@ class Checkpoint(ABC):
         self._carved[name] = TensorInfo(name, (*sliced, *source.shape[len(index) :]), source.dtype)
         self._sources[name] = source.name, index
 
+    def origin(self, name: str) -> tuple[str, Index]:
+        """The tensor in the files that this one is, or was carved from; and where in that it lies."""
+        return self._sources.get(name, (name, ()))
+
     def unexpected(self) -> list[str]:
         """The tensors that nothing has asked for."""
         return sorted(self.tensors.keys() - self._expected)
 
     def read(self, name: str, device: torch.device, *ranges: range) -> torch.Tensor:
         """A tensor as stored, or these ranges of its first axes; contiguous, and in memory of its own."""
-        source, carved = self._sources.get(name, (name, ()))
+        source, carved = self.origin(name)
         wanted, index = list(ranges), list(carved)
         for axis, outer in enumerate(carved):
             if wanted and isinstance(outer, slice):

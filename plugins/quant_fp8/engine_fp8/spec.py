@@ -1,0 +1,54 @@
+"""Where FP8 weights come from: a checkpoint's tensors, or rounding its dense ones."""
+
+import torch
+from torch import Tensor
+
+from engine.plugin import Checkpoint, Module, Settings, Shard
+from engine.plugin.fp8 import E4M3, PER_CHANNEL, Block, BlockScaledSpec, Fp8Spec
+from engine.plugin.quantization import stated_quantization
+from engine_fp8.config import FP8, Fp8Config
+
+# Despite its name, it multiplies as the other does.
+_INVERSE = "_scale_inv"
+
+
+class StoredSpec(Fp8Spec):
+    format = FP8
+
+    def __init__(self, module: Module, checkpoint: Checkpoint, config: Fp8Config) -> None:
+        source, _ = checkpoint.origin(f"{module.name}.weight")
+        suffix = "_scale" if f"{source}_scale" in checkpoint.tensors else _INVERSE
+        block = Block(*config.weight_block_size) if config.weight_block_size else None
+        super().__init__(module, checkpoint, block, suffix)
+
+
+class QuantizingSpec(BlockScaledSpec):
+    """A scale for each row costs no more than one for the matrix, and is the same on any number of ranks."""
+
+    format = FP8
+
+    def __init__(self, module: Module, checkpoint: Checkpoint) -> None:
+        super().__init__(module, PER_CHANNEL)
+        self._checkpoint = checkpoint
+        self._dense = checkpoint.expect(f"{module.name}.weight", (module.rows, module.columns))
+
+    def read(self, shard: Shard, device: torch.device) -> tuple[Tensor, Tensor]:
+        rows = self._checkpoint.read(self._dense.name, device, shard.rows).float()
+        largest = rows.abs().amax(1, keepdim=True)
+        # A GPU would multiply by the reciprocal of a plain number, and so round otherwise than a CPU.
+        scales = largest / torch.full_like(largest, torch.finfo(E4M3).max)
+        scales.clamp_(min=torch.finfo(torch.float32).tiny)
+        return (rows[:, shard.columns.start : shard.columns.stop] / scales).to(E4M3), scales
+
+
+def is_to_be_quantized(module: Module, checkpoint: Checkpoint, settings: Settings) -> bool:
+    """What an FP8 checkpoint has left dense stays so."""
+    stored = checkpoint.tensors.get(f"{module.name}.weight")
+    return (
+        str(settings.core.quantization).lower() == FP8.name
+        and module.kind == "linear"
+        and stored is not None
+        and stored.dtype.is_floating_point
+        and not stated_quantization(checkpoint)
+        and checkpoint.last_names.isdisjoint(Fp8Config.tensor_names)
+    )
