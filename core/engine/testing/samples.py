@@ -10,7 +10,13 @@ from typing import Any, NamedTuple
 import torch
 from safetensors.torch import load_file, save_file
 from torch import Tensor
-from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    PreTrainedConfig,
+    PreTrainedModel,
+)
 
 # No size is a power of two, and none is a multiple of 128.
 _SIZES = {
@@ -25,13 +31,16 @@ _SIZES = {
     "eos_token_id": None,
     "pad_token_id": None,
 }
-_VISION = {
-    "hidden_size": 8,
-    "intermediate_size": 8,
-    "num_hidden_layers": 1,
-    "num_attention_heads": 1,
-    "image_size": 8,
-    "patch_size": 4,
+_VISION = {"hidden_size": 8, "intermediate_size": 8, "patch_size": 4}
+_GEMMA_VISION = _VISION | {"num_hidden_layers": 1, "num_attention_heads": 1}
+_QWEN_VISION = _VISION | {"depth": 1, "num_heads": 1, "out_hidden_size": 8, "num_position_embeddings": 4}
+# What a multimodal config has beside its text model's.
+_TOWERS: dict[str, dict[str, Any]] = {
+    "gemma3": {"vision_config": _GEMMA_VISION | {"image_size": 8}, "mm_tokens_per_image": 4},
+    "gemma4": {"vision_config": _GEMMA_VISION | {"num_key_value_heads": 1, "position_embedding_size": 4}},
+    "gemma4_unified": {"vision_config": {"patch_size": 1, "mm_embed_dim": 8, "output_proj_dims": 8}},
+    "qwen3_5": {"vision_config": _QWEN_VISION},
+    "qwen3_5_moe": {"vision_config": _QWEN_VISION},
 }
 _WEIGHTS = "model.safetensors"
 # Only the eager code has soft caps, and experts of any width.
@@ -60,28 +69,41 @@ class Packed(NamedTuple):
 def random_model(model_type: str = "llama", **config: Any) -> PreTrainedModel:
     """A tiny float32 model of transformers', the same each time."""
     entries = copy.deepcopy(_SIZES | config)
-    if model_type == "gemma3":
-        tied = {"tie_word_embeddings": entries.get("tie_word_embeddings", True)}
-        entries = {"text_config": entries, "vision_config": _VISION, "mm_tokens_per_image": 4, **tied}
+    if model_type in _TOWERS:
+        tied = {"tie_word_embeddings": entries.get("tie_word_embeddings", model_type.startswith("gemma"))}
+        entries = {"text_config": entries, **tied, **copy.deepcopy(_TOWERS[model_type])}
     with torch.random.fork_rng(devices=[]), torch.no_grad():
         torch.manual_seed(0)
         model = instantiate(AutoConfig.for_model(model_type, **entries), torch.float32)
         # Large enough that attention is sharp, and that a norm or bias left out shows.
         for name, parameter in model.named_parameters():
             spread = 1.5 / parameter.shape[-1] ** 0.5 if parameter.dim() > 1 else 0.2
-            parameter.normal_(float("norm" in name and not model_type.startswith("gemma")), spread)
+            # Gains start at one, or at zero where the model adds that.
+            is_gain = name.endswith("scale") or "norm" in name
+            parameter.normal_(float(is_gain and parameter.any()), spread)
+            # Gemma 4 leaves the scaling of scores to this norm.
+            if model_type.startswith("gemma4") and "k_norm" in name:
+                parameter /= len(parameter) ** 0.5
+        for name, buffer in model.named_buffers():
+            if name.endswith("layer_scalar"):
+                buffer.copy_(torch.randint(8, 20, buffer.shape) / 16)
     return model
 
 
 def instantiate(config: PreTrainedConfig, dtype: torch.dtype) -> PreTrainedModel:
-    model: PreTrainedModel = AutoModelForCausalLM.from_config(config, dtype=dtype, **_PLAIN_CODE)
+    model: PreTrainedModel = _auto_class(config).from_config(config, dtype=dtype, **_PLAIN_CODE)
     model.eval()
     return model
 
 
 def load_reference(folder: Path) -> PreTrainedModel:
-    model: PreTrainedModel = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, **_PLAIN_CODE)
+    auto_class = _auto_class(AutoConfig.from_pretrained(folder))
+    model: PreTrainedModel = auto_class.from_pretrained(folder, dtype=torch.float32, **_PLAIN_CODE)
     return model
+
+
+def _auto_class(config: PreTrainedConfig) -> Any:
+    return AutoModelForImageTextToText if config.model_type in _TOWERS else AutoModelForCausalLM
 
 
 def write_sample(
