@@ -20,7 +20,7 @@ from engine.plugin.weights import ExpertStack, Module, Shard, Target, Weight, We
 
 E4M3 = torch.float8_e4m3fn
 _HOST = torch.device("cpu")
-_MODULES = {"torch": "fp8", "triton": "gpu.fp8", "numba": "fp8"}
+_MODULES = {"torch": "fp8", "triton": "gpu.fp8", "numba": "cpu.fp8"}
 _PIECE_VALUES = 1 << 23
 # Brings a dummy checkpoint's floats to the upper part of FP8's range.
 _DUMMY_GAIN = 8192

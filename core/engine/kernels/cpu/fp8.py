@@ -1,0 +1,82 @@
+"""Linear layers and experts in FP8. Activations are never rounded."""
+
+from typing import Any, NamedTuple
+
+import torch
+from llvmlite import ir
+from numba import types
+from numba.extending import intrinsic
+from torch import Tensor
+
+from engine.kernels.cpu.codegen import I16, Builder, Lowering, NumbaType, Value, constant, shuffle
+from engine.kernels.cpu.grouped_matmul import decoded_grouped_linear
+from engine.kernels.cpu.halves import widen_float16
+from engine.kernels.cpu.matmul import decoded_linear
+from engine.kernels.cpu.panels import ROWS_AHEAD
+from engine.kernels.cpu.pointers import Bytes, Floats, prefetch, read
+from engine.kernels.cpu.tensors import FLOAT, address
+from engine.kernels.cpu.vectors import VectorType, store
+from engine.kernels.fp8 import HALF_MASK, HALF_RATIO, STRIP, Fp8Layout
+from engine.kernels.integers import RUN_WORDS, Tensors
+from engine.kernels.operands import Routing
+
+_RUN = 2 * RUN_WORDS  # columns
+
+
+def linear(x: Tensor, layout: Fp8Layout, tensors: Tensors) -> Tensor:
+    return decoded_linear(x, _decoder_of(layout, tensors), (layout.rows, layout.columns), FLOAT)
+
+
+def grouped_linear(
+    x: Tensor, layout: Fp8Layout, tensors: Tensors, slots: Tensor | None, routing: Routing
+) -> Tensor:
+    num_slots = len(tensors["codes"])
+    decoder, shape = _decoder_of(layout, tensors, num_slots), (num_slots, layout.rows, layout.columns)
+    return decoded_grouped_linear(x, decoder, shape, FLOAT, slots, routing)
+
+
+class _Decoder(NamedTuple):
+    codes: Bytes
+    scales: Floats
+    rows: int
+    columns: int
+    group_rows: int
+    group_columns: int
+    num_groups: int
+
+    def decode(self, out: Floats, slot: int, row: int, first: int, count: int) -> None:
+        row += slot * self.rows
+        codes, group = self.codes + row * self.columns + first, first // self.group_columns
+        scales, start = self.scales + row // self.group_rows * self.num_groups, 0
+        while start < count:
+            scale, end = scales[group] * HALF_RATIO, min((group + 1) * self.group_columns - first, count)
+            for column in range(start, end, STRIP):
+                prefetch(codes + ROWS_AHEAD * self.columns + column)
+                store(out + column, _read_run(codes + column) * scale)
+                store(out + column + _RUN, _read_run(codes + column + _RUN) * scale)
+            start, group = end, group + 1
+
+
+def _decoder_of(layout: Fp8Layout, tensors: Tensors, *stack: int) -> _Decoder:
+    return _Decoder(
+        codes=address(tensors["codes"], torch.int16, (*stack, *layout.codes_shape)),
+        scales=address(tensors["scales"], FLOAT, (*stack, *layout.scales_shape)),
+        rows=layout.rows,
+        columns=layout.stored_columns,
+        group_rows=layout.group_rows,
+        group_columns=layout.group_columns,
+        num_groups=layout.num_groups,
+    )
+
+
+@intrinsic
+def _read_run(typing: Any, codes: NumbaType) -> Lowering:
+    """Its values over `HALF_RATIO`. By way of float16, as multiplying float32's subnormals can be slow."""
+
+    def emit(context: Any, builder: Builder, signature: Any, arguments: Any) -> Value:
+        run, words = read(builder, codes, arguments[0], _RUN), ir.VectorType(I16, _RUN)
+        in_order = shuffle(builder, run, run, [*range(0, _RUN, 2), *range(1, _RUN, 2)])
+        shifted = builder.shl(builder.sext(in_order, words), constant(words, 7))
+        return widen_float16(builder, builder.and_(shifted, constant(words, HALF_MASK)))
+
+    return VectorType(types.float32, _RUN)(codes), emit
