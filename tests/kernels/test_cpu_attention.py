@@ -1,4 +1,5 @@
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pytest
@@ -7,6 +8,7 @@ from torch.testing import assert_close
 
 from engine.kernels import PagedCache, Rotation, cpu, reference
 from tests.kernels.batches import ARRANGEMENTS, copy_to, make_layout, make_norms, split_heads
+from tests.kernels.test_triton_layers import attend_in_shared_pages, check_shared_pages
 
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
 # (heads, KV heads, head size, block size)
@@ -148,6 +150,11 @@ def test_tables_may_lack_the_blocks_before_the_window(monkeypatch, kernels, runs
         results.append((kernels.attention(q, cache, layout, 0.2, window, None), cache.keys, cache.values))
     assert results[0][0].isfinite().all()
     assert_close(*results, atol=0, rtol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("kernel_set", ["numba", "torch"])
+def test_blocks_may_lie_apart(kernel_set):
+    check_shared_pages(partial(attend_in_shared_pages, kernel_set), torch.float32)
 
 
 @pytest.mark.parametrize("new", [1, 40])

@@ -1,6 +1,7 @@
 """The Triton kernels of a layer against the reference, which computes in float32."""
 
 from dataclasses import replace
+from functools import partial
 
 import pytest
 import torch
@@ -162,6 +163,38 @@ def test_attention_on_a_mixed_step(triton_kernels, heads, block_size, window, so
 )
 def test_attention_split_over_the_context(triton_kernels, runs, window):
     check_attention(triton_kernels, runs, make_layout(runs), Heads(3, 1, 128), 16, window, None)
+
+
+@pytest.mark.parametrize("heads", [Heads(12, 2, 256), Heads(8, 1, 512), Heads(16, 1, 512)], ids=str)
+def test_attention_with_large_heads(triton_on_card, heads):
+    for runs in MIXED_RUNS, [(3000, 1)], [(2040, 20)]:
+        check_attention(triton_on_card, runs, make_layout(runs), heads, 16, None, None)
+
+
+def attend_in_shared_pages(kernel_set, qkv, frequencies, cache, layout):
+    """The output and pages of a layer that has the middle of each page, then of one that has all of it."""
+    kernels, results, heads = load_kernels(kernel_set), [], cache.keys.shape[1]
+    shared = torch.stack([cache.keys, cache.values]).repeat(1, 1, 3, 1, 1)
+    alone = shared.clone()
+    own_pages = alone[:, :, heads:-heads].contiguous()
+    for keys, values in shared[:, :, heads:-heads], own_pages:
+        own = replace(cache, keys=keys, values=values)
+        q = kernels.rope_and_cache(*split_heads(qkv, own), None, Rotation(frequencies), own, layout)
+        results.append(kernels.attention(q, own, layout, 0.2, None, None))
+    alone[:, :, heads:-heads] = own_pages
+    return results[0], shared, results[1], alone
+
+
+def check_shared_pages(run, dtype):
+    runs = [(30, 18), (21, 1)]
+    cache, _ = make_cache(runs, Heads(4, 2, 32), 8, dtype)
+    results = run(randn(19, 8 * 32, dtype=dtype), randn(16), cache, make_layout(runs))
+    assert results[0].isfinite().all()
+    torch.testing.assert_close(results[:2], results[2:], rtol=0, atol=0, equal_nan=True)
+
+
+def test_blocks_may_lie_apart(triton_16_bit):
+    check_shared_pages(partial(triton_16_bit.call, attend_in_shared_pages, "triton"), triton_16_bit.dtype)
 
 
 def check_attention(kernels, runs, layout, heads, block_size, window, soft_cap):

@@ -39,6 +39,11 @@ class Kernels(Protocol):
     def add_rms_norm(self, x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
         """The norm of `x + residual`, and that sum."""
 
+    def rms_norm_onto(
+        self, x: Tensor, weight: Tensor, eps: float, residual: Tensor, scale: Tensor | None
+    ) -> Tensor:
+        """`residual` plus the norm of `x`, all times `scale`, which is one float32 if it is given."""
+
     def gated_activation(self, gate_up: Tensor, activation: Activation) -> Tensor:
         """`activation(gate) * up`, of the two halves of each row."""
 

@@ -44,10 +44,15 @@ class PagedCache:
     Position `p` of sequence `s` is row `p % block_size` of block `blocks[table_starts[s] + p // block_size]`.
     Rows that were never written hold anything, NaN included. A table lacks the blocks that lie wholly before
     its layer's window, so its start can be negative.
+
+    Keys and values have the model's dtype, or are float8_e4m3fn or float8_e5m2 without a scale. Those are
+    rounded from float32 to nearest even, and saturate. NaN stays NaN.
     """
 
-    keys: Tensor  # [blocks, kv heads, block size, head size], contiguous
-    values: Tensor
+    keys: (
+        Tensor  # [blocks, kv heads, block size, head size]; each block is contiguous, but they may lie apart
+    )
+    values: Tensor  # with the same strides
     blocks: Tensor  # int32: the sequences' block tables, end to end
     table_starts: Tensor  # int32 [sequences]
 

@@ -50,6 +50,11 @@ def add_rms_norm(x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> tup
     return rms_norm(total, weight, eps), total
 
 
+def rms_norm_onto(x: Tensor, weight: Tensor, eps: float, residual: Tensor, scale: Tensor | None) -> Tensor:
+    total = residual + rms_norm(x.float(), weight, eps)
+    return (total if scale is None else total * scale).to(x.dtype)
+
+
 def gated_activation(gate_up: Tensor, activation: Activation) -> Tensor:
     gate, up = gate_up.float().chunk(2, dim=-1)
     gate = functional.silu(gate) if activation == "silu" else functional.gelu(gate, approximate="tanh")
@@ -132,8 +137,20 @@ def rope_and_cache(
         blocks = cache.blocks[cache.table_starts[layout.sequences[real]] + positions // block_size]
         keys, values = _rotate(normalize(k, weights[1]), *turns), normalize(v, weights[2])
         for pool, rows in (cache.keys, keys), (cache.values, values):
-            pool[blocks, :, positions % block_size] = rows[real].to(pool.dtype)
+            _as_indexable(pool)[blocks, :, positions % block_size] = _as_indexable(
+                _narrow(rows[real], pool.dtype)
+            )
     return _rotate(normalize(q, weights[0]), *turns).to(q.dtype)
+
+
+def _narrow(x: Tensor, dtype: torch.dtype) -> Tensor:
+    largest = torch.finfo(dtype).max
+    return (x.clamp(-largest, largest) if dtype.itemsize == 1 else x).to(dtype)
+
+
+def _as_indexable(x: Tensor) -> Tensor:
+    """Not every version of torch indexes FP8 on every device."""
+    return x.view(torch.uint8) if x.itemsize == 1 else x
 
 
 def _find_turns(rotation: Rotation, layout: TokenLayout) -> tuple[Tensor, Tensor]:
@@ -188,7 +205,8 @@ def _attend(
     seen = torch.arange(max(0, first_position - window + 1), end, device=q.device)
     blocks = cache.blocks[cache.table_starts[sequence] + seen // block_size]
     k, v = (
-        part[blocks, :, seen % block_size].to(q.dtype).transpose(0, 1) for part in (cache.keys, cache.values)
+        _as_indexable(pool)[blocks, :, seen % block_size].view(pool.dtype).to(q.dtype).transpose(0, 1)
+        for pool in (cache.keys, cache.values)
     )
 
     # The query heads that share a KV head become extra rows, so that the keys are not repeated.

@@ -32,7 +32,7 @@ from engine.kernels.cpu.rope import rope_and_cache
 from engine.kernels.cpu.rounded_panels import multiply_rounded
 from engine.kernels.cpu.rounding import UNIT, ColumnOrder, round_activations
 from engine.kernels.cpu.routing import mix_experts, route
-from engine.kernels.cpu.rowwise import add_rms_norm, gated_activation, rms_norm, sigmoid_gate
+from engine.kernels.cpu.rowwise import add_rms_norm, gated_activation, rms_norm, rms_norm_onto, sigmoid_gate
 from engine.kernels.cpu.sampling import cutoffs, draw
 from engine.kernels.cpu.storage import store_weight
 from engine.kernels.cpu.tensors import address
@@ -43,6 +43,7 @@ from engine.kernels.cpu.vectors import (
     lane,
     lane_numbers,
     load,
+    look_up_floats,
     pick_lanes,
     reinterpret,
     splat,
@@ -92,6 +93,7 @@ __all__ = [
     "load",
     "local_floats",
     "look_up_bytes",
+    "look_up_floats",
     "mix_experts",
     "multiply",
     "multiply_coarse",
@@ -104,6 +106,7 @@ __all__ = [
     "prefetch_range",
     "reinterpret",
     "rms_norm",
+    "rms_norm_onto",
     "rope_and_cache",
     "round_activations",
     "route",

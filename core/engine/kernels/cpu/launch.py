@@ -26,7 +26,9 @@ from engine.kernels.cpu.pointers import PointerType
 from engine.kernels.cpu.target import CACHE_LINE
 from engine.kernels.cpu.workers import REJECTED
 
-_STORED = {torch.float32: "float32", torch.bfloat16: "bfloat16", torch.float16: "float16"}
+_STORED = {
+    getattr(torch, name): name for name in ("float32", "bfloat16", "float16", "float8_e4m3fn", "float8_e5m2")
+}
 # A launch's frame has 8-byte slots: the workers' counters, where their scratch is, then the arguments.
 _SCRATCH, _SCRATCH_STRIDE, _FIRST_ARGUMENT = range(REJECTED + 1, REJECTED + 4)
 FRAME_SLOTS = 64
@@ -127,7 +129,7 @@ class Kernel:
 
     def _compile(self, stored: torch.dtype, decoder: Decoder) -> _Variant:
         if stored not in _STORED:
-            raise ValueError(f"CPU kernels read float32, bfloat16 or float16, not {stored}")
+            raise ValueError(f"CPU kernels read {', '.join(_STORED.values())}, not {stored}")
         parameters = inspect.signature(self._function).parameters.values()
         kinds = tuple(_numba_type(each.annotation, _STORED[stored], decoder) for each in parameters)
         sources: list[Any] = [self._function, type(decoder)] if decoder else [self._function]

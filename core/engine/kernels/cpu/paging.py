@@ -15,6 +15,7 @@ class Pages(NamedTuple):
     table_starts: Ints
     num_entries: int
     num_sequences: int
+    block_stride: int
     num_blocks: int
     kv_heads: int
     block_size: int
@@ -23,17 +24,20 @@ class Pages(NamedTuple):
 
 def describe(cache: PagedCache) -> tuple[int, ...]:
     """The fields of `Pages`."""
-    keys, blocks, table_starts = cache.keys, cache.blocks, cache.table_starts
+    keys, values, blocks, table_starts = cache.keys, cache.values, cache.blocks, cache.table_starts
     stored, shape = keys.dtype, keys.shape
     if len(shape) != 4 or 0 in shape:
         raise ValueError(f"a cache is [blocks, kv heads, block size, head size], not {list(shape)}")
+    if values.shape != shape or values.stride(0) != keys.stride(0):
+        raise ValueError("the keys and the values of a cache must have the same shape and strides")
     return (
-        address(keys, stored),
-        address(cache.values, stored, shape),
+        address(keys[:1], stored),
+        address(values[:1], stored),
         address(blocks, INT),
         address(table_starts, INT),
         blocks.numel(),
         table_starts.numel(),
+        keys.stride(0),
         *shape,
     )
 
@@ -55,6 +59,5 @@ def locate(pages: Pages, sequence: int, kv_head: int, position: int) -> tuple[in
     """The offset of a position's key or value, and how many rows its block has from there on."""
     entry, row = divmod(position, pages.block_size)
     block = pages.blocks[pages.table_starts[sequence] + entry]
-    return (
-        (block * pages.kv_heads + kv_head) * pages.block_size + row
-    ) * pages.head_size, pages.block_size - row
+    offset = block * pages.block_stride + (kv_head * pages.block_size + row) * pages.head_size
+    return offset, pages.block_size - row

@@ -1,6 +1,6 @@
 """C-style pointers for Numba: `p + n` and `p[i]`, with 64-bit offsets.
 
-16-bit floats are widened to float32 when read, and rounded to nearest even when written.
+Smaller floats are widened to float32 when read, and rounded to nearest even when written.
 """
 
 import operator
@@ -39,6 +39,8 @@ class Element(NamedTuple):
 _ELEMENTS = {
     "bfloat16": Element(2, I16, types.float32, halves.widen_bfloat16, halves.narrow_bfloat16),
     "float16": Element(2, I16, types.float32, halves.widen_float16, halves.narrow_float16),
+    "float8_e4m3fn": Element(1, I8, types.float32, halves.widen_e4m3, halves.narrow_e4m3),
+    "float8_e5m2": Element(1, I8, types.float32, halves.widen_e5m2, halves.narrow_e5m2),
     "float32": Element(4, F32, types.float32),
     "float64": Element(8, F64, types.float64),
     "uint8": Element(1, I8, types.uint8),

@@ -54,6 +54,15 @@ def add_rms_norm(x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> tup
     return out, total
 
 
+def rms_norm_onto(x: Tensor, weight: Tensor, eps: float, residual: Tensor, scale: Tensor | None) -> Tensor:
+    rows, size = shape = x.shape
+    source, gains, base = address(x, FLOAT), address(weight, FLOAT, (size,)), address(residual, FLOAT, shape)
+    factor, out = 0 if scale is None else address(scale, FLOAT, (1,)), torch.empty_like(x)
+    workers = count_workers(rows * size, _VALUES_PER_WORKER)
+    _normalize_onto(workers, out.data_ptr(), source, gains, base, factor, scale is not None, rows, size, eps)
+    return out
+
+
 def gated_activation(gate_up: Tensor, activation: Activation) -> Tensor:
     rows, width = gate_up.shape
     size = width // 2
@@ -133,6 +142,29 @@ def _normalize(
                 _scale_row(out + start, total + start, weight, size, squares, eps)
             else:
                 normalize_row(out + start, x + start, weight, size, eps)
+
+
+@Kernel
+def _normalize_onto(
+    worker: Worker,
+    out: Floats,
+    x: Floats,
+    weight: Floats,
+    residual: Floats,
+    scale: Floats,
+    has_scale: int,
+    rows: int,
+    size: int,
+    eps: float,
+) -> None:
+    factor = scale[0] if has_scale else np.float32(1)
+    for task in claim(worker, -(-rows // _ROWS_PER_TASK)):
+        for row in range(task * _ROWS_PER_TASK, min((task + 1) * _ROWS_PER_TASK, rows)):
+            start, end = row * size, (row + 1) * size
+            normalize_row(out + start, x + start, weight, size, eps)
+            for at in range(start, end, LANES):
+                total = load_part(out + at, end - at, 0.0) + load_part(residual + at, end - at, 0.0)
+                store_part(out + at, end - at, total * factor)
 
 
 @Kernel

@@ -14,7 +14,7 @@ from engine.kernels.gpu.matmul import linear
 from engine.kernels.gpu.paged_attention import attention
 from engine.kernels.gpu.rope import rope_and_cache
 from engine.kernels.gpu.routing import mix_experts, route
-from engine.kernels.gpu.rowwise import add_rms_norm, gated_activation, rms_norm, sigmoid_gate
+from engine.kernels.gpu.rowwise import add_rms_norm, gated_activation, rms_norm, rms_norm_onto, sigmoid_gate
 from engine.kernels.gpu.tile_decoder import TileDecoder
 from engine.kernels.reference import store_weight
 
@@ -35,6 +35,7 @@ __all__ = [
     "linear",
     "mix_experts",
     "rms_norm",
+    "rms_norm_onto",
     "rope_and_cache",
     "route",
     "sigmoid_gate",

@@ -3,12 +3,16 @@
 A program takes one KV head of one tile. Its rows are (token, query head) pairs, so that the heads that share
 keys read them once. A context may be split among programs: each then leaves its own result and the logarithm
 of its softmax's denominator in a slot of `partials`, and `merge_kernel` weighs them.
+
+An FP8 cache is read in 16-bit words, which is what shared memory can transpose. So the even and the odd
+features of a head go through products of their own, in float16 unless the model is in float32.
 """
 
 import triton
 import triton.language as tl
 
 from engine.kernels import layout
+from engine.kernels.gpu.cache_codes import shrinkage, widen
 from engine.kernels.gpu.launch import await_inputs
 
 MAX_SPLITS = tl.constexpr(64)
@@ -38,10 +42,12 @@ def attend_kernel(
     GROUP: tl.constexpr,
     HEAD_SIZE: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
+    BLOCK_STRIDE: tl.constexpr,
     TILE_TOKENS: tl.constexpr,
     ROWS: tl.constexpr,
     KEYS: tl.constexpr,
     FEATURES: tl.constexpr,
+    MANTISSA: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
     await_inputs(OVERLAP)
@@ -62,21 +68,32 @@ def attend_kernel(
     offsets = ((first_row + tokens).to(tl.int64) * (KV_HEADS * GROUP) + heads)[:, None] * HEAD_SIZE + features
     table = blocks + tl.load(table_starts + sequence, sequence >= 0, 0)
     queries = tl.load(q + offsets, is_live & in_head, 0.0)
+    PER_WORD: tl.constexpr = 1 if MANTISSA is None else 2
+    WORDS: tl.constexpr = HEAD_SIZE // PER_WORD
+    words = tl.arange(0, FEATURES // PER_WORD)[None, :]
+    if MANTISSA is not None:
+        if queries.dtype == tl.bfloat16:
+            queries = queries.to(tl.float16)
+        queries, odd_queries = queries.reshape(ROWS, FEATURES // 2, 2).split()
+        odd_result = tl.zeros([ROWS, FEATURES // 2], tl.float32)
+        scale *= shrinkage(MANTISSA)
 
     peak = tl.full([ROWS], _NO_SCORE, tl.float32)
     mass = tl.zeros([ROWS], tl.float32)
-    result = tl.zeros([ROWS, FEATURES], tl.float32)
+    result = tl.zeros([ROWS, FEATURES // PER_WORD], tl.float32)
     # Block ids are read an iteration ahead: left to Triton, that read would stall the pipeline of keys.
     upcoming = _look_up(table, start, end, BLOCK_SIZE, KEYS)
     for first_key in range(start, end, KEYS):
         block, upcoming = upcoming.to(tl.int64), _look_up(table, first_key + KEYS, end, BLOCK_SIZE, KEYS)
         seen = first_key + tl.arange(0, KEYS)
-        slots = ((block * KV_HEADS + kv_head) * BLOCK_SIZE + seen.to(tl.uint32) % BLOCK_SIZE) * HEAD_SIZE
-        is_written = (seen < end)[:, None] & in_head
-        k = tl.load(keys + slots[:, None] + features, is_written, 0.0)
-        v = tl.load(values + slots[:, None] + features, is_written, 0.0)
+        slots = block * BLOCK_STRIDE + (kv_head * BLOCK_SIZE + seen.to(tl.uint32) % BLOCK_SIZE) * WORDS
+        is_written = (seen < end)[:, None] & (words < WORDS)
+        k = tl.load(keys + slots[:, None] + words, is_written, 0)
+        v = tl.load(values + slots[:, None] + words, is_written, 0)
 
-        scores = tl.dot(queries, tl.trans(k), input_precision="ieee")
+        scores = _multiply(queries, tl.trans(k), None, 0, MANTISSA)
+        if MANTISSA is not None:
+            scores = _multiply(odd_queries, tl.trans(k), scores, 1, MANTISSA)
         factor = scale
         if soft_cap is not None:
             scores, factor = 2 * tl.sigmoid(scores * (2 * scale / soft_cap)) - 1, soft_cap
@@ -89,11 +106,16 @@ def attend_kernel(
         weights = tl.exp2(scores * factor - new_peak[:, None])
         decay = tl.exp2(peak - new_peak)
         mass = mass * decay + tl.sum(weights, 1)
-        result = tl.dot(weights.to(v.dtype), v, result * decay[:, None], input_precision="ieee")
+        weights = weights.to(queries.dtype)
+        result = _multiply(weights, v, result * decay[:, None], 0, MANTISSA)
+        if MANTISSA is not None:
+            odd_result = _multiply(weights, v, odd_result * decay[:, None], 1, MANTISSA)
         peak = new_peak
 
     mass = tl.where(mass == 0, 1.0, mass)
-    result *= (1 / mass)[:, None]
+    if MANTISSA is not None:
+        result = tl.interleave(result, odd_result)
+    result *= (shrinkage(MANTISSA) / mass)[:, None]
     if used_splits == 1:
         tl.store(out + offsets, result, is_live & in_head)
     else:
@@ -142,6 +164,15 @@ def merge_kernel(
         tl.store(
             target + features, tl.sum(sums, 0) / tl.sum(tl.exp2(log_masses - peak)), features < HEAD_SIZE
         )
+
+
+@triton.jit
+def _multiply(
+    a: tl.tensor, cached: tl.tensor, total: tl.tensor, BYTE: tl.constexpr, MANTISSA: tl.constexpr
+) -> tl.tensor:
+    if MANTISSA is not None:
+        cached = widen(cached, BYTE, MANTISSA).to(a.dtype)
+    return tl.dot(a, cached, total, input_precision="ieee")
 
 
 @triton.jit

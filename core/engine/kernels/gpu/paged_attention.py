@@ -7,6 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from engine.kernels.gpu.cache_codes import open_cache
 from engine.kernels.gpu.flash import MAX_SPLITS, SLOT_TAIL, attend_kernel, merge_kernel
 from engine.kernels.gpu.launch import card_of, ceil_div, ceil_power_of_2
 from engine.kernels.layout import LONG_TILE_TOKENS, SHORT_TILE_TOKENS, PagedCache, TokenLayout
@@ -59,7 +60,8 @@ def _attend(
     _, heads, head_size = q.shape
     _, kv_heads, block_size, _ = cache.keys.shape
     num_tiles, group = tiles.shape[0], heads // kv_heads
-    features = max(16, ceil_power_of_2(head_size))
+    keys, values, mantissa = open_cache(cache, torch.int16)
+    features = max(32 if mantissa else 16, ceil_power_of_2(head_size))
     blocking = _blocking(tile_tokens, group, features, q.element_size(), card.is_large)
     programs_per_tile = kv_heads * ceil_div(tile_tokens * group, blocking.rows)
 
@@ -74,8 +76,8 @@ def _attend(
         q,
         out,
         partials,
-        cache.keys,
-        cache.values,
+        keys,
+        values,
         cache.blocks,
         cache.table_starts,
         tiles,
@@ -87,10 +89,12 @@ def _attend(
         GROUP=group,
         HEAD_SIZE=head_size,
         BLOCK_SIZE=block_size,
+        BLOCK_STRIDE=keys.stride(0),
         TILE_TOKENS=tile_tokens,
         ROWS=blocking.rows,
         KEYS=blocking.keys,
         FEATURES=features,
+        MANTISSA=mantissa,
         num_warps=blocking.warps,
         num_stages=blocking.stages,
         **card.options,

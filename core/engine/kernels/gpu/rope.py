@@ -1,9 +1,11 @@
 """Rotary position embedding, fused with the heads' norms before it and the write to the KV cache after it."""
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from engine.kernels.gpu.cache_codes import narrow, open_cache
 from engine.kernels.gpu.launch import await_inputs, card_of, ceil_div, ceil_power_of_2
 from engine.kernels.layout import PagedCache, TokenLayout
 from engine.kernels.operands import HeadNorms, Rotation
@@ -26,14 +28,15 @@ def rope_and_cache(
     if k is None or v is None:
         k, v, kv_heads = q, q, 0
     out = q.new_empty(q.shape)
+    keys, values, mantissa = open_cache(cache, torch.uint8)
     block_heads = max(1, _FEATURES_PER_PROGRAM // ceil_power_of_2(head_size))
     _rope_kernel[(tokens, ceil_div(heads + 2 * kv_heads, block_heads))](
         (q, *q.stride()[:2]),
         (k, *k.stride()[:2]),
         (v, *v.stride()[:2]),
         out,
-        cache.keys,
-        cache.values,
+        keys,
+        values,
         cache.blocks,
         cache.table_starts,
         layout.positions,
@@ -48,8 +51,10 @@ def rope_and_cache(
         KV_HEADS=kv_heads,
         HEAD_SIZE=head_size,
         BLOCK_SIZE=block_size,
+        BLOCK_STRIDE=keys.stride(0),
         PAIRS=rotation.frequencies.shape[0],
         BLOCK_HEADS=block_heads,
+        MANTISSA=mantissa,
         **card_of(q.device).options,
     )
     return out
@@ -77,8 +82,10 @@ def _rope_kernel(
     KV_HEADS: tl.constexpr,
     HEAD_SIZE: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
+    BLOCK_STRIDE: tl.constexpr,
     PAIRS: tl.constexpr,
     BLOCK_HEADS: tl.constexpr,
+    MANTISSA: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
     await_inputs(OVERLAP)
@@ -98,9 +105,8 @@ def _rope_kernel(
     kv_head = heads - tl.where(is_value, HEADS + KV_HEADS, HEADS)
     kv_source = tl.where(is_value, _find_head(v, token, kv_head), _find_head(k, token, kv_head))
     source = tl.where(is_query, _find_head(q, token, heads), kv_source)
-    slot = ((block * KV_HEADS + kv_head) * BLOCK_SIZE + position % BLOCK_SIZE) * HEAD_SIZE
-    cached = tl.where(is_value, values + slot, keys + slot)
-    target = tl.where(is_query, out + (token * HEADS + heads) * HEAD_SIZE, cached)
+    slot = block * BLOCK_STRIDE + (kv_head * BLOCK_SIZE + position % BLOCK_SIZE) * HEAD_SIZE
+    targets = is_query, out + (token * HEADS + heads) * HEAD_SIZE, tl.where(is_value, values, keys) + slot
     is_written = heads < tl.where(is_real, HEADS + 2 * KV_HEADS, HEADS)
 
     norm = None
@@ -121,12 +127,13 @@ def _rope_kernel(
         second = _load_normed(source, PAIRS + pairs, turned, norm)
         angles = position.to(tl.float32) * tl.load(frequencies + pairs, pairs < PAIRS, 0.0)
         cos, sin = tl.cos(angles) * amplitude, tl.sin(angles) * amplitude
-        tl.store(target + pairs, tl.where(is_value, first, first * cos - second * sin), turned)
-        tl.store(target + PAIRS + pairs, tl.where(is_value, second, second * cos + first * sin), turned)
+        _store(targets, pairs, tl.where(is_value, first, first * cos - second * sin), turned, MANTISSA)
+        second = tl.where(is_value, second, second * cos + first * sin)
+        _store(targets, PAIRS + pairs, second, turned, MANTISSA)
     if 2 * PAIRS < HEAD_SIZE:
         rest = 2 * PAIRS + tl.arange(0, triton.next_power_of_2(HEAD_SIZE - 2 * PAIRS))[None, :]
         copied = is_written & (rest < HEAD_SIZE)
-        tl.store(target + rest, _load_normed(source, rest, copied, norm), copied)
+        _store(targets, rest, _load_normed(source, rest, copied, norm), copied, MANTISSA)
 
 
 @triton.jit
@@ -142,3 +149,15 @@ def _load_normed(source: tl.tensor, features: tl.tensor, mask: tl.tensor, norm: 
         gains, is_normed, scale = norm
         loaded = tl.where(is_normed, loaded * scale * tl.load(gains + features, mask), loaded)
     return loaded
+
+
+@triton.jit
+def _store(
+    targets: tl.tuple, features: tl.tensor, x: tl.tensor, mask: tl.tensor, MANTISSA: tl.constexpr
+) -> None:
+    is_query, out, cached = targets
+    if MANTISSA is None:
+        tl.store(tl.where(is_query, out, cached) + features, x, mask)
+    else:
+        tl.store(out + features, x, mask & is_query)
+        tl.store(cached + features, narrow(x, MANTISSA), mask & ~is_query)

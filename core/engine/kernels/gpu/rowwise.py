@@ -19,6 +19,10 @@ def add_rms_norm(x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> tup
     return _normalize(x, residual.contiguous(), total, weight, eps), total
 
 
+def rms_norm_onto(x: Tensor, weight: Tensor, eps: float, residual: Tensor, scale: Tensor | None) -> Tensor:
+    return _normalize(x, None, None, weight, eps, residual.contiguous(), scale)
+
+
 def gated_activation(gate_up: Tensor, activation: Activation) -> Tensor:
     rows, width = gate_up.shape[0], gate_up.shape[1] // 2
     out = gate_up.new_empty((rows, width))
@@ -48,7 +52,13 @@ def sigmoid_gate(x: Tensor, gate: Tensor, base: Tensor | None) -> Tensor:
 
 
 def _normalize(
-    x: Tensor, residual: Tensor | None, total: Tensor | None, weight: Tensor, eps: float
+    x: Tensor,
+    residual: Tensor | None,
+    total: Tensor | None,
+    weight: Tensor,
+    eps: float,
+    base: Tensor | None = None,
+    scale: Tensor | None = None,
 ) -> Tensor:
     out = x.new_empty(x.shape)
     width = x.shape[-1]
@@ -59,6 +69,8 @@ def _normalize(
         weight,
         out,
         total,
+        base,
+        scale,
         float(eps),
         WIDTH=width,
         BLOCK=block,
@@ -75,6 +87,8 @@ def _norm_kernel(
     weight: tl.tensor,
     out: tl.tensor,
     total: tl.tensor,
+    base: tl.tensor,
+    scale: tl.tensor,
     eps: tl.tensor,
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
@@ -90,7 +104,12 @@ def _norm_kernel(
         rounded = (row + tl.load(residual + offsets, inside, 0.0)).to(total.dtype.element_ty)
         tl.store(total + offsets, rounded, inside)
         row = rounded.to(tl.float32)
-    tl.store(out + offsets, row * tl.rsqrt(tl.sum(row * row) / WIDTH + eps) * gain, inside)
+    result = row * tl.rsqrt(tl.sum(row * row) / WIDTH + eps) * gain
+    if base is not None:
+        result += tl.load(base + offsets, inside)
+    if scale is not None:
+        result *= tl.load(scale)
+    tl.store(out + offsets, result, inside)
 
 
 @triton.jit
