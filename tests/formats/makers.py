@@ -7,13 +7,16 @@ import importlib
 import importlib.util
 import sys
 import types
-from functools import cache
+import warnings
+from functools import cache, partial
 
 import pytest
 import regex
 import torch
 
 from engine.testing import Packed
+
+_INSTALL = "pip install --no-deps -r tests/formats/makers.txt"
 
 
 def _stub(name, **attributes):
@@ -25,7 +28,7 @@ def _stub(name, **attributes):
 def _hollow(package, **attributes):
     """Makes a package's modules importable without running its `__init__`."""
     if (spec := importlib.util.find_spec(package)) is None:
-        pytest.skip(f"needs {package}: pip install --no-deps -r tests/formats/makers.txt")
+        pytest.skip(f"needs {package}: {_INSTALL}")
     _stub(package, __path__=spec.submodule_search_locations, __spec__=spec, **attributes)
 
 
@@ -60,6 +63,30 @@ def _gptqmodel():
     _stub("pcre", **{name: getattr(regex, name) for name in regex.__all__}, Flag=flags)
     linear = importlib.import_module("gptqmodel.nn_modules.qlinear.torch").TorchLinear
     return linear, importlib.import_module("gptqmodel.utils.model").convert_gptq_v2_to_v1_format_module
+
+
+@cache
+def _auto_round():
+    """The classes that pack, by `packing_format`."""
+    _hollow("auto_round")
+    _hollow("auto_round.utils", get_packing_device=lambda device: "cpu")
+    _hollow("auto_round.export")
+    _hollow("auto_round.export.export_to_awq")
+    exact, less_one = (
+        importlib.import_module(f"auto_round_extension.torch.qlinear_torch{suffix}").QuantLinear
+        for suffix in ("", "_zp")
+    )
+    return {
+        "auto_round": exact,
+        "auto_round:gptqmodel": partial(exact, g_idx=True),
+        "auto_round:auto_gptq": less_one,
+        "auto_round:auto_awq": importlib.import_module("auto_round.export.export_to_awq.utils"),
+    }
+
+
+def compressed_tensors(module):
+    pytest.importorskip("compressed_tensors", reason=f"needs compressed-tensors: {_INSTALL}")
+    return importlib.import_module(f"compressed_tensors.{module}")
 
 
 def round_to_grid(matrix, bits, groups, symmetric=False):
@@ -127,6 +154,61 @@ def pack_auto_gptq(matrix, bits=4, group_size=32, desc_act=False, sym=True):
     packed = _auto_gptq()(bits, group_size, columns, rows, False, weight_dtype=torch.float32)
     packed.pack(_layer(matrix, scales, zeros, groups, 2**bits - 1), scales, zeros, groups.int())
     return Packed(packed.state_dict() | {"scales": packed.scales.half()}, packed(torch.eye(columns)).T)
+
+
+def pack_auto_round(matrix, packing="auto_round:auto_gptq", bits=4, group_size=32, sym=True):
+    packer, (rows, columns) = _auto_round()[packing], matrix.shape
+    groups = column_groups(columns, group_size)
+    _, scales, zeros = round_to_grid(matrix, bits, groups, sym)
+    if sym:
+        # It gives the spare code to a group's largest weight, by the sign of the scale.
+        scales[::2] *= -1
+    elif packing == "auto_round:auto_gptq":
+        zeros = zeros.clamp(min=1)
+    layer = _layer(matrix, scales, zeros, groups, 2**bits - 1)
+    if packing == "auto_round:auto_awq":
+        packed = packer.WQLinear_GEMM.from_linear(layer, bits, group_size, scales=scales.T, zeros=zeros.T)
+        restored = packer.dequantize_gemm(
+            packed.qweight, packed.qzeros, packed.scales.float(), bits, packed.group_size
+        )
+        return Packed(packed.state_dict(), restored.T)
+    packed = packer(bits, group_size, columns, rows, False)
+    packed.device = "cpu"
+    with warnings.catch_warnings(action="ignore"):
+        packed.pack(layer, scales, 2 ** (bits - 1) if sym else zeros)
+    return Packed(packed.state_dict(), packed.float()(torch.eye(columns)).T)
+
+
+def pack_compressed(matrix, storage="pack-quantized", **weights):
+    """By compressed-tensors, with these entries of a group's `weights`."""
+    quantization, (rows, columns) = compressed_tensors("quantization"), matrix.shape
+    if weights.get("actorder") == "group":
+        # It no longer writes these. Their groups were made of columns in another order.
+        order = column_groups(columns, weights["group_size"], shuffled=True).argsort()
+        tensors, restored = pack_compressed(matrix[:, order], **weights | {"actorder": None})
+        helpers, bits = compressed_tensors("compressors.pack_quantized.helpers"), weights["num_bits"]
+        codes, back = helpers.unpack_from_int32(tensors["weight_packed"], bits, matrix.shape), order.argsort()
+        index = (back // weights["group_size"]).int()
+        shuffled = {"weight_packed": helpers.pack_to_int32(codes[:, back], bits), "weight_g_idx": index}
+        return Packed(tensors | shuffled, restored[:, back])
+
+    scheme = quantization.QuantizationScheme(targets=["Linear"], weights=weights)
+    grid = scheme.weights
+    height, width = grid.block_structure or (1, max(grid.group_size or 0, 0) or columns)
+    padded = torch.nn.functional.pad(matrix, (0, -columns % width, 0, -rows % height))
+    blocks = padded.unflatten(1, (-1, width)).unflatten(0, (-1, height))
+    low, high = blocks.amin((1, 3)), blocks.amax((1, 3))
+    if grid.strategy == "tensor":
+        low, high = low.min(), high.max()
+    scales, zeros = compressed_tensors("quantization.utils").calculate_qparams(low, high, grid)
+    scales = scales.bfloat16()
+    compressor = compressed_tensors("compressors").BaseCompressor.get_value_from_registry(storage)
+    tensors = compressor.compress(
+        {"weight": matrix, "weight_scale": scales, "weight_zero_point": zeros}, scheme
+    )
+    return Packed(
+        tensors, compressor.decompress(tensors | {"weight_scale": scales.float()}, scheme)["weight"]
+    )
 
 
 def pack_aqlm(matrix, num_codebooks, bits, group_size):

@@ -1,14 +1,15 @@
 """Tiny checkpoints in each format, packed by the format's makers."""
 
 from engine.testing import random_model, write_sample
-from tests.formats.makers import pack_aqlm, pack_awq, pack_gptq
+from tests.formats.makers import pack_aqlm, pack_auto_round, pack_awq, pack_compressed, pack_gptq
 from tests.support.families import family_config
 
 PROJECTIONS = ("_proj", ".w1", ".w2", ".w3")
+W4A16 = {"type": "int", "num_bits": 4, "symmetric": True, "strategy": "group", "group_size": 32}
 
 
 def is_projection(name):
-    return name.endswith(PROJECTIONS) and "vision" not in name
+    return name.endswith(PROJECTIONS) and "vision" not in name and "visual" not in name
 
 
 def model_of(family="llama", **sizes):
@@ -56,4 +57,40 @@ def aqlm_sample(
     )
 
 
-SAMPLES = {"awq": awq_sample, "gptq": gptq_sample, "aqlm": aqlm_sample}
+def autoround_config(packing="auto_round:auto_gptq", bits=4, group_size=32, sym=True):
+    precision = {"bits": bits, "group_size": group_size, "sym": sym, "data_type": "int"}
+    return {"quant_method": "auto-round", "packing_format": packing, **precision}
+
+
+def autoround_sample(folder, model=None, is_chosen=is_projection, **variant):
+    return write_sample(
+        folder, only(is_chosen, pack_auto_round, **variant), autoround_config(**variant), model
+    )
+
+
+def compressed_config(*groups, storage="pack-quantized"):
+    """Each group is its targets and its `weights`."""
+    entries = [
+        {"targets": targets, "weights": weights, "input_activations": None} for targets, weights in groups
+    ]
+    return {
+        "quant_method": "compressed-tensors",
+        "format": storage,
+        "config_groups": {f"group_{index}": each for index, each in enumerate(entries)},
+        "ignore": ["lm_head"],
+        "quantization_status": "compressed",
+    }
+
+
+def compressed_sample(folder, model=None, is_chosen=is_projection, storage="pack-quantized", weights=W4A16):
+    config = compressed_config((["Linear"], weights), storage=storage)
+    return write_sample(folder, only(is_chosen, pack_compressed, storage, **weights), config, model)
+
+
+SAMPLES = {
+    "awq": awq_sample,
+    "gptq": gptq_sample,
+    "aqlm": aqlm_sample,
+    "autoround": autoround_sample,
+    "compressed-tensors": compressed_sample,
+}

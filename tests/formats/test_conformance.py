@@ -1,7 +1,15 @@
 """The built-in formats, under the same kit as anyone's."""
 
 from engine.testing import FormatSuite, write_sample
-from tests.formats.samples import aqlm_sample, awq_sample, gptq_sample, model_of
+from tests.formats.samples import (
+    W4A16,
+    aqlm_sample,
+    autoround_sample,
+    awq_sample,
+    compressed_sample,
+    gptq_sample,
+    model_of,
+)
 
 
 class TestDense(FormatSuite):
@@ -26,6 +34,22 @@ class TestGptqActOrder(FormatSuite):
     @classmethod
     def make_sample(cls, folder):
         return gptq_sample(folder, group_size=64, desc_act=True)
+
+
+class TestAutoRound(FormatSuite):
+    format_name = "autoround"
+
+    @classmethod
+    def make_sample(cls, folder):
+        return autoround_sample(folder)
+
+
+class TestCompressedTensors(FormatSuite):
+    format_name = "compressed-tensors"
+
+    @classmethod
+    def make_sample(cls, folder):
+        return compressed_sample(folder, weights=W4A16 | {"symmetric": False})
 
 
 class TestAqlm1x16(FormatSuite):

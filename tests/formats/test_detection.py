@@ -20,6 +20,8 @@ SPELLINGS = {
     "awq": ["AWQ", "awq_marlin", "moe_wna16"],
     "gptq": ["gptq", "gptq_marlin", "marlin", "moe_wna16"],
     "aqlm": ["aqlm"],
+    "autoround": ["auto-round", "inc"],
+    "compressed-tensors": ["compressed-tensors", "compressed_tensors"],
 }
 
 
@@ -33,21 +35,26 @@ def sample(name, tmp_path):
     return SAMPLES[name](tmp_path)
 
 
-def test_quantization_is_checked_against_the_checkpoint(name, sample, no_weights_read):
+@pytest.fixture
+def method(sample):
+    return json.loads((sample.model / "config.json").read_bytes())["quantization_config"]["quant_method"]
+
+
+def test_quantization_is_checked_against_the_checkpoint(name, method, sample, no_weights_read):
     for spelling in (None, *SPELLINGS[name]):
         assert set(plan_of(sample.model, quantization=spelling).formats) == {name, "dense"}
     for other in SAMPLES.keys() - {name}:
-        with pytest.raises(UnsupportedError, match=f"is in the '{name}' format, not in '{other}'"):
+        with pytest.raises(UnsupportedError, match=f"is in the '{method}' format, not in '{other}'"):
             plan_of(sample.model, quantization=other)
     with pytest.raises(UnsupportedError, match=f"No weight .* is in the {name} format; they are dense"):
         plan_of(sample.reference, quantization=name)
 
 
-def test_without_its_plugin_or_its_config(name, sample, no_weights_read, capsys):
+def test_without_its_plugin_or_its_config(name, method, sample, no_weights_read, capsys):
     assert main(["plan", str(sample.model), "--plugins", f"no:{name}"]) != 0
-    assert f"No installed plugin reads the '{name}' format" in capsys.readouterr().err
+    assert f"No installed plugin reads the '{method}' format" in capsys.readouterr().err
     rewrite_config(sample.model, lambda config: config.pop("quantization_config"))
-    with pytest.raises(CheckpointError, match=r"In its place it has .*q_proj\.scales.*quantization_config"):
+    with pytest.raises(CheckpointError, match=r"In its place it has .*q_proj\.\w*scale.*quantization_config"):
         plan_of(sample.model, quantization=name)
 
 
@@ -60,7 +67,7 @@ def test_a_dense_export_whose_config_still_names_the_format(name, sample):
 
 def test_deleting_any_one_tensor_or_truncating_the_file_names_it(sample):
     tensors = read_tensors(sample.model)
-    for victim in (each for each in tensors if "layers.1." not in each):
+    for victim in (each for each in tensors if "layers.1." not in each and "weight_shape" not in each):
         change_tensors(sample.model, lambda _: {key: tensors[key] for key in tensors.keys() - {victim}})  # noqa: B023
         with pytest.raises(CheckpointError, match=f"has no tensor {victim}. Download"):
             plan_of(sample.model)
@@ -87,6 +94,8 @@ def test_a_file_name_of_the_quantizers_own_on_the_hub(is_online, tmp_path, monke
         ("awq", {}, 4),
         ("gptq", {"bits": 3, "group_size": 64, "desc_act": True}, 3),
         ("aqlm", {"num_codebooks": 2, "nbits_per_codebook": 8}, 2),
+        ("autoround", {"bits": 2, "group_size": 64}, 2),
+        ("compressed-tensors", {}, 4),
     ],
 )
 def test_bench_makes_random_weights_in_the_format(name, entries, bits, tmp_path, capsys, monkeypatch):

@@ -6,23 +6,22 @@ import torch
 
 from engine import CheckpointError, UnsupportedError
 from engine.plugin import Shard
-from engine.testing import random_model, write_sample
-from tests.formats.helpers import assert_logits_match, assert_weights_equal, subject_of
+from engine.testing import write_sample
+from tests.formats.helpers import (
+    EAGER,
+    amend,
+    assert_logits_match,
+    assert_weights_equal,
+    one_layer,
+    packed_in_dummy,
+    subject_of,
+)
 from tests.formats.makers import pack_auto_gptq, pack_gptq
 from tests.formats.samples import gptq_config, gptq_sample, is_projection, model_of, only
 from tests.support.configs import plan_of, rewrite_config
 from tests.support.tensors import WEIGHTS, change_tensors, read_tensors
 
 DOWN = "model.layers.0.mlp.down_proj"
-EAGER = {"enforce_eager": True, "max_num_seqs": 2, "max_num_batched_tokens": 32}
-
-
-def amend(**entries):
-    return {"hf_overrides": {"quantization_config": entries}}
-
-
-def one_layer(**sizes):
-    return random_model(num_hidden_layers=1, **sizes)
 
 
 @pytest.mark.parametrize("bits", [2, 3, 4, 8])
@@ -89,10 +88,7 @@ def test_dynamic_rules_a_packed_head_and_a_packed_router(device, tmp_path):
     names = assert_weights_equal("gptq", sample)
     assert {"lm_head", "model.layers.0.block_sparse_moe.gate"} <= names
     assert_logits_match(sample, device=device, **EAGER)
-
-    dummy = subject_of("gptq", sample).plan(load_format="dummy").skeleton.specs
-    packed = {module.name for module, spec in dummy.items() if spec.format.name == "gptq"}
-    assert packed == {name for name in names if not name.endswith(".gate")}
+    assert packed_in_dummy("gptq", sample) == {name for name in names if not name.endswith(".gate")}
 
 
 @pytest.mark.parametrize("suffix", ["safetensors", "bin"])

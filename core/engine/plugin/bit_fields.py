@@ -1,8 +1,8 @@
-"""Reads matrices of small integers that a checkpoint packs into 32-bit words."""
+"""Reads matrices of small integers that a checkpoint packs into 32-bit words, or keeps in bytes."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Literal
+from typing import ClassVar, Literal
 
 import torch
 from torch import Tensor
@@ -50,7 +50,7 @@ class PackedMatrix:
         ranges = (self._words(rows), columns) if self.packed_along == "rows" else (rows, self._words(columns))
         words = checkpoint.read(self.name, device, *(reversed(ranges) if self.is_transposed else ranges))
         words = words.T if self.is_transposed else words
-        step = max(1, _FIELDS_AT_ONCE[device.type] // len(columns))
+        step = _rows_at_once(shard, device)
         for first in range(0, len(rows), step):
             if self.packed_along == "columns":
                 yield self._fields(words[first : first + step], columns)
@@ -64,3 +64,22 @@ class PackedMatrix:
 
     def _fields(self, words: Tensor, fields: range) -> Tensor:
         return self.unpack(words, self.bits).narrow(1, fields.start % _WHOLE_WORDS, len(fields))
+
+
+@dataclass(frozen=True)
+class SignedMatrix:
+    """The same with an int8 for each field, counted from the middle code."""
+
+    name: str
+    bits: int
+    is_transposed: ClassVar = False
+
+    def read(self, checkpoint: Checkpoint, shard: Shard, device: torch.device) -> Iterator[Tensor]:
+        step = _rows_at_once(shard, device)
+        for first in range(0, len(shard.rows), step):
+            signed = checkpoint.read(self.name, device, shard.rows[first : first + step], shard.columns)
+            yield signed.view(torch.uint8) + (1 << self.bits - 1)
+
+
+def _rows_at_once(shard: Shard, device: torch.device) -> int:
+    return max(1, _FIELDS_AT_ONCE[device.type] // len(shard.columns))

@@ -11,7 +11,7 @@ from torch.nn import functional
 from engine.errors import CheckpointError, UnsupportedError
 from engine.kernels import IntLayout, Routing, packing
 from engine.kernels.integers import RUN_WORDS, WORD_BITS, pad_columns
-from engine.plugin.bit_fields import PackedMatrix
+from engine.plugin.bit_fields import PackedMatrix, SignedMatrix
 from engine.plugin.checkpoint import Checkpoint, TensorInfo
 from engine.plugin.weights import ExpertStack, Module, Shard, Target, Weight, WeightSpec
 
@@ -63,10 +63,11 @@ class IntWeight(Weight):
 class IntSource:
     """Where a checkpoint keeps `weight[n, k] = (codes[n, k] - zeros[n, g]) * scales[n, g]`."""
 
-    codes: PackedMatrix
-    zeros: PackedMatrix
+    codes: PackedMatrix | SignedMatrix
+    zeros: PackedMatrix | SignedMatrix | None
+    """None if all are the middle code."""
     scales: TensorInfo
-    """Transposed if the zeros are. Both may have further groups, as padding."""
+    """Transposed if the codes are. Scales and zeros may have further groups, as padding."""
     group_size: int
     """Or -1 for one group."""
     group_index: TensorInfo | None = None
@@ -115,10 +116,13 @@ class IntSpec(WeightSpec):
     def read_groups(self, rows: range, groups: range, device: torch.device) -> tuple[Tensor, Tensor]:
         """Scales and zeros, each as `[rows, groups]`."""
         source, read = self.source, self.checkpoint.read
-        zeros = torch.cat(list(source.zeros.read(self.checkpoint, Shard(rows, groups), device)))
-        if source.zeros.is_transposed:
-            return read(source.scales.name, device, groups, rows).T, zeros
-        return read(source.scales.name, device, rows, groups), zeros
+        if source.codes.is_transposed:
+            scales = read(source.scales.name, device, groups, rows).T
+        else:
+            scales = read(source.scales.name, device, rows, groups)
+        if source.zeros is None:
+            return scales, torch.full_like(scales, 1 << source.codes.bits - 1, dtype=torch.uint8)
+        return scales, torch.cat(list(source.zeros.read(self.checkpoint, Shard(rows, groups), device)))
 
     def _groups_in(self, columns: range) -> range:
         return range(columns.start // self._group_size, count_groups(columns.stop, self._group_size))
@@ -185,6 +189,20 @@ class IntSpec(WeightSpec):
 
 def count_groups(columns: int, group_size: int) -> int:
     return math.ceil(columns / group_size) if group_size > 0 else 1
+
+
+def expect_group_index(module: Module, checkpoint: Checkpoint, part: str, group_size: int) -> TensorInfo:
+    """An `IntSource.group_index`, by the name that follows the module's. A dummy one is shuffled."""
+
+    def shuffle_groups(noise: Tensor) -> Tensor:
+        # Modules that read the same input are shuffled alike.
+        return (
+            torch.randperm(len(noise), generator=torch.Generator().manual_seed(0), device=_HOST) // group_size
+        )
+
+    stored = checkpoint.tensors.get(name := f"{module.name}.{part}")
+    dtype = torch.int64 if stored and stored.dtype == torch.int64 else torch.int32
+    return checkpoint.expect(name, (module.columns,), dtype, dummy=shuffle_groups)
 
 
 def _room_for_gaps(num_groups: int, needed: int) -> int:

@@ -3,7 +3,7 @@
 import json
 import os
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -22,18 +22,23 @@ class Options(BaseModel):
         frozen=True, extra="forbid", allow_inf_nan=False, use_attribute_docstrings=True, defer_build=True
     )
 
+    @classmethod
+    def respell(cls, values: Mapping[str, object]) -> Mapping[str, object]:
+        """All of an engine's options, unchecked, with other ways to ask for this plugin in its own terms."""
+        return values
 
-def explain(error: ValidationError, secret: Collection[str] = ()) -> str:
-    """Each bad value by name, with what is wrong with it."""
+
+def explain(error: ValidationError, secret: Collection[str] = (), *, depth: int = 1) -> str:
+    """Each bad value by name, with what is wrong with it. A name goes this deep into nested values."""
     problems = {}
     for problem in error.errors():
         reason = reword(problem["msg"])
         if problem["loc"]:
             value = repr(problem["input"])
             shown = value if len(value) <= _SHOWN_CHARACTERS else value[:_SHOWN_CHARACTERS] + "..."
-            name = problem["loc"][0]
+            name = ".".join(map(str, problem["loc"][:depth]))
             reason = f"{name}: {reason}" + ("" if name in secret else f" (got {shown})")
-        problems[problem["loc"][:1]] = reason
+        problems[problem["loc"][:depth]] = reason
     return "; ".join(problems.values()) + "."
 
 

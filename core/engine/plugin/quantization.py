@@ -1,5 +1,6 @@
 """What a checkpoint says about its format, read once and checked."""
 
+import re
 from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar, Self, cast
 from weakref import WeakKeyDictionary
@@ -14,6 +15,13 @@ from engine.plugin.settings import Settings
 from engine.plugin.weights import Module
 
 _known: WeakKeyDictionary[Checkpoint, dict[type, object]] = WeakKeyDictionary()
+# What multimodal checkpoints, transformers 5 in memory, and text-only checkpoints call the same text model.
+_NESTINGS = (
+    ("language_model.model.", "model.language_model.", "model."),
+    ("language_model.lm_head", "lm_head"),
+)
+# As in transform_config.config_groups.u.apply.0.location.
+_DEEPEST_ENTRY = 6
 
 
 def _check_group_size(size: int) -> int:
@@ -38,6 +46,22 @@ def stated_quantization(checkpoint: Checkpoint) -> dict[str, Any]:
     return stated if isinstance(stated, dict) else {}
 
 
+def names_of(module: Module) -> list[str]:
+    """Its own name first, and then those by which a config's rules may know it."""
+    for prefixes in _NESTINGS:
+        if own := next(filter(module.name.startswith, prefixes), None):
+            return [module.name, *(each + module.name.removeprefix(own) for each in prefixes if each != own)]
+    return [module.name]
+
+
+def compile_pattern(pattern: str) -> re.Pattern[str]:
+    """For a validator, which may raise only `ValueError`."""
+    try:
+        return re.compile(pattern)
+    except re.error as error:
+        raise ValueError(f"{pattern!r} should be a regular expression of Python's: {error}") from None
+
+
 class QuantizationConfig(BaseModel):
     """Subclass this with a field for each entry that matters. A value that does not fit is refused by name.
 
@@ -53,20 +77,26 @@ class QuantizationConfig(BaseModel):
     """Holds the entries that config.json lacks, perhaps all of them."""
     spellings: ClassVar[Mapping[str, str]] = {}
     """Other names of entries, each with its field. Of two names the later counts, which an override is."""
+    way_out: ClassVar[str] = "Use another export of the model."
+    """Follows the refusal of a variant."""
 
     @classmethod
     def for_module(cls, module: Module, checkpoint: Checkpoint, settings: Settings) -> Self | None:
         """The config, if the module is in the format. Its tensors decide, as skip lists cannot be trusted."""
-        tensors = checkpoint.tensors
-        is_own = any(f"{module.name}.{name}" in tensors for name in cls.tensor_names)
+        is_own = cls.holds(module, checkpoint)
         # A module that is neither dense nor ours may be in a variant that the config names.
-        if not is_own and f"{module.name}.weight" in tensors:
+        if not is_own and f"{module.name}.weight" in checkpoint.tensors:
             return None
         known = _known.setdefault(checkpoint, {})
         if cls not in known:
             known[cls] = cls._read(checkpoint, settings)
         config = cast(Self | None, known[cls])
         return config if config and (config.converts(module) if checkpoint.is_dummy else is_own) else None
+
+    @classmethod
+    def holds(cls, module: Module, checkpoint: Checkpoint) -> bool:
+        """Whether the module's tensors are the format's."""
+        return any(f"{module.name}.{name}" in checkpoint.tensors for name in cls.tensor_names)
 
     def converts(self, module: Module) -> bool:
         """Whether a dummy checkpoint has the module in the format."""
@@ -91,6 +121,6 @@ class QuantizationConfig(BaseModel):
             )
         except ValidationError as error:
             raise UnsupportedError(
-                f"{checkpoint.name} is in a variant of {own.name} that is not supported. {explain(error)} "
-                "Use another export of the model."
+                f"{checkpoint.name} is in a variant of {own.name} that is not supported. "
+                f"{explain(error, depth=_DEEPEST_ENTRY)} {cls.way_out}"
             ) from None

@@ -8,7 +8,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_valida
 
 from engine.plugin import Format, Module, QuantizationConfig, traits
 from engine.plugin.options import AnyCase, explain
-from engine.plugin.quantization import GroupSize, Unset
+from engine.plugin.quantization import GroupSize, Unset, compile_pattern
 
 GPTQ = Format(
     name="gptq",
@@ -61,8 +61,6 @@ class GptqConfig(Precision, QuantizationConfig):
             try:
                 _compile(rule)
                 precision = Precision.model_validate({} if rule.startswith(_LEFT_DENSE) else changes)
-            except re.error as error:
-                raise ValueError(f"{rule!r} should be a regular expression of Python's: {error}") from None
             except ValidationError as error:
                 raise ValueError(f"in {rule!r}, {explain(error).rstrip('.')}") from None
             parsed[rule] = precision.model_dump(exclude_unset=True)
@@ -87,4 +85,4 @@ class GptqConfig(Precision, QuantizationConfig):
 
 
 def _compile(rule: str) -> re.Pattern[str]:
-    return re.compile(rule.removeprefix(_LEFT_DENSE).removeprefix(_CHANGED))
+    return compile_pattern(rule.removeprefix(_LEFT_DENSE).removeprefix(_CHANGED))

@@ -1,0 +1,114 @@
+"""Where compressed-tensors keeps FP8, and integers that are packed or have a byte each."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from engine.plugin import Checkpoint, Module, TensorInfo, WeightSpec
+from engine.plugin.bit_fields import PackedMatrix, SignedMatrix, count_words
+from engine.plugin.fp8 import Block, Fp8Spec, ignore_activation_scales, is_fp8
+from engine.plugin.integers import IntSource, IntSpec, count_groups, expect_group_index
+from engine_compressed_tensors.config import COMPRESSED_TENSORS, CompressedTensorsConfig
+from engine_compressed_tensors.schemes import Grid
+
+_BYTE_BITS = 8
+
+
+class FloatSpec(Fp8Spec):
+    format = COMPRESSED_TENSORS
+
+
+class IntegerSpec(IntSpec):
+    format = COMPRESSED_TENSORS
+
+    def __init__(self, module: Module, checkpoint: Checkpoint, grid: Grid) -> None:
+        self._has_one_scale, group_size = grid.block[0] < 0, grid.block[1]
+        shape = (1,) if self._has_one_scale else _count_blocks(module, grid)
+        codes = _find_codes(module, checkpoint, grid.num_bits)
+        has_zeros = not grid.symmetric or _stored(module, checkpoint, "weight_zero_point")
+        has_index = grid.is_shuffled or _stored(module, checkpoint, "weight_g_idx")
+        source = IntSource(
+            codes=codes,
+            zeros=_find_zeros(module, checkpoint, shape, codes.bits) if has_zeros else None,
+            scales=checkpoint.expect(
+                f"{module.name}.weight_scale", shape, dummy=lambda noise: noise / 2 ** (codes.bits - 1)
+            ),
+            group_size=group_size,
+            group_index=expect_group_index(module, checkpoint, "weight_g_idx", group_size)
+            if has_index
+            else None,
+            is_shuffled=grid.is_shuffled,
+        )
+        super().__init__(module, checkpoint, source)
+
+    def read_groups(self, rows: range, groups: range, device: torch.device) -> tuple[Tensor, Tensor]:
+        if not self._has_one_scale:
+            return super().read_groups(rows, groups, device)
+        source, read = self.source, self.checkpoint.read
+        scale = read(source.scales.name, device)
+        zero = read(source.zeros.name, device) if source.zeros else torch.zeros_like(scale, dtype=torch.int8)
+        code = zero.view(torch.uint8) + (1 << source.codes.bits - 1)
+        return scale.repeat(len(rows), 1), code.repeat(len(rows), 1)
+
+
+def claim(module: Module, checkpoint: Checkpoint, config: CompressedTensorsConfig) -> WeightSpec:
+    grids = config.grids_for(module)
+    grid = next((each for each in grids if _fits(module, checkpoint, each)), grids[0])
+    if grid.type == "float":
+        return FloatSpec(module, checkpoint, Block(*grid.block))
+    return IntegerSpec(module, checkpoint, grid)
+
+
+def ignore_calibration(module: Module, checkpoint: Checkpoint) -> None:
+    """Accounts for what would round activations and the cache, which dense modules may have too."""
+    ignore_activation_scales(module, checkpoint)
+    parent = module.name.rpartition(".")[0]
+    owners = f"{module.name}.input", f"{module.name}.output", *(f"{parent}.{each}" for each in "qkv")
+    for owner in owners:
+        if zeros := checkpoint.tensors.get(f"{owner}_zero_point"):
+            checkpoint.expect(zeros.name, zeros.shape, zeros.dtype)
+
+
+def _fits(module: Module, checkpoint: Checkpoint, grid: Grid) -> bool:
+    """Whether the tensors that are there could be this grid's."""
+    scales, packed, weight = (
+        _stored(module, checkpoint, part) for part in ("weight_scale", "weight_packed", "weight")
+    )
+    words = count_words(module.columns, grid.num_bits)
+    return (
+        (not scales or math.prod(scales.shape) == math.prod(_count_blocks(module, grid)))
+        and (not packed or (grid.type == "int" and packed.shape == (module.rows, words)))
+        and (not weight or is_fp8(module, checkpoint) == (grid.type == "float"))
+    )
+
+
+def _find_codes(module: Module, checkpoint: Checkpoint, bits: int) -> PackedMatrix | SignedMatrix:
+    name, rows, columns = module.name, module.rows, module.columns
+    # The config has told the shape already.
+    if shape := _stored(module, checkpoint, "weight_shape"):
+        checkpoint.expect(shape.name, (2,), shape.dtype)
+    if _stored(module, checkpoint, "weight"):
+        return SignedMatrix(checkpoint.expect(f"{name}.weight", (rows, columns), torch.int8).name, _BYTE_BITS)
+    words = checkpoint.expect(f"{name}.weight_packed", (rows, count_words(columns, bits)), torch.int32)
+    return PackedMatrix(words.name, bits, "columns", is_transposed=False)
+
+
+def _find_zeros(
+    module: Module, checkpoint: Checkpoint, shape: tuple[int, ...], bits: int
+) -> PackedMatrix | SignedMatrix:
+    name = f"{module.name}.weight_zero_point"
+    # Old files do not pack their zeros, and none packs a lone one.
+    if len(shape) == 1 or ((stored := checkpoint.tensors.get(name)) and stored.dtype == torch.int8):
+        checkpoint.expect(name, shape, torch.int8, dummy=torch.zeros_like)
+        return SignedMatrix(name, bits)
+    checkpoint.expect(name, (count_words(module.rows, bits), shape[1]), torch.int32)
+    return PackedMatrix(name, bits, "rows", is_transposed=False)
+
+
+def _count_blocks(module: Module, grid: Grid) -> tuple[int, ...]:
+    return tuple(map(count_groups, (module.rows, module.columns), grid.block))
+
+
+def _stored(module: Module, checkpoint: Checkpoint, part: str) -> TensorInfo | None:
+    return checkpoint.tensors.get(f"{module.name}.{part}")
