@@ -19,6 +19,8 @@ class Settings:
 
     def __init__(self, values: Mapping[str, object], plugin_options: Iterable[type[Options]] = ()) -> None:
         declared: list[type[Options]] = [CoreOptions, *plugin_options]
+        for options in declared:
+            values = options.respell(values)
         known = {name for options in declared for name in options.model_fields}
         problems = [
             problem

@@ -19,6 +19,7 @@ from engine.kernels.cpu.codegen import (
     NumbaType,
     Value,
     call,
+    constant,
     fold,
     multiply_add,
     pin,
@@ -26,7 +27,7 @@ from engine.kernels.cpu.codegen import (
     shuffle,
 )
 from engine.kernels.cpu.pointers import read, write
-from engine.kernels.cpu.target import LANES
+from engine.kernels.cpu.target import HAS_AVX2, LANES
 
 Vector: TypeAlias = Any
 
@@ -169,6 +170,32 @@ def pick_lanes(typing: Any, vector: NumbaType, indices: NumbaType) -> Lowering:
         return shuffle(builder, arguments[0], arguments[0], [index.literal_value for index in indices])
 
     return VectorType(vector.element, len(indices))(vector, indices), emit
+
+
+@intrinsic
+def look_up_floats(typing: Any, table: NumbaType, indices: NumbaType) -> Lowering:
+    """In a vector of 16 floats, by the low four bits of 16 int32."""
+
+    def emit(context: Any, builder: Builder, signature: Any, arguments: Any) -> Value:
+        entries, places = arguments
+        if LANES == 16:
+            return call(builder, "llvm.x86.avx512.permvar.sf.512", entries.type, entries, places)
+        if HAS_AVX2:
+            halves = [list(range(8)), list(range(8, 16))]
+            tables, found = [shuffle(builder, entries, entries, half) for half in halves], []
+            for own in (shuffle(builder, places, places, half) for half in halves):
+                low, high = (call(builder, "llvm.x86.avx2.permps", each.type, each, own) for each in tables)
+                is_high = builder.shl(own, constant(own.type, 28))
+                found.append(builder.select(builder.icmp_signed("<", is_high, own.type(None)), high, low))
+            return shuffle(builder, *found, list(range(16)))
+        places, picked = builder.and_(places, constant(places.type, 15)), entries
+        for index in map(I32, range(16)):
+            entry = builder.extract_element(entries, builder.extract_element(places, index))
+            picked = builder.insert_element(picked, entry, index)
+        return picked
+
+    floats = VectorType(types.float32, 16)
+    return floats(floats, VectorType(types.int32, 16)), emit
 
 
 @intrinsic
