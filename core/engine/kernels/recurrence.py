@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -39,3 +39,21 @@ class DeltaRule:
     step_biases: Tensor  # [value heads]
     norm: Tensor  # [value size]
     eps: float
+
+
+class DeltaSizes(NamedTuple):
+    """What the shapes of a layer's parameters and states imply."""
+
+    key_heads: int
+    value_heads: int
+    key_size: int
+    value_size: int
+    taps: int
+    channels: int
+    width: int  # of `qkvz`
+
+    @classmethod
+    def of(cls, rule: DeltaRule, cache: StateCache) -> DeltaSizes:
+        (channels, taps), (_, heads, key_size, value_size) = rule.convolution.shape, cache.tensors[1].shape
+        key_heads = (channels - heads * value_size) // (2 * key_size)
+        return cls(key_heads, heads, key_size, value_size, taps, channels, channels + heads * value_size)
