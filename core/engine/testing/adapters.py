@@ -50,7 +50,6 @@ def read_adapter(folder: Path, model: PreTrainedModel) -> torch.nn.Module:
 def _peft() -> Iterator[ModuleType]:
     """It warns of much that is tested on purpose, and fails on formats' packages that are half installed."""
     with pytest.MonkeyPatch.context() as patch, warnings.catch_warnings(action="ignore"):
-        # It imports bitsandbytes, which on some CPUs asks the hub for code through `kernels`.
-        for package in ("aqlm", "gptqmodel", "kernels"):
+        for package in ("aqlm", "gptqmodel"):
             patch.setitem(sys.modules, package, None)
         yield importlib.import_module("peft")
