@@ -262,7 +262,7 @@ def test_close_frees_the_pool_and_later_calls_say_so(tiny):
     llm = open_engine(tiny.path)
     stream = llm.stream(TEXTS, scored(50))
     next(stream)
-    pool = weakref.ref(llm._front.loop.replicas[0].worker.runner.pool[0][0])
+    pool = weakref.ref(llm._front.loop.replicas[0].worker.runner.pool.pages[0][0])
     llm.close()
     llm.close()
     assert pool() is None

@@ -46,7 +46,7 @@ def test_spellings(name, given, expected):
         ({"block_size": 2.5, "max_num_seqs": 0}, "block_size.*; max_num_seqs"),
         ({"hf_overrides": "{"}, "hf_overrides"),
         ({"kv_cache_memory_bytes": "lots"}, "such as 512MiB"),
-        ({"kv_cache_dtype": "fp8"}, "kv_cache_dtype"),
+        ({"kv_cache_dtype": "int4"}, "kv_cache_dtype"),
         ({"tensor_parallel_size": 0}, "tensor_parallel_size: should be greater than 0"),
         ({"tensor_parallel_size": 10**9}, "There can be 1024 ranks"),
         ({"tensor_parallel_size": 3, "device": "cuda:0,1"}, "device lists 2 ranks' GPUs, but -tp 3 makes 3"),

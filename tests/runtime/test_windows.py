@@ -63,7 +63,7 @@ def test_gemma_3_at_full_context_takes_a_fifth_of_what_full_layers_would():
 @pytest.mark.parametrize("seed", range(40))
 def test_every_layer_has_a_place_of_its_own_shape_in_its_own_group(seed):
     rng = random.Random(seed)
-    shapes = [CacheShape(2, 8), CacheShape(1, 32)][: rng.randint(1, 2)]
+    shapes = [CacheShape(2, 8), CacheShape(1, 32), CacheShape(1, 24)][: rng.randint(1, 3)]
     pattern = [(rng.choice(shapes), rng.choice([None, 5, 9, 99])) for _ in range(4)]
     layers = list(itertools.islice(itertools.cycle(pattern), rng.randint(3, 30)))
     edges = [0, *sorted(rng.sample(range(1, len(layers)), seed % 3)), len(layers)]
@@ -78,9 +78,14 @@ def test_every_layer_has_a_place_of_its_own_shape_in_its_own_group(seed):
     windows = [group.window for group in groups for _ in range(group.pages_per_block)]
     for caches in stages:
         paging = lay_out_pages(caches, {layer: layers[layer][0] for layer in caches}, groups)
-        assert len(set(paging.places.values())) == len(caches)
+        cells = [
+            (place.table, place.lane, column)
+            for place in paging.places.values()
+            for column in range(paging.lanes[place.lane])[place.offset :][: place.shape.width]
+        ]
+        assert len(set(cells)) == sum(layers[layer][0].width for layer in caches)
         for layer, place in paging.places.items():
-            assert paging.lanes[place.lane] == layers[layer][0]
+            assert place.shape == layers[layer][0]
             assert windows[place.table] == (None if caches[layer].window == 99 else caches[layer].window)
         if len(shapes) == 1 and 1 in (len(stages), len(groups)):
             assert paging.values_per_token == len(caches) * 2 * 2 * 8

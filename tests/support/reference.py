@@ -63,12 +63,15 @@ def assert_idle(llm):
     for replica in loop.replicas:
         in_use, cached, free = replica.scheduler.kv.pool.census()
         assert (in_use, cached + free) == (0, replica.plan.num_blocks * replica.plan.pages_per_block)
+        if states := replica.scheduler.kv.states:
+            assert states.pool.num_available == replica.plan.num_states
         assert not (replica.scheduler.waiting or replica.scheduler.running or replica.requests)
     assert not loop.has_work
 
 
 def poison_pool(llm):
     with torch.inference_mode():
-        for keys, values in llm._front.loop.replicas[0].worker.runner.pool:
-            keys.fill_(torch.nan)
-            values.fill_(torch.nan)
+        pool = llm._front.loop.replicas[0].worker.runner.pool
+        for tensors in (*pool.pages.values(), *pool.states.values()):
+            for tensor in tensors:
+                tensor.fill_(torch.nan)

@@ -145,7 +145,7 @@ class Loop:
 
     def _forget_prefixes(self) -> None:
         for replica in self.replicas:
-            replica.scheduler.kv.pool.forget_prefixes()
+            replica.scheduler.kv.forget_prefixes()
 
     def _follow_supervisors(self) -> None:
         for replica in [each for each in self.replicas if each.is_suspended]:

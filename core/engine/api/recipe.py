@@ -36,6 +36,7 @@ class Recipe:
             )
 
         self.eos_ids = frozenset() if params.ignore_eos else vocabulary.eos_ids
+        self.message_end_ids = vocabulary.eos_ids
         self.stop_ids = self.eos_ids | set(params.stop_token_ids)
 
         self.num_logprobs = _count_logprobs("logprobs", params.logprobs, vocabulary.size, options)

@@ -194,11 +194,11 @@ class Replica:
         if FAILED_TOKEN in sampled.token_ids and any(c.stop_reason is NOT_FINITE for c in choices):
             logger.warning(NOT_FINITE)
             # An overflow can spread to earlier positions of the same step, which others might reuse.
-            self.scheduler.kv.pool.forget_prefixes()
+            self.scheduler.kv.forget_prefixes()
 
 
 def _create_scheduler(plan: Plan) -> Scheduler[Choice]:
     caches_prefixes = PREFIX_CACHING.name in plan.features
-    kv = KVManager(plan.num_blocks, plan.cache_groups, caches_prefixes, plan.kv_stale_after)
+    kv = KVManager(plan.num_blocks, plan.cache_groups, caches_prefixes, plan.kv_stale_after, plan.num_states)
     limits = plan.max_num_seqs, plan.max_num_batched_tokens, plan.max_chunk_tokens
     return Scheduler(kv, *limits, num_stages=plan.parallelism.pipeline)

@@ -91,7 +91,13 @@ class Choice(Sequence):
     def __init__(self, request: Request, index: int, max_len: int, salt: bytes, seed: int) -> None:
         recipe, params = request.recipe, request.recipe.params
         self.scores_prompt = index == 0 and recipe.num_prompt_logprobs is not None
-        super().__init__(list(request.prompt_token_ids), max_len, salt, reuses_prefix=not self.scores_prompt)
+        super().__init__(
+            list(request.prompt_token_ids),
+            max_len,
+            salt,
+            reuses_prefix=not self.scores_prompt,
+            message_end_ids=recipe.message_end_ids,
+        )
         self.request, self.index, self.recipe = request, index, recipe
         self.num_prompt_tokens = len(self.token_ids)
         self.knobs = recipe.knobs + blake2b(f"{seed} {index}".encode(), digest_size=8).digest()

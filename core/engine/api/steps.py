@@ -33,6 +33,7 @@ def build_step(schedule: Schedule[Choice], feature_data: Mapping[str, object]) -
         known_lengths=np.array(schedule.known_lengths, np.int32),
         pages=np.concatenate(pages),
         table_starts=np.array(table_starts),
+        state_slots=np.array(schedule.state_slots, np.int32),
         feature_data=feature_data,
     )
 

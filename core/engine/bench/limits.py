@@ -101,6 +101,8 @@ class Roofline:
             min(context, group.window or context) * group.pages_per_block for group in plan.cache_groups
         )
         nbytes += num_sequences * slots * plan.block_bytes / (plan.block_size * plan.pages_per_block)
+        # A state is read, and written again.
+        nbytes += num_sequences * 2 * plan.state_bytes
         limits, link_bytes = self._limits, self._placement.link_bytes(num_tokens) if self._placement else 0
         return max(
             flops / limits.flops_per_second,

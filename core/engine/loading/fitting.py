@@ -55,7 +55,7 @@ class Fitter:
 
     def refit(self, plan: Plan, free_bytes: int) -> Fit:
         """On a device that has this much free. No limit rises above the plan's, which the front has seen."""
-        draft = replace(self.draft, max_model_len=plan.max_model_len)
+        draft = replace(self.draft, max_model_len=plan.max_model_len, max_num_seqs=plan.max_num_seqs)
         return self._fit(draft, free_bytes, plan.max_num_batched_tokens > draft.max_num_batched_tokens)
 
     def measure_room(self) -> int:

@@ -28,8 +28,8 @@ def _explain_grain(format_name: str, module: Module, granularity: int) -> str:
     return f"{format_name} keeps {module.name.rpartition('.')[2]} in runs of {granularity}"
 
 
-def check_layout(options: CoreOptions, grains: Mapping[Dimension, Grain], num_layers: int) -> None:
-    layout = options.parallelism
+def check_layout(options: CoreOptions, grains: Mapping[Dimension, Grain], skeleton: Skeleton) -> None:
+    layout, most_stages = options.parallelism, len(skeleton.stage_starts)
     coarsest = min(grains.values(), key=lambda grain: grain.most_pieces)
     problems, most = [], coarsest.most_pieces
     if layout.tensor > most:
@@ -39,13 +39,16 @@ def check_layout(options: CoreOptions, grains: Mapping[Dimension, Grain], num_la
             f"tensor_parallel_size={layout.tensor} is too many: {dimension.name} is {dimension.size} "
             f"wide{groups}{because}. {_name_sizes(most)}"
         )
-    if layout.pipeline > num_layers:
+    if layout.pipeline > most_stages:
+        bound = ", and those that share a KV cache stay together" if skeleton.bound_layers else ""
         problems.append(
-            f"pipeline_parallel_size={layout.pipeline} is too many: the model has {num_layers} layers. "
-            f"{_name_sizes(num_layers)}"
+            f"pipeline_parallel_size={layout.pipeline} is too many: the model has {len(skeleton.blocks)} "
+            f"layers{bound}. {_name_sizes(most_stages)}"
         )
     if problems:
-        other = next(each for each in _regroup(layout) if each.tensor <= most and each.pipeline <= num_layers)
+        other = next(
+            each for each in _regroup(layout) if each.tensor <= most and each.pipeline <= most_stages
+        )
         without = (
             " without pipeline_layers"
             if options.pipeline_layers and other.pipeline != layout.pipeline

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from engine.errors import InsufficientMemoryError
 from engine.loading.devices import DRIVER_BYTES
+from engine.loading.state_slots import count_states, least_states, useful_states
 from engine.plugin import CoreOptions, Plan
 from engine.plugin.plan import format_bytes
 
@@ -24,10 +25,12 @@ def wanted_context(plan: Plan, options: CoreOptions) -> int:
 
 
 def room_for_weights(plan: Plan, options: CoreOptions, total_bytes: int, free_bytes: int) -> int:
-    setting, num_blocks = _explicit_size(plan, options)
-    if not setting:
-        num_blocks = plan.blocks_needed(wanted_context(plan, options))
-    return room_beside_steps(plan, options, total_bytes, free_bytes) - num_blocks * plan.block_bytes
+    if _size_setting(options) == "kv_cache_memory_bytes":
+        cache_bytes = options.kv_cache_memory_bytes or 0
+    else:
+        num_blocks = options.num_gpu_blocks_override or plan.blocks_needed(wanted_context(plan, options))
+        cache_bytes = num_blocks * plan.block_bytes + useful_states(plan, options) * plan.state_bytes
+    return room_beside_steps(plan, options, total_bytes, free_bytes) - cache_bytes
 
 
 def room_beside_steps(plan: Plan, options: CoreOptions, total_bytes: int, free_bytes: int) -> int:
@@ -43,35 +46,51 @@ def size_kv_cache(
     advise: Callable[[], Sequence[str]] = tuple,
 ) -> Plan:
     """The plan with its KV cache and context length fitted to a device that had this much memory free."""
-    setting, num_blocks = _explicit_size(plan, options)
-    share = _share(plan, options)
+    setting, share = _size_setting(options), _share(plan, options)
     budget_bytes = _budget(share, total_bytes, free_bytes)
     spare_bytes = budget_bytes - plan.fixed_bytes - plan.activation_bytes
     needed_blocks = plan.blocks_needed(options.max_model_len or 2)
-    if not setting:
-        kv_bytes = min(_CPU_KV_BYTES, spare_bytes // 2) if plan.device == "cpu" else spare_bytes
-        num_blocks = max(kv_bytes // plan.block_bytes, needed_blocks)
+    plan = _divide_cache(plan, options, spare_bytes)
+    num_blocks = plan.num_blocks
 
     if num_blocks < needed_blocks:
         wanted = f"max_model_len={options.max_model_len}" if options.max_model_len else "one request"
+        states = f" beside {format_bytes(plan.all_state_bytes)} of states" if plan.num_states else ""
         raise InsufficientMemoryError(
             f"{setting} gives a KV cache for {_longest_sequence(plan, num_blocks)} tokens, but {wanted} "
-            f"needs {needed_blocks} blocks ({format_bytes(needed_blocks * plan.block_bytes)}). "
+            f"needs {needed_blocks} blocks ({format_bytes(needed_blocks * plan.block_bytes)}){states}. "
             f"Raise it{', or lower max_model_len' if options.max_model_len else ''}."
         )
-    if num_blocks * plan.block_bytes > spare_bytes:
-        error = _explain_shortfall(replace(plan, num_blocks=num_blocks), budget_bytes, setting, advise())
+    if plan.cache_bytes > spare_bytes:
+        error = _explain_shortfall(plan, budget_bytes, setting, advise())
+        if least_states(plan, options) > 1:
+            error += ", or lower num_state_slots"
         if free_bytes + DRIVER_BYTES < min(share, 1 - _CROWDED_SHARE) * total_bytes:
             error += f", or close the programs that hold {format_bytes(total_bytes - free_bytes)} of it"
         elif share < 1:
             error += f", or raise gpu_memory_utilization (now {share})"
         raise InsufficientMemoryError(f"{error}.")
     max_model_len = options.max_model_len or _longest_sequence(plan, num_blocks)
-    return replace(plan, num_blocks=num_blocks, max_model_len=max_model_len)
+    max_num_seqs = min(plan.max_num_seqs, plan.num_states or plan.max_num_seqs)
+    return replace(plan, max_model_len=max_model_len, max_num_seqs=max_num_seqs)
+
+
+def _divide_cache(plan: Plan, options: CoreOptions, spare_bytes: int) -> Plan:
+    """Between states and blocks. Neither gets less than it needs, unless an option says so."""
+    cache_bytes = min(_CPU_KV_BYTES, spare_bytes // 2) if plan.device == "cpu" else spare_bytes
+    wanted_blocks = options.num_gpu_blocks_override or plan.blocks_needed(wanted_context(plan, options))
+    is_sized = _size_setting(options) == "kv_cache_memory_bytes"
+    cache_bytes = (options.kv_cache_memory_bytes or 0) if is_sized else cache_bytes
+    num_states = count_states(plan, options, cache_bytes, wanted_blocks * plan.block_bytes)
+    # A stage may have no layer with keys and values.
+    num_blocks = max(cache_bytes - num_states * plan.state_bytes, 0) // max(plan.block_bytes, 1)
+    if not is_sized:
+        num_blocks = max(num_blocks, plan.blocks_needed(options.max_model_len or 2))
+    return replace(plan, num_blocks=options.num_gpu_blocks_override or num_blocks, num_states=num_states)
 
 
 def _share(plan: Plan, options: CoreOptions) -> float:
-    return 1 if _explicit_size(plan, options)[0] or plan.device == "cpu" else options.gpu_memory_utilization
+    return 1 if _size_setting(options) or plan.device == "cpu" else options.gpu_memory_utilization
 
 
 def _budget(share: float, total_bytes: int, free_bytes: int) -> int:
@@ -83,17 +102,16 @@ def _longest_sequence(plan: Plan, num_blocks: int) -> int:
     return bisect_right(range(1, plan.max_model_len + 1), num_blocks, key=plan.blocks_needed)
 
 
-def _explicit_size(plan: Plan, options: CoreOptions) -> tuple[str | None, int]:
-    """The option that sets the number of blocks, if one does, and that number."""
-    if options.num_gpu_blocks_override:
-        return "num_gpu_blocks_override", options.num_gpu_blocks_override
-    if options.kv_cache_memory_bytes:
-        return "kv_cache_memory_bytes", options.kv_cache_memory_bytes // plan.block_bytes
-    return None, 0
+def _size_setting(options: CoreOptions) -> str | None:
+    """The option that sets the cache's size, if one does."""
+    return next(
+        (name for name in ("num_gpu_blocks_override", "kv_cache_memory_bytes") if getattr(options, name)),
+        None,
+    )
 
 
 def _explain_shortfall(plan: Plan, budget_bytes: int, setting: str | None, advice: Sequence[str]) -> str:
-    fitting_blocks = (budget_bytes - plan.fixed_bytes - plan.activation_bytes) // plan.block_bytes
+    fitting_blocks = (budget_bytes - plan.device_bytes + plan.kv_bytes) // max(plan.block_bytes, 1)
     if fitting_blocks > 0:
         num_tokens = fitting_blocks * plan.block_size if setting else _longest_sequence(plan, fitting_blocks)
         fix = f"lower {setting or 'max_model_len'} ({num_tokens} tokens would fit)"
@@ -111,6 +129,6 @@ def _explain_shortfall(plan: Plan, budget_bytes: int, setting: str | None, advic
     fix = ", or ".join([*advice, fix])
     return (
         f"{plan.model} needs {format_bytes(plan.device_weight_bytes)} for weights{elsewhere}, {reserved}"
-        f"{format_bytes(plan.activation_bytes)} for activations and {format_bytes(plan.kv_bytes)} for the KV "
-        f"cache, but {format_bytes(max(budget_bytes, 0))} is available on {plan.device}. To run, {fix}"
+        f"{format_bytes(plan.activation_bytes)} for activations and {format_bytes(plan.cache_bytes)} for the "
+        f"KV cache, but {format_bytes(max(budget_bytes, 0))} is available on {plan.device}. To run, {fix}"
     )

@@ -60,8 +60,10 @@ def load_model(blueprint: Blueprint, store: WeightStore | None = None, peers: Pe
 def _load_sites(blueprint: Blueprint, store: WeightStore | None, peers: Peers) -> dict[str, Site]:
     """By the name of their first module."""
     share, target, placement = blueprint.share, blueprint.target, blueprint.placement
-    for info, plus, slot in share.vectors:
-        slot.value = blueprint.checkpoint.read(info.name, target.device).float() + plus
+    for vector, spans in share.vectors.items():
+        whole = blueprint.checkpoint.read(vector.info.name, target.device).float()
+        own = torch.cat([whole[span.start : span.stop] for span in spans])
+        vector.slot.value = (own + vector.plus) * vector.times
     for tensor, slot in blueprint.skeleton.constants:
         slot.value = tensor.to(target.device)
 
@@ -75,7 +77,8 @@ def _load_sites(blueprint: Blueprint, store: WeightStore | None, peers: Peers) -
     on_host = [sites[name] for name in stores]
     bound = dict(zip(on_host, store.bind(on_host), strict=True)) if store else {}
     for declared, site in zip(share.sites, sites.values(), strict=True):
-        declared.slot.value = _complete(blueprint, site, bound.get(site) or site.product(site.weights))
+        product = bound.get(site) or site.product(site.weights)
+        declared.slot.value = _complete(blueprint, site, product, declared.is_summed)
     return sites
 
 
@@ -125,12 +128,14 @@ def _move(weight: Weight, store: WeightStore) -> Weight:
     return weight.with_tensors({name: places[name].copy_(tensor) for name, tensor in weight.tensors.items()})
 
 
-def _complete(blueprint: Blueprint, site: Site, product: Apply) -> Apply:
+def _complete(blueprint: Blueprint, site: Site, product: Apply, is_summed: bool) -> Apply:
     """Wrappers go round the product, then comes what the other ranks have computed, and then the bias."""
     target, read = blueprint.target, blueprint.checkpoint.read
     with blueprint.host.hooks() as hooks:
         wrappers = hooks.engine_wrap_site(site=site, plan=blueprint.plan, settings=blueprint.settings)
-    apply = rejoined(site, _wrap(blueprint, product, wrappers), blueprint.share.vocabulary_widths)
+    apply = _wrap(blueprint, product, wrappers)
+    if is_summed:
+        apply = rejoined(site, apply, blueprint.share.vocabulary_widths)
     if not site.segments[0].module.has_bias:
         return apply
     biases = [read(f"{each.module.name}.bias", target.device, each.shard.rows) for each in site.segments]

@@ -40,6 +40,7 @@ from engine.plugin.capabilities import negotiate
 from engine.plugin.host import PluginHost
 
 _LARGE_GPU_BYTES = 70 * 2**30
+_KV_DTYPES = {"fp8": "float8_e4m3fn", "fp8_e4m3": "float8_e4m3fn", "fp8_e5m2": "float8_e5m2"}
 
 
 def draw_up(host: PluginHost, values: Mapping[str, object], *, may_imagine: bool = False) -> Blueprint:
@@ -91,6 +92,7 @@ def draw_up_ranks(
     max_model_len = _context_limit(options, model)
     division = Division(skeleton, first.target, options, max_model_len)
     whole = Outline(architecture, checkpoint.config, tuple(division.whole.values()), first.target)
+    kv_dtype = _KV_DTYPES.get(options.kv_cache_dtype, first.components[1].name)
     common = Plan(
         model=checkpoint.name,
         architecture=architecture.name,
@@ -112,6 +114,8 @@ def draw_up_ranks(
         num_blocks=0,
         cache_groups=(),
         kv_stale_after=_stale_after(skeleton),
+        kv_dtype=kv_dtype,
+        num_states=1 if skeleton.states else 0,
         parallelism=options.parallelism,
     )
 
@@ -125,7 +129,10 @@ def draw_up_ranks(
             num_layers=len(share.layers),
             formats=share.count_bytes(skeleton, target),
             cache_groups=share.paging.groups,
-            block_bytes=options.block_size * share.paging.values_per_token * target.dtype.itemsize,
+            block_bytes=options.block_size
+            * share.paging.values_per_token
+            * getattr(torch, kv_dtype).itemsize,
+            state_bytes=share.state_bytes,
         )
         outline = replace(whole, sites=tuple(share.sites.values()), target=target, part_of=whole)
         fitter = Fitter(host, settings, outline, hardware, draft, partial(_is_possible, host, parties))

@@ -19,6 +19,7 @@ def agree(plan: Plan, all_plans: Sequence[Plan]) -> Plan:
         max_chunk_tokens=min(each.max_chunk_tokens for each in all_plans),
         max_model_len=min(each.max_model_len for each in all_plans),
         num_blocks=min(each.num_blocks for each in all_plans),
+        num_states=min(each.num_states for each in all_plans),
         is_link_bound=any(each.is_link_bound for each in all_plans),
     )
 
@@ -37,6 +38,7 @@ def combine(ranks: Sequence[Plan]) -> Plan:
         reserved=add_up(each.reserved for each in replica),
         activation_bytes=sum(each.activation_bytes for each in replica),
         block_bytes=sum(each.block_bytes for each in replica),
+        state_bytes=sum(each.state_bytes for each in replica),
         offload=_combine_offloads(replica),
         num_layers=replica[-1].first_layer + replica[-1].num_layers,
         ranks=tuple(ranks),

@@ -8,7 +8,7 @@ from engine.plugin import Apply, Batch, Site
 
 
 def rejoined(site: Site, apply: Apply, vocabulary_widths: Sequence[int]) -> Apply:
-    """Cut rows of a linear layer stay apart, for the next one's columns. Experts are summed once mixed."""
+    """Cut rows of a linear layer stay apart, for the next one's columns."""
     module, shard, peers = site.segments[0].module, site.segments[0].shard, site.peers
 
     def embed(token_ids: Tensor, batch: Batch) -> Tensor:
@@ -22,6 +22,6 @@ def rejoined(site: Site, apply: Apply, vocabulary_widths: Sequence[int]) -> Appl
         return embed
     if site.kind == "head":
         return lambda x, batch: peers.concatenate(apply(x, batch), vocabulary_widths)
-    if site.kind == "linear" and len(shard.columns) < module.columns:
+    if len(shard.columns) < module.columns:
         return lambda x, batch: peers.sum(apply(x, batch).contiguous())
     return apply

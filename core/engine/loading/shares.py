@@ -1,6 +1,7 @@
 """Gives each rank its share of a model: some of the layers, and a part of each."""
 
 import itertools
+import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -30,10 +31,20 @@ from engine.plugin.dimensions import count_features, extents_of
 class Share:
     layers: range
     sites: Mapping[DeclaredSite, SiteOutline]
-    vectors: Sequence[DeclaredVector]
+    vectors: Mapping[DeclaredVector, Sequence[range]]
+    """With the parts of their first axes."""
     paging: Paging
+    states: Mapping[int, Sequence[tuple[int, ...]]]
+    """The shapes of each one's tensors."""
     vocabulary_widths: tuple[int, ...]
     """Of every rank of the stage."""
+
+    @property
+    def state_bytes(self) -> int:
+        return (
+            sum(math.prod(each) for shapes in self.states.values() for each in shapes)
+            * torch.float32.itemsize
+        )
 
     def count_bytes(self, skeleton: Skeleton, target: Target) -> dict[str, int]:
         """By format."""
@@ -42,8 +53,12 @@ class Share:
             for segment, nbytes in zip(site.segments, site.segment_bytes, strict=False):
                 by_format[skeleton.spec_of(declared, segment.module).format.name] += nbytes
         num_biases = sum(site.rows for site in self.sites.values() if site.modules[0].has_bias)
-        vector_bytes = sum(vector.info.shape[0] for vector in self.vectors) * torch.float32.itemsize
-        by_format["dense"] += num_biases * target.compute_dtype.itemsize + vector_bytes
+        num_floats = sum(
+            len(span) * math.prod(vector.info.shape[1:])
+            for vector, spans in self.vectors.items()
+            for span in spans
+        )
+        by_format["dense"] += num_biases * target.compute_dtype.itemsize + num_floats * torch.float32.itemsize
         return dict(by_format)
 
 
@@ -53,12 +68,13 @@ class Division:
         self._layout = options.parallelism
         self._layer_named = {block.name: layer for layer, block in enumerate(skeleton.blocks)}
         self._grains = find_grains(skeleton)
-        check_layout(options, self._grains, len(skeleton.blocks))
+        check_layout(options, self._grains, skeleton)
         self.whole = {site: self._outline(site, {}, site.tied_to) for site in skeleton.sites}
 
     def choose_stages(self, capacities: Sequence[int]) -> list[range]:
         """The layers of each, given its room for them."""
-        edges = itertools.accumulate(self._count_layers(capacities), initial=0)
+        counts = self._options.pipeline_layers
+        edges = self._check_edges(counts) if counts else self._balance_edges(capacities)
         return list(itertools.starmap(range, itertools.pairwise(edges)))
 
     def share_of(self, rank: Rank, stages: Sequence[range]) -> Share:
@@ -77,33 +93,49 @@ class Division:
                 for site in here.values()
             }
         shapes = {
-            index: CacheShape(sum(map(len, _own_spans(cache.heads, own))), cache.head_size)
+            index: CacheShape(_count_own(cache.heads, own), cache.head_size)
             for index, cache in caches.items()
+        }
+        vectors = [each for each in skeleton.vectors if self._find_layer(each.info.name) in (None, *layers)]
+        states = {
+            index: [tuple(_count_own(size, own) for size in shape) for shape in state.shapes]
+            for index, state in enumerate(skeleton.states)
+            if state.layer in layers
         }
         head = next(site for site in skeleton.sites if site.kind == "head")
         vocabulary = cuts.get(extents_of(head.rows[0])[0].dimension, [head.modules[0].whole.rows])
         return Share(
             layers,
             sites,
-            [each for each in skeleton.vectors if self._find_layer(each.info.name) in (None, *layers)],
+            {vector: _own_spans(vector.size, own) for vector in vectors},
             lay_out_pages(caches, shapes, groups),
+            states,
             tuple(map(len, vocabulary)),
         )
 
-    def _count_layers(self, capacities: Sequence[int]) -> Sequence[int]:
-        num_layers = len(self._skeleton.blocks)
-        if counts := self._options.pipeline_layers:
-            if sum(counts) != num_layers:
-                raise OptionError(
-                    f"pipeline_layers adds up to {sum(counts)}, but the model has {num_layers} layers. "
-                    "Correct it, or leave it unset."
-                )
-            return counts
-        layer_bytes = [0] * num_layers
+    def _check_edges(self, counts: Sequence[int]) -> list[int]:
+        edges, num_layers = [0, *itertools.accumulate(counts)], len(self._skeleton.blocks)
+        if edges[-1] != num_layers:
+            raise OptionError(
+                f"pipeline_layers adds up to {edges[-1]}, but the model has {num_layers} layers. "
+                "Correct it, or leave it unset."
+            )
+        if parted := self._skeleton.bound_layers.intersection(edges):
+            start = max(each for each in self._skeleton.stage_starts if each < min(parted))
+            raise OptionError(
+                f"pipeline_layers begins a stage at layer {min(parted)}, which would part layers that share "
+                f"a KV cache. Begin it at layer {start}, or leave pipeline_layers unset."
+            )
+        return edges
+
+    def _balance_edges(self, capacities: Sequence[int]) -> list[int]:
+        layer_bytes = [0] * len(self._skeleton.blocks)
         nbytes = {site.name: site.nbytes for site in self.whole.values()}
         for site in self._skeleton.sites:
             layer_bytes[self._layer_of(site)] += nbytes[site.tied_to or site.name]
-        return divide_layers(layer_bytes, capacities)
+        edges = [*self._skeleton.stage_starts, len(layer_bytes)]
+        counts = divide_layers([sum(layer_bytes[a:b]) for a, b in itertools.pairwise(edges)], capacities)
+        return [edges[index] for index in itertools.accumulate(counts, initial=0)]
 
     def _cut_all(self, cache_rounds: Mapping[int, int]) -> dict[Dimension, list[range]]:
         """Ranks take turns at the larger pieces of an uneven cut, so that their memory comes out even."""
@@ -147,6 +179,10 @@ class Division:
         while name and name not in self._layer_named:
             name = name.rpartition(".")[0]
         return self._layer_named.get(name)
+
+
+def _count_own(size: Size, own: Mapping[Dimension, range]) -> int:
+    return sum(map(len, _own_spans(size, own)))
 
 
 def _own_spans(size: Size, own: Mapping[Dimension, range]) -> list[range]:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from engine.errors import CheckpointError, PluginError, abridge
+from engine.errors import CheckpointError, PluginError, UnsupportedError, abridge
 from engine.loading.paging import DeclaredCache
 from engine.plugin import Apply, Checkpoint, Forward, Module, Settings, Slot, TensorInfo, WeightSpec
 from engine.plugin.dimensions import Dimension, Extent, Size, count_features
@@ -29,6 +29,8 @@ class DeclaredSite:
     num_earlier_blocks: int
     tied_to: str | None = None
     experts_per_token: int = 1
+    is_summed: bool = True
+    """Over the ranks, if its columns are cut."""
     slot: Slot[Apply] = field(default_factory=Slot)
 
     @property
@@ -42,8 +44,15 @@ class DeclaredSite:
 
 class DeclaredVector(NamedTuple):
     info: TensorInfo
+    size: Size
     plus: float
+    times: float
     slot: Slot[Tensor]
+
+
+class DeclaredState(NamedTuple):
+    layer: int
+    shapes: tuple[tuple[Size, ...], ...]
 
 
 class DeclaredBlock(NamedTuple):
@@ -65,13 +74,19 @@ class Skeleton:
         self.vectors: list[DeclaredVector] = []
         self.constants: list[tuple[Tensor, Slot[Tensor]]] = []
         self.caches: list[DeclaredCache] = []
+        self.states: list[DeclaredState] = []
+        self.bound_layers: set[int] = set()
+        """Those that must be in the same stage as the one before."""
         self.skipped: list[str] = []
+        """The parts that are worth a line in the log."""
+        self._unread: list[str] = []
 
     def has(self, name: str) -> bool:
         return name in self._stored_names
 
-    def skip(self, name: str) -> None:
-        if self.has(name):
+    def skip(self, name: str, *, quietly: bool = False) -> None:
+        self._unread.append(f"{name}.")
+        if self.has(name) and not quietly:
             self.skipped.append(name)
 
     def embedding(self, name: str, rows: int, columns: int, *, tied_to: str | None = None) -> Apply:
@@ -81,14 +96,16 @@ class Skeleton:
             self._stored_names.remove(tied_to)
         return self._add({Module(name, "embedding", rows, columns): _vocabulary(rows)}, columns)
 
-    def linear(self, rows: Mapping[str, Size], columns: int | Extent, *, bias: bool = False) -> Apply:
+    def linear(
+        self, rows: Mapping[str, Size], columns: int | Extent, *, bias: bool = False, summed: bool = True
+    ) -> Apply:
         modules = {
             Module(name, "linear", count_features(size), count_features(columns), has_bias=bias): size
             for name, size in rows.items()
         }
         for module in modules if bias else ():
             self._checkpoint.expect(f"{module.name}.bias", (module.rows,))
-        return self._add(modules, columns)
+        return self._add(modules, columns, is_summed=summed)
 
     def router(self, name: str, num_experts: int, columns: int) -> Apply:
         return self._add({Module(name, "router", num_experts, columns): num_experts}, columns)
@@ -104,7 +121,12 @@ class Skeleton:
         merged: str | None = None,
     ) -> Apply:
         shape = count, sum(map(count_features, rows.values())), count_features(columns)
-        source, modules = merged and self._checkpoint.expect(merged, shape), {}
+        # Whichever format claims the parts checks their dtype.
+        stored = self._checkpoint.tensors.get(merged or "")
+        source, modules = (
+            merged and self._checkpoint.expect(merged, shape, stored.dtype if stored else None),
+            {},
+        )
         for expert in range(count):
             start = 0
             for projection, size in rows.items():
@@ -117,15 +139,18 @@ class Skeleton:
                     index = expert, slice(start, start + module.rows)
                     self._checkpoint.carve(source, index, f"{module.name}.weight")
                 start += module.rows
-        return self._add(modules, columns, experts_per_token=per_token)
+        return self._add(modules, columns, experts_per_token=per_token, is_summed=False)
 
     def head(self, name: str, rows: int, columns: int, *, tied_to: str | None = None) -> Apply:
         # Fine-tunes untie the head without saying so in the config, so a stored one always counts.
         tied_to = None if self.has(name) else tied_to
         return self._add({Module(name, "head", rows, columns): _vocabulary(rows)}, columns, tied_to)
 
-    def vector(self, name: str, size: int, *, plus: float = 0.0) -> Slot[Tensor]:
-        self.vectors.append(DeclaredVector(self._checkpoint.expect(name, (size,)), plus, Slot()))
+    def vector(
+        self, name: str, size: Size, *inner: int, plus: float = 0.0, times: float = 1.0
+    ) -> Slot[Tensor]:
+        info = self._checkpoint.expect(name, (count_features(size), *inner))
+        self.vectors.append(DeclaredVector(info, size, plus, times, Slot()))
         return self.vectors[-1].slot
 
     def constant(self, tensor: Tensor) -> Slot[Tensor]:
@@ -143,6 +168,13 @@ class Skeleton:
         self.caches.append(DeclaredCache(len(self.blocks), heads, head_size, window, stale_after))
         return len(self.caches) - 1
 
+    def share_kv_cache(self, index: int) -> None:
+        self.bound_layers.update(range(self.caches[index].layer + 1, len(self.blocks) + 1))
+
+    def state(self, *shapes: tuple[Size, ...]) -> int:
+        self.states.append(DeclaredState(len(self.blocks), shapes))
+        return len(self.states) - 1
+
     def block(self, name: str, forward: Forward) -> None:
         self.blocks.append(DeclaredBlock(name, forward))
 
@@ -152,8 +184,18 @@ class Skeleton:
             module = next(each.modules[0] for each in self.sites if each.name == site.tied_to)
         return self.specs[module]
 
+    @property
+    def stage_starts(self) -> list[int]:
+        """The layers at which a pipeline's stage may begin."""
+        return [layer for layer in range(len(self.blocks)) if layer not in self.bound_layers]
+
     def check_complete(self) -> None:
-        skipped = tuple(f"{name}." for name in self.skipped)
+        if not self.caches:
+            raise UnsupportedError(
+                f"No layer of {self._checkpoint.name} has a KV cache, which is not supported. "
+                "Check the config's num_hidden_layers and layer_types."
+            )
+        skipped = tuple(self._unread)
         if unused := [
             name
             for name in self._checkpoint.unexpected()
@@ -188,9 +230,16 @@ class Skeleton:
         columns: int | Extent,
         tied_to: str | None = None,
         experts_per_token: int = 1,
+        is_summed: bool = True,
     ) -> Apply:
         site = DeclaredSite(
-            tuple(rows), tuple(rows.values()), columns, len(self.blocks), tied_to, experts_per_token
+            tuple(rows),
+            tuple(rows.values()),
+            columns,
+            len(self.blocks),
+            tied_to,
+            experts_per_token,
+            is_summed,
         )
         self.sites.append(site)
         if tied_to is None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from engine.plugin.peers import ALONE, Peers
@@ -11,7 +11,7 @@ from engine.plugin.peers import ALONE, Peers
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from engine.kernels import Kernels, PagedCache, Routing, TokenLayout
+    from engine.kernels import Kernels, PagedCache, Routing, StateCache, TokenLayout
 
 
 @dataclass(frozen=True, slots=True)
@@ -20,6 +20,8 @@ class Batch:
     layout: TokenLayout
     caches: Mapping[int, PagedCache]
     """This rank's, by what `ModelBuilder.kv_cache` returned."""
+    states: Mapping[int, StateCache] = field(default_factory=dict)
+    """Likewise, by what `ModelBuilder.state` returned."""
     peers: Peers = ALONE
     output_rows: Tensor | None = None
     """At the head, which runs on a few rows only: the row of `layout` that each one came from."""

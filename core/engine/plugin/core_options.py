@@ -77,13 +77,15 @@ class CoreOptions(Options):
     gpu_memory_utilization: float = Field(0.92, gt=0, le=1)
     """The share of the GPU's memory that this engine may take."""
     kv_cache_memory_bytes: Bytes | None = None
-    """The KV cache's size, instead of what memory is left."""
+    """The KV cache's size, any states included, instead of what memory is left."""
     num_gpu_blocks_override: PositiveInt | None = None
     """The KV cache's size in blocks, on any device."""
     block_size: int = Field(16, gt=0, le=1024)
     """Tokens in a block of the KV cache."""
-    kv_cache_dtype: Annotated[Literal["auto"], AnyCase] = "auto"
-    """The KV cache has the model's dtype."""
+    kv_cache_dtype: Annotated[Literal["auto", "fp8", "fp8_e4m3", "fp8_e5m2"], AnyCase] = "auto"
+    """The KV cache has the model's dtype, or 8 bits. fp8 is fp8_e4m3."""
+    num_state_slots: PositiveInt | None = None
+    """For models with linear attention: states for running sequences and snapshots. Unset, by memory."""
     enable_prefix_caching: bool = True
     """Reuse the KV cache of prompts that start alike."""
 

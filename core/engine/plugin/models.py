@@ -35,21 +35,26 @@ class ModelBuilder(Protocol):
     """
 
     dtype: torch.dtype
-    """Of dense weights and of the KV cache."""
+    """Of dense weights."""
 
     def has(self, name: str) -> bool:
         """Whether the checkpoint holds this tensor, or any in this module: for telling spellings apart."""
 
-    def skip(self, name: str) -> None:
-        """Leave unread the tensors of a module that text has no use for, such as a vision tower."""
+    def skip(self, name: str, *, quietly: bool = False) -> None:
+        """Leave unread the tensors of a module that text has no use for, such as a vision tower.
+
+        That is logged, unless it is done `quietly`.
+        """
 
     def embedding(self, name: str, rows: int, columns: int, *, tied_to: str | None = None) -> Apply:
         """A checkpoint may hold it under the name of the head that it is tied to."""
 
-    def linear(self, rows: Mapping[str, Size], columns: int | Extent, *, bias: bool = False) -> Apply:
+    def linear(
+        self, rows: Mapping[str, Size], columns: int | Extent, *, bias: bool = False, summed: bool = True
+    ) -> Apply:
         """Modules that share an input, each with its rows. Their outputs lie side by side.
 
-        If the columns are cut, the ranks' outputs are summed.
+        If the columns are cut, the ranks' outputs are summed, unless the caller does that later.
         """
 
     def router(self, name: str, num_experts: int, columns: int) -> Apply: ...
@@ -72,8 +77,10 @@ class ModelBuilder(Protocol):
 
     def head(self, name: str, rows: int, columns: int, *, tied_to: str | None = None) -> Apply: ...
 
-    def vector(self, name: str, size: int, *, plus: float = 0.0) -> Slot[Tensor]:
-        """A small tensor, such as a norm's weight, in float32 and with `plus` added."""
+    def vector(
+        self, name: str, size: Size, *inner: int, plus: float = 0.0, times: float = 1.0
+    ) -> Slot[Tensor]:
+        """A small `[size, *inner]` tensor, such as a norm's weight, as float32 `(stored + plus) * times`."""
 
     def constant(self, tensor: Tensor) -> Slot[Tensor]:
         """A tensor computed from the config, moved to the device."""
@@ -90,6 +97,15 @@ class ModelBuilder(Protocol):
 
         It keeps only what attention with this `window` reads. If all keys change once a sequence is longer
         than `stale_after`, the sequence is computed again at that point.
+        """
+
+    def share_kv_cache(self, index: int) -> None:
+        """The layer being declared reads this cache of an earlier one, so no pipeline may part the two."""
+
+    def state(self, *shapes: tuple[Size, ...]) -> int:
+        """Float32 tensors that one layer keeps for each sequence, as their key in `Batch.states`.
+
+        They are never rewound. A prefix is reused from a snapshot, which the core arranges.
         """
 
     def block(self, name: str, forward: Forward) -> None:
@@ -120,6 +136,8 @@ class Architecture(Component):
     kind: Kind = "model"
     class_names: tuple[str, ...]
     """What such a config may list under `architectures`."""
+    other_names: tuple[str, ...] = ()
+    """Other model types that it serves, such as that of a multimodal model's text part."""
     overflows_float16: bool = False
     """If so, `dtype="auto"` takes bfloat16 wherever the device has it."""
     spellings: tuple[tuple[str, str], ...] = ()

@@ -58,6 +58,12 @@ class Plan:
     cache_groups: tuple[CacheGroup, ...]
     kv_stale_after: int | None
     """A sequence that grows past this length is computed again, because all its keys change."""
+    kv_dtype: str
+    """torch's name for it."""
+    state_bytes: int = 0
+    """Of one sequence, in the layers that keep a state instead of keys and values."""
+    num_states: int = 0
+    """Each running sequence has one, and the others hold snapshots of prefixes."""
     offload: Offload | None = None
     is_link_bound: bool = False
     """Whether a small step spends most of its time waiting for weights from the host."""
@@ -89,11 +95,19 @@ class Plan:
     @property
     def device_bytes(self) -> int:
         """All that the engine takes there."""
-        return self.fixed_bytes + self.activation_bytes + self.kv_bytes
+        return self.fixed_bytes + self.activation_bytes + self.cache_bytes
 
     @property
     def kv_bytes(self) -> int:
         return self.num_blocks * self.block_bytes
+
+    @property
+    def all_state_bytes(self) -> int:
+        return self.num_states * self.state_bytes
+
+    @property
+    def cache_bytes(self) -> int:
+        return self.kv_bytes + self.all_state_bytes
 
     @property
     def kv_tokens(self) -> int:
@@ -138,6 +152,10 @@ class Plan:
         devices = "CPU processes" if self.device == "cpu" else "GPUs"
         is_split = self.parallelism.ranks_per_replica > 1
         place = "a copy's devices" if is_split else "each device" if self.ranks else "the device"
+        rounded = f" in {self.kv_dtype}" if self.kv_dtype != self.dtype else ""
+        states = (
+            f"{format_bytes(self.all_state_bytes)}: {self.num_states:,} of {format_bytes(self.state_bytes)}"
+        )
         lines = [
             ("Model", f"{self.model} ({self.architecture})"),
             ("Device", f"{self.device}, {self.dtype}, {self.kernels} kernels"),
@@ -146,7 +164,8 @@ class Plan:
             *(self._describe_placement(self.offload) if self.offload else ()),
             *(("Reserved", f"{name} {format_bytes(nbytes)}") for name, nbytes in self.reserved.items()),
             ("Activations", format_bytes(self.activation_bytes)),
-            ("KV cache", f"{format_bytes(self.kv_bytes)}: {self.kv_tokens:,} tokens"),
+            ("KV cache", f"{format_bytes(self.kv_bytes)}: {self.kv_tokens:,} tokens{rounded}"),
+            *([("States", f"{states}, for sequences and snapshots")] if self.num_states else ()),
             ("In all", f"{format_bytes(self.device_bytes)} on {place}"),
             *self._describe_ranks(),
             *(
@@ -167,6 +186,7 @@ class Plan:
             layout, rank = plan.parallelism, plan.rank
             parts = {"weights": plan.device_weight_bytes, **plan.reserved}
             parts |= {"activations": plan.activation_bytes, "KV cache": plan.kv_bytes}
+            parts |= {"states": plan.all_state_bytes} if plan.num_states else {}
             role = [
                 *([f"replica {rank.replica}"] if layout.data > 1 else []),
                 f"layers {plan._layers}",

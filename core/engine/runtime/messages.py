@@ -33,22 +33,30 @@ class Step:
     """All page tables, end to end. A sequence has one for each page of a block, in each cache group."""
     table_starts: Ints
     """`[tables, sequences]`: where in `pages` a table's block 0 is, or would be."""
+    state_slots: Ints = field(default_factory=lambda: np.empty(0, np.int32))
+    """If layers keep states: for each sequence, the slot that it reads and the one that it writes."""
     feature_data: Mapping[str, object] = field(default_factory=dict)
     """For each feature's `StepHandler`."""
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Pickling small arrays one by one would be a tenth of the front's work on a step."""
-        runs = self.token_ids, self.first_positions, self.lengths, self.known_lengths, self.pages
+        runs = (
+            self.token_ids,
+            self.first_positions,
+            self.lengths,
+            self.known_lengths,
+            self.pages,
+            self.state_slots,
+        )
         packed = bytearray().join([each.tobytes() for each in (*runs, self.table_starts)])
         return _unpack_step, (packed, list(map(len, runs)), self.feature_data)
 
 
 def _unpack_step(packed: bytearray, sizes: list[int], feature_data: Mapping[str, object]) -> Step:
     values, ends = np.frombuffer(packed, np.int32), accumulate(sizes, initial=0)
-    ids, positions, lengths, known, pages = (values[start:stop] for start, stop in pairwise(ends))
-    return Step(
-        ids, positions, lengths, known, pages, values[sum(sizes) :].reshape(-1, len(lengths)), feature_data
-    )
+    ids, positions, lengths, known, pages, slots = (values[start:stop] for start, stop in pairwise(ends))
+    table_starts = values[sum(sizes) :].reshape(-1, len(lengths))
+    return Step(ids, positions, lengths, known, pages, table_starts, slots, feature_data)
 
 
 @dataclass(frozen=True, slots=True)

@@ -5,15 +5,14 @@ from functools import partial
 from typing import Any, TypeAlias
 
 import numpy as np
-import torch
 from torch import Tensor
 
-from engine.kernels import PagedCache
 from engine.loading.blueprint import Blueprint
 from engine.loading.pipeline import load_model
 from engine.plugin import Batch, StepHandler, StepRows, WeightStore
 from engine.runtime.graphs import Graph, make_capturer, shape_for
 from engine.runtime.messages import NO_SAMPLING, Sampled, Sampling, Step
+from engine.runtime.pool import Pool
 from engine.runtime.relay import Relay
 from engine.runtime.sampler import PendingSamples, Sampler
 from engine.runtime.staging import Shape, Staging
@@ -31,11 +30,12 @@ class Runner:
         self, blueprint: Blueprint, handlers: list[StepHandler[Any]], store: WeightStore | None, team: Team
     ) -> None:
         self.target, self.store = blueprint.target, store
-        self.pool: list[tuple[Tensor, Tensor]] = []
         self._handlers = handlers
         self.variants = list(itertools.product(*(range(handler.num_variants) for handler in handlers)))
         self._model_forward = load_model(blueprint, store, team.peers)
-        self._plan, self._paging, self._team = blueprint.plan, blueprint.share.paging, team
+        self._team = team
+        # Enough for the warm-up.
+        self.pool = Pool(blueprint, num_blocks=1, num_states=1)
         self._relay = Relay(blueprint, team)
         self._staging = Staging(blueprint.plan, blueprint.model.vocab_size, self.target.device)
         self._sampler = Sampler(blueprint.model, self.target, blueprint.settings.core.logprobs_mode)
@@ -43,13 +43,6 @@ class Runner:
         self._unsampled: tuple[Tensor, Batch] | None = None
         self._pending = PendingSamples()
         self._is_mid_forward = False
-
-    def allocate_pool(self, num_blocks: int) -> None:
-        """The memory is left unwritten, so a CPU's pages cost nothing until they are used."""
-        empty = partial(torch.empty, dtype=self.target.dtype, device=self.target.device)
-        num_pages, block_size = num_blocks * self._plan.pages_per_block, self._plan.block_size
-        shapes = [(num_pages, lane.num_kv_heads, block_size, lane.head_size) for lane in self._paging.lanes]
-        self.pool = [(empty(shape), empty(shape)) for shape in shapes]
 
     def capture_graphs(self, shapes: list[Shape]) -> None:
         capture, nothing = make_capturer(self.target.device), np.empty(0, np.int32)
@@ -109,12 +102,8 @@ class Runner:
 
     def _bind(self, shape: Shape) -> tuple[Tensor, Batch]:
         inputs = self._staging.view(shape)
-        starts = inputs.table_starts.unbind()
-        caches = {
-            index: PagedCache(*self.pool[place.lane], inputs.pages, starts[place.table])
-            for index, place in self._paging.places.items()
-        }
-        return inputs.token_ids, Batch(self.target.kernels, inputs.layout, caches, self._team.peers)
+        caches, states = self.pool.bind(inputs)
+        return inputs.token_ids, Batch(self.target.kernels, inputs.layout, caches, states, self._team.peers)
 
     def _run(self, token_ids: Tensor, batch: Batch) -> Tensor:
         relay = self._relay

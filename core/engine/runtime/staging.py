@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from engine.kernels import TokenLayout
-from engine.kernels.layout import TILE_FIELDS, cut_tiles, max_long_tiles
+from engine.kernels.layout import TILE_FIELDS, Ints, cut_tiles, max_long_tiles
+from engine.kernels.recurrence import RUN_FIELDS
 from engine.plugin import Plan
 from engine.runtime.messages import Step
 from engine.runtime.transfer import ALIGNMENT_BYTES, host_buffer
@@ -33,12 +34,15 @@ class Inputs(NamedTuple):
     layout: TokenLayout
     table_starts: Tensor
     """`[tables, sequences]`."""
+    runs: Tensor
+    """As `StateCache` has them."""
     pages: Tensor
 
 
 class Staging:
     def __init__(self, plan: Plan, vocab_size: int, device: torch.device) -> None:
         self._max_sequences, self._num_tables = plan.max_num_seqs, plan.pages_per_block
+        self._has_states = plan.state_bytes > 0
         # A table also holds the blocks of the chunks in flight.
         ahead = max(2, plan.parallelism.pipeline) * plan.max_chunk_tokens
         max_pages = plan.max_num_seqs * plan.most_pages(plan.max_model_len, ahead)
@@ -68,6 +72,7 @@ class Staging:
             long_tiles.ravel(),
             step.known_lengths,
             table_starts.ravel(),
+            _list_runs(step, first_rows) if self._has_states else (),
             step.pages,
         )
         spans = self._spans(shape)
@@ -81,12 +86,12 @@ class Staging:
 
     def view(self, shape: Shape) -> Inputs:
         """The buffer as a step of this shape fills it. Token ids still have to pass through `resolve`."""
-        token_ids, positions, sequences, short, long, lengths, starts, pages = (
+        token_ids, positions, sequences, short, long, lengths, starts, runs, pages = (
             self._buffer[span] for span in self._spans(shape)
         )
         tiles = short.view(-1, TILE_FIELDS), long.view(-1, TILE_FIELDS)
         layout = TokenLayout(positions, sequences, *tiles, lengths)
-        return Inputs(token_ids, layout, starts.view(self._num_tables, -1), pages)
+        return Inputs(token_ids, layout, starts.view(self._num_tables, -1), runs.view(-1, RUN_FIELDS), pages)
 
     def resolve(self, token_ids: Tensor) -> Tensor:
         return self._token_table.index_select(0, token_ids)
@@ -103,9 +108,17 @@ class Staging:
         num_sequences = self._num_sequences(shape)
         sizes = [shape.num_tokens] * 3
         sizes += shape.num_short_tiles * TILE_FIELDS, shape.num_long_tiles * TILE_FIELDS
-        sizes += num_sequences, self._num_tables * num_sequences
+        sizes += (
+            num_sequences,
+            self._num_tables * num_sequences,
+            RUN_FIELDS * num_sequences * self._has_states,
+        )
         starts = list(
             itertools.accumulate((-(-size // _ALIGNMENT) * _ALIGNMENT for size in sizes), initial=0)
         )
         fields = [slice(start, start + size) for start, size in zip(starts, sizes, strict=False)]
         return [*fields, slice(starts[-1], None)]
+
+
+def _list_runs(step: Step, first_rows: Ints) -> Ints:
+    return np.column_stack([first_rows, step.lengths, step.state_slots.reshape(-1, 2)]).ravel()

@@ -14,6 +14,7 @@ from engine.loading.ranks import agree
 from engine.plugin import Plan, Setback, StepHandler
 from engine.plugin.plan import format_bytes
 from engine.runtime.graphs import graph_shapes
+from engine.runtime.pool import Pool
 from engine.runtime.runner import Runner
 from engine.runtime.team import Team
 from engine.runtime.torch_state import isolated
@@ -32,7 +33,7 @@ def start_runner(blueprint: Blueprint, cleanup: ExitStack, team: Team) -> tuple[
             return _start_on_gpu(blueprint, cleanup, team)
         runner, plan = _load(blueprint, cleanup, team)
         warm_up(runner, plan)
-        runner.allocate_pool(plan.num_blocks)
+        runner.pool = Pool(blueprint, plan.num_blocks, plan.num_states)
         if shapes := graph_shapes(plan):
             runner.capture_graphs(shapes)
         return runner, plan
@@ -46,7 +47,6 @@ def _load(blueprint: Blueprint, cleanup: ExitStack, team: Team) -> tuple[Runner,
         team.join()
         store = cleanup.enter_context(closing(placement.open_store())) if placement else None
         runner = Runner(blueprint, _start_handlers(blueprint, cleanup), store, team)
-    runner.allocate_pool(1)
     return runner, _settle(_do_without(store.setback, plan) if store and store.setback else plan, team)
 
 
@@ -99,7 +99,7 @@ def _start_on_gpu(blueprint: Blueprint, cleanup: ExitStack, team: Team) -> tuple
     plan = _settle(plan, team)
 
     torch.cuda.empty_cache()
-    runner.allocate_pool(plan.num_blocks)
+    runner.pool = Pool(blueprint, plan.num_blocks, plan.num_states)
     if shapes := graph_shapes(plan):
         runner.capture_graphs(shapes)
         torch.cuda.empty_cache()

@@ -10,10 +10,12 @@ from engine.kernels.layout import SHORT_RUN_TOKENS, Ints
 from engine.plugin import Plan
 from engine.runtime.messages import KNOBS, Cells, Edits, Sampling, Scoring, Step
 from engine.runtime.runner import Runner, Variant
+from engine.scheduling.states import NO_STATE
 
 _Filters: TypeAlias = tuple[float, int, float]
 # min_p, top_k and top_p, in each combination that has a kernel of its own.
 _FILTERS = ((0.0, 0, 1.0), (0.1, 0, 1.0), (0.0, 2, 1.0), (0.0, 0, 0.5), (0.0, 2, 0.5))
+_FROM_NOTHING = np.array([NO_STATE, 0], np.int32)
 
 
 class _Rehearsal(NamedTuple):
@@ -23,7 +25,7 @@ class _Rehearsal(NamedTuple):
 
 
 def warm_up(runner: Runner, plan: Plan) -> None:
-    """Every sequence uses page 0 alone, so a pool of one block will do."""
+    """Every sequence writes page 0 and state 0 alone, so the least pool will do."""
     label = "Preparing kernels (slow only the first time)"
     first, *others = runner.variants
     rehearsals = [(rehearsal, first) for rehearsal in _rehearsals(plan)]
@@ -67,7 +69,8 @@ def _rehearse(runner: Runner, plan: Plan, rehearsal: _Rehearsal, variant: Varian
     runs, zeros = np.array(lengths, np.int32), np.zeros(len(lengths), np.int32)
     pages = np.zeros(-(-max(lengths) // plan.block_size), np.int32)
     table_starts = np.tile(zeros, (plan.pages_per_block, 1))
-    runner.forward(Step(np.zeros(sum(lengths), np.int32), zeros, runs, runs, pages, table_starts), variant)
+    token_ids, state_slots = np.zeros(sum(lengths), np.int32), np.tile(_FROM_NOTHING, len(lengths))
+    runner.forward(Step(token_ids, zeros, runs, runs, pages, table_starts, state_slots), variant)
     for filters in all_filters:
         runner.sample(_sampling(runs, filters, scored), is_last=filters is all_filters[-1])
         runner.collect()

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from engine.scheduling.block_pool import BlockPool
 from engine.scheduling.cache_group import CacheGroup
 from engine.scheduling.sequence import BlockTable, Sequence
+from engine.scheduling.states import LEAST_SNAPSHOT_BLOCKS, StateKeeper
 
 
 class Prefix(NamedTuple):
@@ -26,11 +27,13 @@ class KVManager:
         groups: tuple[CacheGroup, ...],
         caches_prefixes: bool,
         stale_after: int | None = None,
+        num_states: int = 0,
     ) -> None:
         self.groups, self.stale_after = groups, stale_after
         self.block_size = groups[0].block_size
         self._pages_per_block = sum(group.pages_per_block for group in groups)
         self.pool = BlockPool(num_blocks * self._pages_per_block)
+        self.states = StateKeeper(num_states, self.block_size, caches_prefixes) if num_states else None
         self._caches_prefixes = caches_prefixes
         self._has_windows = any(group.window for group in groups)
         # Keys of prompt blocks that a running sequence has yet to write.
@@ -39,7 +42,12 @@ class KVManager:
     def find_prefix(self, sequence: Sequence) -> Prefix | None:
         """The written blocks that a sequence can start from, or None if waiting will bring it more."""
         prefix, end = self._find_written(sequence)
-        return prefix if self._promised.isdisjoint(sequence.block_keys[prefix.num_blocks : end]) else None
+        first = prefix.num_blocks
+        if self.states and end:
+            # Less leads to no snapshot, so prompts with a common start would each wait their turn.
+            first += LEAST_SNAPSHOT_BLOCKS - 1
+            end = min(max(end, first + 1), (len(sequence.token_ids) - 1) // self.block_size)
+        return prefix if self._promised.isdisjoint(sequence.block_keys[first:end]) else None
 
     def count_reusable_tokens(self, sequence: Sequence) -> int:
         """Those that are written, or that a running sequence is about to write."""
@@ -50,6 +58,8 @@ class KVManager:
     def admit(self, sequence: Sequence, prefix: Prefix, chunk_tokens: int, num_spare: int) -> bool:
         """Give a sequence room to compute its known tokens, if that leaves `num_spare` blocks available."""
         start, num_known = prefix.num_blocks * self.block_size, len(sequence.token_ids)
+        if self.states and not self.states.has_room(sequence, start):
+            return False
         tables = tuple(BlockTable(group, group.first_block(start)) for group in self.groups)
         for number, table in enumerate(tables):
             keys = sequence.block_keys[table.first : prefix.num_blocks]
@@ -66,7 +76,13 @@ class KVManager:
         sequence.tables, sequence.forks = tables, (prefix.num_seen_blocks * self.block_size, num_known)
         sequence.num_published_blocks, sequence.num_scheduled_tokens = prefix.num_blocks, start
         self.extend(sequence, chunk_tokens)
+        if self.states:
+            self.states.admit(sequence, start, fork=sequence.forks[0])
         if self._caches_prefixes:
+            # No snapshot will follow later blocks, so they could only pass for forks.
+            sequence.num_shareable_blocks = (
+                num_known if self.states else sequence.max_len
+            ) // self.block_size
             self._promised.update(self._keys(sequence, num_known // self.block_size)[prefix.num_blocks :])
         return True
 
@@ -85,8 +101,8 @@ class KVManager:
 
     def record(self, sequence: Sequence, num_written_tokens: int) -> None:
         """Offer the blocks that are now full to other sequences, and free those that no token will read."""
-        num_full = num_written_tokens // self.block_size
-        if self._caches_prefixes and num_full > sequence.num_published_blocks:
+        num_full = min(num_written_tokens // self.block_size, sequence.num_shareable_blocks)
+        if num_full > sequence.num_published_blocks:
             keys = self._keys(sequence, num_full)
             for index in range(sequence.num_published_blocks, num_full):
                 for number, table in enumerate(sequence.tables):
@@ -97,6 +113,8 @@ class KVManager:
             for table in sequence.tables:
                 if (first := table.group.first_block(num_written_tokens)) > table.first:
                     self._slide(table, first, sequence.forks)
+        if self.states and sequence.trail and sequence.trail.snapshots:
+            self.states.record(sequence, sequence.trail, num_written_tokens)
 
     def release(self, sequence: Sequence) -> None:
         self._promised.difference_update(sequence.block_keys[sequence.num_published_blocks :])
@@ -104,7 +122,14 @@ class KVManager:
             # The tail is evicted first: it is of no use without the blocks before it.
             for block in reversed(table.blocks):
                 self.pool.release(block)
-        sequence.tables = ()
+        if self.states and sequence.trail:
+            self.states.release(sequence.trail)
+        sequence.tables, sequence.trail = (), None
+
+    def forget_prefixes(self) -> None:
+        self.pool.forget_prefixes()
+        if self.states:
+            self.states.pool.forget_prefixes()
 
     def _find_written(self, sequence: Sequence) -> tuple[Prefix, int]:
         """Also how many blocks it has looked at."""
@@ -125,7 +150,7 @@ class KVManager:
                 else:
                     num_seen = end
                 is_usable &= run_starts[number] <= group.first_block(end * self.block_size)
-            if is_usable:
+            if is_usable and (not self.states or self.states.pool.find(key)):
                 num_blocks = end
             elif is_hopeless:
                 break

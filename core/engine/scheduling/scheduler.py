@@ -19,6 +19,8 @@ class Schedule(Generic[S]):
     lengths: list[int] = field(default_factory=list)
     known_lengths: list[int] = field(default_factory=list)
     """Of the whole sequences."""
+    state_slots: list[int] = field(default_factory=list)
+    """If layers keep states: for each sequence, the slot that it reads and the one that it writes."""
     token_ids: list[int] = field(default_factory=list)
     """The step's tokens, end to end. `~i` stands for sample `i` of the step in flight."""
     sampled: list[S] = field(default_factory=list)
@@ -160,10 +162,14 @@ class Scheduler(Generic[S]):
         length = min(num_known - start, budget, self._max_chunk_tokens)
         if length == 0 or num_known >= sequence.max_len:
             return 0
+        if start == self.kv.stale_after and sequence.pending_sample is not None:
+            return 0
+        if self.kv.states and sequence.trail:
+            end, *slots = self.kv.states.advance(sequence.trail, start + length)
+            length = end - start
+            schedule.state_slots += slots
         if sequence.pending_sample is None:
             schedule.token_ids += sequence.token_ids[start : start + length]
-        elif start == self.kv.stale_after:
-            return 0
         else:
             schedule.token_ids.append(~sequence.pending_sample)
         if start + length == num_known:

@@ -33,6 +33,19 @@ class BlockTable:
 
 
 @dataclass(eq=False, slots=True)
+class StateTrail:
+    """A sequence's slots, in a model whose layers keep states."""
+
+    source: Block | None
+    """What its next chunk reads, unless that is the first."""
+    target: Block
+    stops: list[int]
+    """The positions ahead at which it would leave a snapshot."""
+    snapshots: dict[int, Block]
+    """By position, those that a step has yet to write or to read."""
+
+
+@dataclass(eq=False, slots=True)
 class Sequence:
     """A sequence has tokens known and tokens computed, and each step spends its budget closing that gap."""
 
@@ -42,6 +55,7 @@ class Sequence:
     salt: bytes = b""
     """Whatever changes the KV cache besides the tokens. Only equal salts share prefixes."""
     reuses_prefix: bool = True
+    message_end_ids: frozenset[int] = frozenset()
 
     num_scheduled_tokens: int = 0
     """Computed, or in a step that is in flight."""
@@ -54,16 +68,18 @@ class Sequence:
 
     tables: tuple[BlockTable, ...] = ()
     """While it holds blocks, one for each cache group."""
+    trail: StateTrail | None = None
     num_mapped_tokens: int = 0
     """The position up to which all its tables reach."""
     block_keys: list[bytes] = field(default_factory=list)
     num_published_blocks: int = 0
+    num_shareable_blocks: int = 0
     forks: tuple[int, ...] = ()
     """Positions at which other sequences are likely to part from this one."""
 
     def forget_cache(self) -> None:
         """The pool is gone, and so are the steps in flight."""
-        self.tables, self.pending_sample = (), None
+        self.tables, self.trail, self.pending_sample = (), None, None
         self.num_steps_in_flight = self.num_scheduled_tokens = 0
 
     @property

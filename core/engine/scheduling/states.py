@@ -1,0 +1,81 @@
+"""Gives out the slots of layers that keep one state for a whole sequence, and leaves snapshots in them.
+
+Such a state cannot be rewound, so a prefix is reusable only where one was kept. Keeping one copies nothing:
+a chunk ends there, and the next chunk reads that slot and writes another.
+"""
+
+from collections.abc import Iterable
+
+from engine.scheduling.block_pool import Block, BlockPool
+from engine.scheduling.sequence import Sequence, StateTrail
+
+LEAST_SNAPSHOT_BLOCKS = 4
+"""A snapshot takes a slot and a step, so it must save computing this many."""
+NO_STATE = -1
+
+
+class StateKeeper:
+    """A snapshot has the key of the block that it follows."""
+
+    def __init__(self, num_slots: int, block_size: int, takes_snapshots: bool) -> None:
+        self.pool = BlockPool(num_slots)
+        self._block_size, self._takes_snapshots = block_size, takes_snapshots
+
+    def has_room(self, sequence: Sequence, start: int) -> bool:
+        snapshot = self._snapshot_at(sequence, start)
+        return self.pool.num_available > (snapshot is not None and not snapshot.num_users)
+
+    def admit(self, sequence: Sequence, start: int, fork: int) -> None:
+        """Up to `fork`, an earlier sequence had the same tokens."""
+        if snapshot := self._snapshot_at(sequence, start):
+            self.pool.share(snapshot)
+        stops = self._choose_stops(sequence, start, fork) if self._takes_snapshots else []
+        sequence.trail = StateTrail(snapshot, self._allocate(), stops, {start: snapshot} if snapshot else {})
+
+    def advance(self, trail: StateTrail, end: int) -> tuple[int, int, int]:
+        """Where a chunk that could reach `end` does end, the slot that it reads, and the one it writes."""
+        source, target = trail.source, trail.target
+        trail.source = target
+        while trail.stops and trail.stops[0] <= end:
+            stop = trail.stops.pop(0)
+            if self.pool.num_available:
+                end, trail.snapshots[stop], trail.target = stop, target, self._allocate()
+        return end, source.pages[0] if source else NO_STATE, target.pages[0]
+
+    def record(self, sequence: Sequence, trail: StateTrail, num_written_tokens: int) -> None:
+        for position in [each for each in trail.snapshots if each < num_written_tokens]:
+            self.pool.release(trail.snapshots.pop(position))
+        if snapshot := trail.snapshots.get(num_written_tokens):
+            self.pool.publish(snapshot, self._key_at(sequence, num_written_tokens))
+
+    def release(self, trail: StateTrail) -> None:
+        for block in (*trail.snapshots.values(), trail.target):
+            self.pool.release(block)
+
+    def _choose_stops(self, sequence: Sequence, start: int, fork: int) -> list[int]:
+        """Other conversations share the first message, and this one's next turn all but the reply.
+
+        Templates rewrite a reply, dropping its reasoning for one, and so no snapshot is taken within it.
+        """
+        tokens, size = sequence.token_ids, self._block_size
+
+        def find_message_end(positions: Iterable[int]) -> int:
+            return next((each + 1 for each in positions if tokens[each] in sequence.message_end_ids), 0)
+
+        # The last token is always computed.
+        last = len(tokens) - 1
+        first_end, last_end = find_message_end(range(last)), find_message_end(reversed(range(start, last)))
+        stops = [start]
+        for position in sorted(each // size * size for each in (first_end, fork, last_end, last)):
+            if position >= stops[-1] + LEAST_SNAPSHOT_BLOCKS * size:
+                stops.append(position)
+        return stops[1:]
+
+    def _snapshot_at(self, sequence: Sequence, position: int) -> Block | None:
+        return self.pool.find(self._key_at(sequence, position)) if position else None
+
+    def _key_at(self, sequence: Sequence, position: int) -> bytes:
+        return sequence.block_keys[position // self._block_size - 1]
+
+    def _allocate(self) -> Block:
+        return self.pool.allocate(1, 1)[0]
