@@ -6,17 +6,8 @@ The figures are taken as in `cpu_packed.py`. `versus_llama_cpp.py` compares whol
 from functools import partial
 
 import torch
-from cpu_packed import (
-    Layer,
-    compare_with_reading,
-    dense_linear,
-    random_bytes,
-    run_layers,
-    seconds_per_layer,
-    stored_copies,
-    stored_dense,
-)
-from cpu_timing import report, run_sections
+from cpu_packed import Layer, compare_with_dense, compare_with_reading, random_bytes, stored_copies
+from cpu_timing import run_sections
 from sizes import Model
 
 from engine_gguf.block_types import BLOCK_TYPES
@@ -43,14 +34,7 @@ def time_type(name: str, model: Model, dtype: torch.dtype) -> None:
         return
     layers, linear = stored_copies(make_layer(name, model)), BLOCK_TYPES[name].module("cpu").linear
     compare_with_reading(name, linear, layers)
-    dense, weights = stored_dense(layers[0], dtype), sum(rows * columns for rows, columns in model.linears)
-    for tokens in 16, 256:
-        ours, plain = seconds_per_layer(
-            run_layers(linear, layers, tokens), run_layers(dense_linear, dense, tokens)
-        )
-        report(
-            f"{name}, {tokens} tokens / dense", ours, plain, f"{2 * tokens * weights / ours / 1e9:.0f} GOP/s"
-        )
+    compare_with_dense(name, linear, layers, dtype)
 
 
 if __name__ == "__main__":

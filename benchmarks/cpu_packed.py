@@ -148,6 +148,19 @@ def dense_linear(x: Tensor, layout: object, tensors: Tensors, exact: bool) -> Te
     return cpu.linear(x, tensors["weight"], exact)
 
 
+def compare_with_dense(
+    name: str, linear: Callable[..., Tensor], layers: list[Layer], dtype: torch.dtype
+) -> None:
+    dense, weights = stored_dense(layers[0], dtype), sum(each.rows * each.columns for each, _ in layers[0])
+    for tokens in 16, 256:
+        ours, plain = seconds_per_layer(
+            run_layers(linear, layers, tokens), run_layers(dense_linear, dense, tokens)
+        )
+        report(
+            f"{name}, {tokens} tokens / dense", ours, plain, f"{2 * tokens * weights / ours / 1e9:.0f} GOP/s"
+        )
+
+
 def time_batches(model: Model, dtype: torch.dtype) -> None:
     """4 bits beside our dense kernel and torch's for 4 bits."""
     for group_size in (size for size in (128, 64, 32) if model.hidden % size == 0):

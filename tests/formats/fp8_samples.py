@@ -8,7 +8,9 @@ import torch
 from torch.nn import functional
 from transformers.integrations.finegrained_fp8 import Fp8Dequantize, Fp8Quantize
 
-from engine.testing import Packed, write_sample
+from engine.testing import Packed, Sample, write_sample
+from tests.support.configs import rewrite_config
+from tests.support.tensors import change_tensors, read_tensors
 
 
 def pack_blocks(matrix, block=(32, 64), scale_type=torch.float32, **extras):
@@ -65,6 +67,25 @@ def fp8_sample(folder, model=None, block=(32, 64), scale_type=torch.float32, is_
         "weight_block_size": block,
     }
     return sample_of(folder, lambda matrix: pack_blocks(matrix, block, scale_type), config, model, is_chosen)
+
+
+def merged_fp8_sample(folder, model, block):
+    """Only the experts are packed, in two tensors for each layer, as transformers holds them."""
+    sample = Sample(folder / "model", folder / "reference")
+    for path in sample.model, sample.reference:
+        model.save_pretrained(path, save_original_format=False)
+    stored, dense = {}, {}
+    for name, tensor in read_tensors(sample.model).items():
+        if ".experts." in name:
+            packed, matrices = zip(*(pack_blocks(expert, block) for expert in tensor), strict=True)
+            dense[name], stored[f"{name}_activation_scale"] = torch.stack(matrices), torch.ones(len(tensor))
+            for part in packed[0]:
+                stored[name + part.removeprefix("weight")] = torch.stack([each[part] for each in packed])
+    change_tensors(sample.model, lambda tensors: tensors | stored)
+    change_tensors(sample.reference, lambda tensors: tensors | dense)
+    entries = {"quant_method": "fp8", "activation_scheme": "static", "weight_block_size": block}
+    rewrite_config(sample.model, lambda config: config.update(quantization_config=entries))
+    return sample
 
 
 def dense_sample_for_fp8(folder, model=None):

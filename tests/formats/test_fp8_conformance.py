@@ -1,5 +1,7 @@
 """FP8 under the conformance kit."""
 
+import pytest
+
 from engine.testing import FormatSuite
 from tests.formats.fp8_samples import dense_sample_for_fp8, fp8_sample
 
@@ -12,6 +14,7 @@ class TestFp8Blocks(FormatSuite):
         return fp8_sample(folder, block=(64, 64))
 
 
+@pytest.mark.slow
 class TestFp8OnLoad(FormatSuite):
     format_name = "fp8"
 

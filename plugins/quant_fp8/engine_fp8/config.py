@@ -1,6 +1,8 @@
 """The entries of an FP8 checkpoint's config, as transformers, vLLM, FBGEMM and ModelOpt spell them."""
 
-from fnmatch import fnmatchcase
+import re
+from fnmatch import translate
+from functools import cached_property
 from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import PositiveInt, model_validator
@@ -52,7 +54,11 @@ class Fp8Config(QuantizationConfig):
         return is_fp8(module, checkpoint) or super().holds(module, checkpoint)
 
     def converts(self, module: Module) -> bool:
-        # An entry is some whole parts of a name, perhaps with wildcards.
-        patterns = [f"*.{entry}.*" for entry in self.modules_to_not_convert]
-        is_left = any(fnmatchcase(f".{name}.", pattern) for name in names_of(module) for pattern in patterns)
-        return module.kind == "linear" and not is_left
+        return module.kind == "linear" and not any(
+            self._left_dense.match(f".{name}.") for name in names_of(module)
+        )
+
+    @cached_property
+    def _left_dense(self) -> re.Pattern[str]:
+        """An entry is some whole parts of a name, perhaps with wildcards. There may be hundreds."""
+        return re.compile("|".join(translate(f"*.{entry}.*") for entry in self.modules_to_not_convert) or "$")

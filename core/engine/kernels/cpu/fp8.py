@@ -8,19 +8,20 @@ from numba import types
 from numba.extending import intrinsic
 from torch import Tensor
 
-from engine.kernels.cpu.codegen import I16, Builder, Lowering, NumbaType, Value, constant, shuffle
+from engine.kernels.cpu.codegen import I16, Builder, Lowering, NumbaType, Value, constant, inlined, shuffle
 from engine.kernels.cpu.grouped_matmul import decoded_grouped_linear
 from engine.kernels.cpu.halves import widen_float16
 from engine.kernels.cpu.matmul import decoded_linear
-from engine.kernels.cpu.panels import ROWS_AHEAD
+from engine.kernels.cpu.panels import ROWS_AHEAD, Panel, multiply_decoded
 from engine.kernels.cpu.pointers import Bytes, Floats, prefetch, read
 from engine.kernels.cpu.tensors import FLOAT, address
-from engine.kernels.cpu.vectors import VectorType, store
+from engine.kernels.cpu.vectors import VectorType, add_lanes, fma, load, splat, store
 from engine.kernels.fp8 import HALF_MASK, HALF_RATIO, STRIP, Fp8Layout
 from engine.kernels.integers import RUN_WORDS, Tensors
 from engine.kernels.operands import Routing
 
 _RUN = 2 * RUN_WORDS  # columns
+_BYTES_AHEAD = 4096
 
 
 def linear(x: Tensor, layout: Fp8Layout, tensors: Tensors) -> Tensor:
@@ -47,7 +48,7 @@ class _Decoder(NamedTuple):
     def decode(self, out: Floats, slot: int, row: int, first: int, count: int) -> None:
         row += slot * self.rows
         codes, group = self.codes + row * self.columns + first, first // self.group_columns
-        scales, start = self.scales + row // self.group_rows * self.num_groups, 0
+        scales, start = _scales_of(self, row), 0
         while start < count:
             scale, end = scales[group] * HALF_RATIO, min((group + 1) * self.group_columns - first, count)
             for column in range(start, end, STRIP):
@@ -55,6 +56,35 @@ class _Decoder(NamedTuple):
                 store(out + column, _read_run(codes + column) * scale)
                 store(out + column + _RUN, _read_run(codes + column + _RUN) * scale)
             start, group = end, group + 1
+
+    def multiply(self, panel: Panel) -> None:
+        if panel.tokens > 1 or panel.columns < self.columns:
+            multiply_decoded(self, panel)
+            return
+        for row in range(panel.rows):
+            panel.out.start[row] = _multiply_row(
+                self, panel.slot * self.rows + panel.first_row + row, panel.x.start
+            )
+
+
+@inlined
+def _scales_of(decoder: _Decoder, row: int) -> Floats:
+    return decoder.scales + row // decoder.group_rows * decoder.num_groups
+
+
+@inlined
+def _multiply_row(decoder: _Decoder, row: int, x: Floats) -> float:
+    """One token waits on memory: read the weights once, in order, and decode them in registers."""
+    codes, scales = decoder.codes + row * decoder.columns, _scales_of(decoder, row)
+    total = splat(0, _RUN)
+    for group in range(decoder.num_groups):
+        start, even, odd = group * decoder.group_columns, splat(0, _RUN), splat(0, _RUN)
+        for column in range(start, min(start + decoder.group_columns, decoder.columns), STRIP):
+            prefetch(codes + column + _BYTES_AHEAD)
+            even = fma(_read_run(codes + column), load(x + column, _RUN), even)
+            odd = fma(_read_run(codes + column + _RUN), load(x + column + _RUN, _RUN), odd)
+        total = fma(even + odd, scales[group], total)
+    return add_lanes(total) * HALF_RATIO
 
 
 def _decoder_of(layout: Fp8Layout, tensors: Tensors, *stack: int) -> _Decoder:

@@ -20,10 +20,8 @@ KERNEL = CudaKernel(Path(__file__).with_name("fp8_matmul.cu"), "fp8_matmul", rin
 
 
 def linear(x: Tensor, layout: Fp8Layout, tensors: Tensors) -> Tensor:
-    x, weights = x.contiguous(), _in_order(tensors)
-    if (packing := packing_of(layout)) and (
-        out := ring_matmul.multiply(KERNEL, x, packing, weights)
-    ) is not None:
+    x, weights, packing = x.contiguous(), _in_order(tensors), packing_of(layout)
+    if packing and (out := ring_matmul.multiply(KERNEL, x, packing, weights)) is not None:
         return out
     return decoded_linear(x, fp8_decoder(layout), weights)
 

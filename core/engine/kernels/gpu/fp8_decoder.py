@@ -40,15 +40,11 @@ def _decode(
     scales = tl.load(tensors[1] + rows // GROUP_ROWS * GROUPS + tl.minimum(groups, GROUPS - 1)) * _RATIO
 
     places = first_column // 2 + tl.arange(0, WIDTH // 2)[None, :]
-    words = tl.load(
-        tensors[0] + rows * (COLUMNS // 2) + places, (places < COLUMNS // 2) | (COLUMNS % WIDTH == 0), 0
-    )
-    halves = (
-        tl.join(_widen(words, 0), _widen(words, 1)).reshape(HEIGHT, WIDTH // 16, 8, 2).permute(0, 1, 3, 2)
-    )
-    return (halves.reshape(HEIGHT, WIDTH // SPAN, SPAN).to(tl.float32) * scales[:, :, None]).reshape(
-        HEIGHT, WIDTH
-    )
+    inside = (places < COLUMNS // 2) | (COLUMNS % WIDTH == 0)
+    words = tl.load(tensors[0] + rows * (COLUMNS // 2) + places, inside, 0)
+    runs = tl.join(_widen(words, 0), _widen(words, 1)).reshape(HEIGHT, WIDTH // 16, 8, 2)
+    spans = runs.permute(0, 1, 3, 2).reshape(HEIGHT, WIDTH // SPAN, SPAN)
+    return (spans.to(tl.float32) * scales[:, :, None]).reshape(HEIGHT, WIDTH)
 
 
 @triton.jit
@@ -57,9 +53,8 @@ def _widen(words: tl.tensor, BYTE: tl.constexpr) -> tl.tensor:
     if IS_INTERPRETED:
         halves = (words << 8 - 8 * BYTE >> 1 & _MASK).to(tl.float16, bitcast=True)
     else:
-        halves = tl.inline_asm_elementwise(
-            _in_both_halves(BYTE), "=r,r", [words], tl.float16, is_pure=True, pack=2
-        )
+        assembly: tl.constexpr = _in_both_halves(BYTE)
+        halves = tl.inline_asm_elementwise(assembly, "=r,r", [words], tl.float16, is_pure=True, pack=2)
     return halves
 
 

@@ -1,4 +1,4 @@
-// FP8 weights in the layout of fp8.py, for ring_matmul.cuh. fp8.py of this folder supplies the constants.
+// FP8 weights in the layout of ../fp8.py, for ring_matmul.cuh. fp8.py supplies the constants.
 //
 // Values are exact in either 16-bit type. If a row has one scale, that meets its float32 sum. Otherwise a
 // scale is rounded to the activations' type, and multiplies the values as they are decoded.
@@ -34,7 +34,9 @@ struct ScaleReader {
     if (threadIdx.x < block_height() / GROUP_ROWS) prefetch(row_of(scales, 0, threadIdx.x));
   }
 
-  const float& at(Step step, int row, int span) const { return stages[SCALES_SUMS ? 0 : step.stage][row][span]; }
+  const float& at(Step step, int row, int span) const {
+    return stages[SCALES_SUMS ? 0 : step.stage][row][span];
+  }
 
   void fetch(Step step) const {
     if (SCALES_SUMS ? step != first_step() : !is_inside(step, share.column * SPAN)) return;
@@ -85,7 +87,8 @@ struct Weights {
     Tile tile;
     each<2, UNIT_SPANS>([&](int half, int i) {
       const int span = unit * UNIT_SPANS + i;
-      const float scale = SCALES_SUMS ? 1 : is_inside(step, span * SPAN) ? scales.load(step, top + down, half, span) : 0;
+      float scale = 1;
+      if (!SCALES_SUMS) scale = is_inside(step, span * SPAN) ? scales.load(step, top + down, half, span) : 0;
       tile.factors[half][i] = to_pair(scale * RATIO, scale * RATIO);
     });
     codes.load_runs(tile.runs[0], tile.runs[1], step, top, down, unit);
