@@ -16,7 +16,7 @@ from tests.support.tiny import generate, open_engine, random_prompts, scored
 PROMPTS = random_prompts(5, 90)
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", [each for each in FAMILIES if not each.startswith(("gemma4", "qwen3_5"))])
 def test_the_spellings_of_transformers_4(family, tmp_path):
     tiny = tiny_family(tmp_path, family, stored_dtype=torch.bfloat16)
     rewrite_config(tmp_path, as_transformers_4)

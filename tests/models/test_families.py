@@ -31,11 +31,16 @@ MISTAKES = {
     "mixtral": [NO_WINDOW, {"num_experts_per_tok": 1}],
     "qwen2": [NO_WINDOW, NO_SCALING],
     "qwen3": [NO_WINDOW, NO_SCALING],
+    "qwen3_5": [{"partial_rotary_factor": 0.5}],
+    "qwen3_5_moe": [{"num_experts_per_tok": 1}],
     "qwen3_moe": [NO_WINDOW, NO_SCALING, {"norm_topk_prob": True}],
     "gemma": [{"hidden_act": "silu"}],
     "gemma2": [*GEMMA2, {"attn_logit_softcapping": None}, {"final_logit_softcapping": None}],
     "gemma3_text": [*GEMMA2, NO_SCALING],
     "gemma3": [*GEMMA2, NO_SCALING],
+    "gemma4_text": [{"sliding_window": 250}, {"final_logit_softcapping": None}],
+    "gemma4_unified": [{"partial_rotary_factor": 0.5}],
+    "gemma4": [{"top_k_experts": 1}],
     "phi3": [NO_WINDOW, {"original_max_position_embeddings": 250}],
 }
 PRECISIONS = [
@@ -74,7 +79,8 @@ def agrees(tiny, outputs, dtype):
     if not narrow:
         return torch.cat(ours).max() < FLOAT32_TOLERANCE
     # Rounding sends a few tokens to other experts, and the largest error is a matter of which.
-    measures = [torch.mean] if hasattr(tiny.model.config, "num_experts_per_tok") else [torch.mean, torch.max]
+    has_experts = any("experts" in name for name, _ in tiny.model.named_parameters())
+    measures = [torch.mean] if has_experts else [torch.mean, torch.max]
     return all(measure(torch.cat(ours)) < 1.5 * measure(torch.cat(theirs)) for measure in measures)
 
 
@@ -90,7 +96,7 @@ def test_logprobs_match_transformers(family, place, dtype, head_size, tmp_path):
 
 
 def test_every_registered_family_is_compared():
-    assert sorted(FAMILIES) == [architecture.name for architecture in ARCHITECTURES]
+    assert {architecture.name for architecture in ARCHITECTURES} <= set(FAMILIES)
 
 
 @pytest.mark.parametrize("family", ["gemma3_text", "phi3", "qwen3_moe"])

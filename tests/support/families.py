@@ -1,10 +1,10 @@
 """A tiny model of each family, with windows, caps and RoPE lengths small enough for short prompts to meet."""
 
-from tests.support.tiny import TinyModel
+from tests.support.tiny import VOCAB_SIZE, TinyModel
 
 WINDOW = 21
 ORIGINAL_LENGTH = 40
-_SLIDING, _FULL = "sliding_attention", "full_attention"
+_SLIDING, _FULL, _LINEAR = "sliding_attention", "full_attention", "linear_attention"
 
 
 def _rope(**parameters):
@@ -39,6 +39,43 @@ def _configs(head_size):
             _FULL: _rope(rope_type="linear", factor=8.0),
         },
     }
+    gemma4 = windowed | {
+        "global_head_dim": 2 * head_size,
+        "num_hidden_layers": 2,
+        "layer_types": [_SLIDING, _FULL],
+        "final_logit_softcapping": 4.0,
+        "pad_token_id": 0,
+        "use_bidirectional_attention": "vision",
+        "rope_parameters": {
+            _SLIDING: {"rope_type": "default", "rope_theta": 60.0},
+            _FULL: _rope(rope_type="proportional", partial_rotary_factor=0.25),
+        },
+    }
+    keys_as_values = {"attention_k_eq_v": True, "num_global_key_value_heads": 1}
+    # The last two read the caches of the two before them.
+    small_gemma4 = gemma4 | {
+        "num_hidden_layers": 5,
+        "layer_types": [_SLIDING, _FULL, _SLIDING, _SLIDING, _FULL],
+        "num_kv_shared_layers": 2,
+        "use_double_wide_mlp": True,
+        "hidden_size_per_layer_input": 32,
+        "vocab_size_per_layer_input": VOCAB_SIZE,
+    }
+    experts = {"enable_moe_block": True, "num_experts": 5, "top_k_experts": 2, "moe_intermediate_size": 64}
+    qwen35 = sized | {
+        "num_hidden_layers": 3,
+        "layer_types": [_LINEAR, _FULL, _LINEAR],
+        "linear_num_key_heads": 2,
+        "linear_num_value_heads": 6,
+        "linear_key_head_dim": 16,
+        "linear_value_head_dim": 32,
+        "mtp_num_hidden_layers": 1,
+        "rope_parameters": _rope(
+            rope_type="default", partial_rotary_factor=0.25, mrope_section=[1, 1, 1], mrope_interleaved=True
+        ),
+    }
+    shared_expert = {"moe_intermediate_size": 64, "shared_expert_intermediate_size": 96}
+    qwen35_moe = qwen35 | shared_expert | {"num_experts": 5, "num_experts_per_tok": 2}
     llama3 = {
         "low_freq_factor": 1.0,
         "high_freq_factor": 4.0,
@@ -50,6 +87,8 @@ def _configs(head_size):
         "mixtral": windowed | {"num_local_experts": 5, "num_experts_per_tok": 2},
         "qwen2": qwen | {"max_window_layers": 1},
         "qwen3": qwen | {"max_window_layers": 2, "attention_bias": True, "tie_word_embeddings": True},
+        "qwen3_5": qwen35,
+        "qwen3_5_moe": qwen35_moe,
         "qwen3_moe": qwen
         | {"num_experts": 11, "num_experts_per_tok": 3, "moe_intermediate_size": 40, "mlp_only_layers": [1]},
         "gemma": sized | {"num_key_value_heads": 1, "attention_bias": True},
@@ -57,6 +96,10 @@ def _configs(head_size):
         | {"num_hidden_layers": 4, "attn_logit_softcapping": 3.0, "final_logit_softcapping": 4.0},
         "gemma3_text": gemma3,
         "gemma3": gemma3,
+        # Like E2B; like 31B and 12B; and with all that those and 26B-A4B have.
+        "gemma4_text": small_gemma4,
+        "gemma4_unified": gemma4 | keys_as_values,
+        "gemma4": small_gemma4 | keys_as_values | experts,
         "phi3": _phi3(head_size, 0.75) | {"sliding_window": 2 * WINDOW},
     }
 

@@ -22,16 +22,19 @@ _SUPERSEDED = {
     "layer_types": {"max_window_layers", "sliding_window_pattern", "use_sliding_window"},
     "num_local_experts": {"num_experts"},
     "num_experts": {"num_local_experts"},
+    "per_layer_config": {"global_head_dim", "num_global_key_value_heads"},
 }
 _ALWAYS_KNOWN = sorted(set(ROPE_ENTRIES).union(*_SUPERSEDED.values()))
 _COUNTS = (
     "decoder_sparse_step",
+    "global_head_dim",
     "head_dim",
     "hidden_size",
     "intermediate_size",
     "max_position_embeddings",
     "moe_intermediate_size",
     "num_attention_heads",
+    "num_global_key_value_heads",
     "num_hidden_layers",
     "num_key_value_heads",
     "sliding_window",
@@ -107,8 +110,10 @@ def _check_sizes(checkpoint: Checkpoint, entries: Mapping[str, Any]) -> None:
 
 
 def _check_effect(config: PreTrainedConfig, overrides: Mapping[str, Any]) -> None:
+    # What differs from layer to layer cannot be read from the whole config.
+    checked = set(_COUNTS) - (config.per_layer_attributes or set())
     for name, value in overrides.items():
-        if name in _COUNTS and value is not None and (actual := getattr(config, name, value)) != value:
+        if name in checked and value is not None and (actual := getattr(config, name, value)) != value:
             raise OptionError(
                 f"hf_overrides has {name}={value!r}, but other entries of the config make it {actual}. "
                 "Override those too, such as use_sliding_window for a window."

@@ -13,7 +13,7 @@ from engine.models.features import activation_named, refuse_features, window_of
 from engine.models.layers import GatedMLP, MLPDesign, RMSNorm
 from engine.models.rope import Rope
 from engine.models.text_part import find_text_part
-from engine.plugin import Apply, Batch, ModelBuilder, State
+from engine.plugin import Apply, Batch, Forward, ModelBuilder, State
 
 
 @dataclass(frozen=True)
@@ -44,18 +44,16 @@ class Decoder:
         self.config, self.builder = config, builder
         self.vocab_size: int = config.vocab_size
         self.hidden_size: int = config.hidden_size
-        self.head_size: int = (
-            getattr(config, "head_dim", None) or self.hidden_size // config.num_attention_heads
-        )
-        self.state_widths = self.hidden_size, self.hidden_size
-        self._ropes: dict[str | None, Rope] = {}
+        self.state_widths: tuple[int, ...] = self.hidden_size, self.hidden_size
+        self._ropes: dict[tuple[str | None, int], Rope] = {}
 
         embedding_name, shape = f"{self.body_name}.embed_tokens", (self.vocab_size, self.hidden_size)
         self._embedding = builder.embedding(embedding_name, *shape, tied_to=head_name if is_tied else None)
+        self.declare_inputs()
         for layer in range(config.num_hidden_layers):
             name = f"{self.body_name}.layers.{layer}"
             builder.block(name, self.make_block(name, layer))
-        self._norm = self.make_norm(f"{self.body_name}.norm", self.hidden_size)
+        self.norm = self.make_norm(f"{self.body_name}.norm", self.hidden_size)
         self._head = builder.head(head_name, *shape, tied_to=embedding_name if is_tied else None)
         self.max_positions = min(rope.max_positions for rope in self._ropes.values())
 
@@ -65,7 +63,7 @@ class Decoder:
 
     def leave(self, state: State, batch: Batch) -> Tensor:
         update, residual = state
-        return self._norm.of_sum(update, residual, batch)[0]
+        return self.norm.of_sum(update, residual, batch)[0]
 
     def embed(self, token_ids: Tensor, batch: Batch) -> Tensor:
         return self._embedding(token_ids, batch)
@@ -73,7 +71,10 @@ class Decoder:
     def logits(self, hidden: Tensor, batch: Batch) -> Tensor:
         return self._head(hidden, batch)
 
-    def make_block(self, name: str, layer: int) -> PreNormBlock:
+    def declare_inputs(self) -> None:
+        """Whatever `enter` uses besides the embedding."""
+
+    def make_block(self, name: str, layer: int) -> Forward:
         return PreNormBlock(
             self.make_norm(f"{name}.input_layernorm", self.hidden_size),
             self.make_attention(name, layer),
@@ -92,14 +93,16 @@ class Decoder:
 
     def attention_design(self, layer: int) -> AttentionDesign:
         bias = "attention_bias" in self.features and self.config.attention_bias
+        config = self.config.per_layer_config[layer]
+        head_size = getattr(config, "head_dim", None) or self.hidden_size // config.num_attention_heads
         return AttentionDesign(
             hidden_size=self.hidden_size,
-            num_heads=self.config.num_attention_heads,
-            num_kv_heads=self.config.num_key_value_heads,
-            head_size=self.head_size,
-            rope=self._rope(layer),
-            scale=self.head_size**-0.5,
-            window=window_of(self.config, layer) if "sliding_window" in self.features else None,
+            num_heads=config.num_attention_heads,
+            num_kv_heads=config.num_key_value_heads,
+            head_size=head_size,
+            rope=self._rope(config, layer, head_size),
+            scale=head_size**-0.5,
+            window=window_of(config, layer) if "sliding_window" in self.features else None,
             qkv_bias=bias,
             output_bias=bias,
         )
@@ -111,12 +114,10 @@ class Decoder:
     def activation(self) -> Activation:
         return activation_named("hidden_act", self.config.hidden_act)
 
-    def _rope(self, layer: int) -> Rope:
+    def _rope(self, config: PreTrainedConfig, layer: int, head_size: int) -> Rope:
         """One for all layers, or for all of a type if the config's parameters go by type."""
-        layer_type = None if "rope_type" in self.config.rope_parameters else self.config.layer_types[layer]
-        if layer_type not in self._ropes:
+        layer_type = None if "rope_type" in config.rope_parameters else config.layer_types[layer]
+        if (key := (layer_type, head_size)) not in self._ropes:
             may_be_partial = "partial_rotary_factor" in self.features
-            self._ropes[layer_type] = Rope(
-                self.builder, self.config, self.head_size, layer_type, may_be_partial
-            )
-        return self._ropes[layer_type]
+            self._ropes[key] = Rope(self.builder, config, head_size, layer_type, may_be_partial)
+        return self._ropes[key]

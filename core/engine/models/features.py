@@ -31,6 +31,7 @@ _OFF_AT: dict[str, object] = {
     "sliding_window": None,
     "use_bidirectional_attention": False,
 }
+_MAY_VARY = {"head_dim", "num_key_value_heads"}
 _FULL, _SLIDING = "full_attention", "sliding_attention"
 _ACTIVATIONS: dict[str, Activation] = {
     "silu": "silu",
@@ -48,10 +49,17 @@ def refuse_features(config: PreTrainedConfig, implemented: Collection[str]) -> N
         used.discard("sliding_window")
     if set(entries.get("layer_types") or ()) == {_FULL} and "sliding_window" not in used:
         used.discard("layer_types")
+    if entries.get("use_bidirectional_attention") == "vision":
+        used.discard("use_bidirectional_attention")
     if names := sorted(used - set(implemented)):
         raise UnsupportedError(
             f"The config sets {' and '.join(names)}, which is not supported for {config.model_type} models. "
             f"If the model does not rely on that, pass hf_overrides={dict.fromkeys(names)}."
+        )
+    if varying := sorted((config.per_layer_attributes or set()) - _MAY_VARY):
+        raise UnsupportedError(
+            f"The config's per_layer_config sets {' and '.join(varying)}. Only "
+            f"{' and '.join(sorted(_MAY_VARY))} may differ from layer to layer."
         )
 
 

@@ -15,8 +15,7 @@ class Gemma(Decoder):
 
     def __init__(self, config: PreTrainedConfig, builder: ModelBuilder) -> None:
         super().__init__(config, builder)
-        # Rounded as in training: in bfloat16, the root of 3,072 is 55.5.
-        self._embedding_scale = torch.tensor(self.hidden_size**0.5, dtype=builder.dtype).item()
+        self._embedding_scale = embedding_scale(self.hidden_size, builder.dtype)
 
     def embed(self, token_ids: Tensor, batch: Batch) -> Tensor:
         return super().embed(token_ids, batch) * self._embedding_scale
@@ -27,3 +26,8 @@ class Gemma(Decoder):
     def activation(self) -> Activation:
         # The first releases say "gelu" and mean its approximation.
         return "gelu_tanh" if self.config.hidden_act == "gelu" else super().activation()
+
+
+def embedding_scale(size: int, dtype: torch.dtype) -> float:
+    """Rounded as in training: in bfloat16, the root of 3,072 is 55.5."""
+    return torch.tensor(size**0.5, dtype=dtype).item()

@@ -9,7 +9,8 @@ from engine.models.attention import AttentionDesign
 from engine.models.decoder import PreNormBlock
 from engine.models.features import activation_named
 from engine.models.gemma import Gemma
-from engine.plugin import Apply, Batch
+from engine.models.layers import RMSNorm, capped, chained
+from engine.plugin import Batch
 
 
 class Gemma2(Gemma):
@@ -25,16 +26,19 @@ class Gemma2(Gemma):
     )
 
     def logits(self, hidden: Tensor, batch: Batch) -> Tensor:
-        logits, cap = super().logits(hidden, batch), self.config.final_logit_softcapping
-        return logits.float().div_(cap).tanh_().mul_(cap) if cap else logits
+        return capped(super().logits(hidden, batch), self.config.final_logit_softcapping)
 
     def make_block(self, name: str, layer: int) -> PreNormBlock:
-        plain = super().make_block(name, layer)
-        before_mlp = self.make_norm(f"{name}.pre_feedforward_layernorm", self.hidden_size)
-        after_mlp = self.make_norm(f"{name}.post_feedforward_layernorm", self.hidden_size)
+        def norm(part: str) -> RMSNorm:
+            return self.make_norm(f"{name}.{part}_layernorm", self.hidden_size)
+
         # Here, post_attention_layernorm really does follow attention.
-        attention = _then(plain.attention, plain.mlp_norm)
-        return PreNormBlock(plain.attention_norm, attention, before_mlp, _then(plain.mlp, after_mlp))
+        return PreNormBlock(
+            norm("input"),
+            chained(self.make_attention(name, layer), norm("post_attention")),
+            norm("pre_feedforward"),
+            chained(self.make_mlp(name, layer), norm("post_feedforward")),
+        )
 
     def attention_design(self, layer: int) -> AttentionDesign:
         scale, cap = self.config.query_pre_attn_scalar**-0.5, self.config.attn_logit_softcapping
@@ -42,7 +46,3 @@ class Gemma2(Gemma):
 
     def activation(self) -> Activation:
         return activation_named("hidden_activation", self.config.hidden_activation)
-
-
-def _then(first: Apply, second: Apply) -> Apply:
-    return lambda x, batch: second(first(x, batch), batch)

@@ -21,6 +21,10 @@ class RMSNorm:
         """The norm of `x + residual`, and that sum."""
         return batch.kernels.add_rms_norm(x, residual, self.weight.value, self.eps)
 
+    def onto(self, residual: Tensor, x: Tensor, batch: Batch, scale: Tensor | None = None) -> Tensor:
+        """`residual` plus the norm of `x`, all times `scale`."""
+        return batch.kernels.rms_norm_onto(x, self.weight.value, self.eps, residual, scale)
+
 
 @dataclass(frozen=True, kw_only=True)
 class MLPDesign:
@@ -55,3 +59,11 @@ def projections(
     """Linear modules under `name` that share an input, stored apart or as one."""
     stored: Mapping[str, Size] = {fused_name: tuple(rows.values())} if fused_name else rows
     return builder.linear({f"{name}.{each}": size for each, size in stored.items()}, columns, bias=bias)
+
+
+def capped(logits: Tensor, cap: float | None) -> Tensor:
+    return logits.float().div_(cap).tanh_().mul_(cap) if cap else logits
+
+
+def chained(first: Apply, second: Apply) -> Apply:
+    return lambda x, batch: second(first(x, batch), batch)

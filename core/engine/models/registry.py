@@ -31,21 +31,22 @@ def _family(model_type: str, source: str, *class_names: str, **facts: Any) -> Ar
 
 
 def _multimodal(
-    model_type: str, source: str, class_stem: str, *unused_parts: str, **facts: Any
-) -> tuple[Architecture, Architecture]:
-    """The whole model's type and that of its text part. Checkpoints of either may be named like the other."""
-    whole, text = f"{class_stem}ForConditionalGeneration", f"{class_stem}ForCausalLM"
+    model_types: Sequence[str], source: str, class_stems: Sequence[str], unused: Sequence[str], **facts: Any
+) -> Architecture:
+    """Each type has another for its text part alone. Checkpoints of either may be named like the other."""
+    name, *other_names = (model_type + ending for model_type in model_types for ending in ("", "_text"))
+    class_names = (stem + end for stem in class_stems for end in ("ForConditionalGeneration", "ForCausalLM"))
     spellings = (
         (r"^(model\.language_model|language_model\.model)\.", "model."),
-        (rf"^language_model\.(?=lm_head)|^model\.(?=({'|'.join(unused_parts)})\.)", ""),
+        (rf"^language_model\.(?=lm_head)|^model\.(?=({'|'.join(unused)})\.)", ""),
     )
-    facts |= {"spellings": spellings, "unused_parts": unused_parts}
-    return (
-        _family(model_type, source, whole, text, **facts),
-        _family(f"{model_type}_text", source, text, whole, **facts),
-    )
+    facts |= {"other_names": tuple(other_names), "spellings": spellings, "unused_parts": tuple(unused)}
+    return _family(name, source, *class_names, **facts)
 
 
+_GEMMA3_TOWERS = ("vision_tower", "multi_modal_projector")
+_GEMMA4_TOWERS = ("vision_tower", "audio_tower", "vision_embedder", "embed_vision", "embed_audio")
+_QWEN35_EXTRAS = ("visual", "mtp")
 _MIXTRAL_SPELLINGS = (
     (r"\.block_sparse_moe\.", ".mlp."),
     (r"\.w1$", ".gate_proj"),
@@ -55,8 +56,13 @@ _MIXTRAL_SPELLINGS = (
 ARCHITECTURES = (
     _family("gemma", "gemma:Gemma", "GemmaForCausalLM"),
     _family("gemma2", "gemma2:Gemma2", "Gemma2ForCausalLM", overflows_float16=True),
-    *_multimodal(
-        "gemma3", "gemma3:Gemma3", "Gemma3", "vision_tower", "multi_modal_projector", overflows_float16=True
+    _multimodal(["gemma3"], "gemma3:Gemma3", ["Gemma3"], _GEMMA3_TOWERS, overflows_float16=True),
+    _multimodal(
+        ["gemma4", "gemma4_unified"],
+        "gemma4:Gemma4",
+        ["Gemma4", "Gemma4Unified"],
+        _GEMMA4_TOWERS,
+        overflows_float16=True,
     ),
     _family("llama", "llama:Llama", "LlamaForCausalLM", "LLaMAForCausalLM"),
     _family("mistral", "mistral:Mistral", "MistralForCausalLM"),
@@ -64,25 +70,22 @@ ARCHITECTURES = (
     _family("phi3", "phi3:Phi3", "Phi3ForCausalLM"),
     _family("qwen2", "qwen2:Qwen2", "Qwen2ForCausalLM"),
     _family("qwen3", "qwen3:Qwen3", "Qwen3ForCausalLM"),
+    _multimodal(["qwen3_5"], "qwen3_5:Qwen35", ["Qwen3_5"], _QWEN35_EXTRAS),
+    _multimodal(["qwen3_5_moe"], "qwen3_5_moe:Qwen35Moe", ["Qwen3_5Moe"], _QWEN35_EXTRAS),
     _family("qwen3_moe", "qwen3_moe:Qwen3Moe", "Qwen3MoeForCausalLM"),
 )
 
 
 def find_architecture(config: PreTrainedConfig, registry: Sequence[Architecture]) -> Architecture:
     class_names = config.architectures or []
-    matches = [
-        architecture
-        for architecture in registry
-        if architecture.name == config.model_type
-        and (not class_names or set(class_names) & set(architecture.class_names))
-    ]
+    candidates = [each for each in registry if config.model_type in (each.name, *each.other_names)]
+    matches = [each for each in candidates if not class_names or set(class_names) & set(each.class_names)]
     if len(matches) > 1:
         raise PluginError(
             f"Two plugins provide model type {config.model_type!r}. Leave one out with plugins=['no:NAME']."
         )
     if not matches:
-        candidates = [each for each in registry if each.name == config.model_type] or registry
-        known = ", ".join(sorted(architecture.class_names[0] for architecture in candidates))
+        known = ", ".join(sorted(architecture.class_names[0] for architecture in candidates or registry))
         raise UnsupportedError(
             f"Architecture {', '.join(class_names) or '(unnamed)'} of model type {config.model_type!r} is "
             f"not supported. Use one of {known}, or install a plugin that adds it."

@@ -16,6 +16,7 @@ _YARN_RAMP = ("beta_fast", "beta_slow", "truncate", "finetuned")
 _PARAMETERS = {
     "default": (),
     "linear": (),
+    "proportional": (),
     "llama3": ("low_freq_factor", "high_freq_factor"),
     "yarn": ("attention_factor", "attn_factor", "mscale", "mscale_all_dim", *_YARN_RAMP),
     "longrope": ("attention_factor", "short_factor", "long_factor"),
@@ -56,7 +57,8 @@ class Rope:
             raise UnsupportedError(
                 f"partial_rotary_factor={share} is not supported for {config.model_type} models."
             )
-        if (num_turned := int(head_size * share)) % 2:
+        # A proportional RoPE pairs features across the whole head, and gives most pairs a frequency of zero.
+        if (num_turned := head_size if kind == "proportional" else int(head_size * share)) % 2:
             raise UnsupportedError(
                 f"RoPE turns pairs of features, but a head_dim of {head_size} gives {num_turned}."
             )
