@@ -156,8 +156,9 @@ def test_the_plan_counts_what_the_worker_holds(tiny, device):
         for part in gc.get_referents(vars(holder)):
             if isinstance(part, torch.Tensor):
                 yield part.untyped_storage().nbytes()
-            elif type(part).__name__ in ("Assignment", "SavedEmbeddings", "SavedHeads"):
+            elif type(part).__name__ in ("Assignment", "SavedHeads"):
                 yield from storages(part)
 
     with open_with_lora(tiny.path, device=device, max_lora_rank=33, max_lora_heads=2) as llm:
-        assert llm.plan.reserved == {"lora": sum(storages(steps_of(llm)))}
+        holders = steps_of(llm), *steps_of(llm)._embeddings.values()
+        assert llm.plan.reserved == {"lora": sum(sum(storages(each)) for each in holders)}

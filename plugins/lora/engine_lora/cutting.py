@@ -32,7 +32,7 @@ def cut(adapter: PackedAdapter, layout: Layout) -> PackedAdapter:
             continue
         if entry in adapter.replacements:
             whole = typed(adapter.replacements[entry], values.dtype).view(module.rows, module.columns)
-            rows = layout.rows_of(module.kind)
+            rows = layout.head_rows if module.kind == "head" else part.inputs
             replacements[module] = whole[rows.start : rows.stop]
         rank, down, up, bias = adapter.table[entry, [RANK, DOWN, UP, BIAS]].tolist()
         if rank:

@@ -26,7 +26,7 @@ _PIECE_BYTES = 1 << 26
 class SavedMatrices:
     """What of an adapter stays on the host even while it has a slot."""
 
-    embedding: Tensor | None
+    embeddings: dict[Module, Tensor]
     head: list[Tensor] | None
 
 
@@ -56,11 +56,12 @@ def hold(adapter: PackedAdapter, layout: Layout, base: BaseWeights) -> HeldAdapt
         lengths = base.updated_lengths(module, replacements.get(module), *factors)
         values[gain:][:outputs] = (torch.from_numpy(magnitudes) / lengths).where(lengths > 0, 1) - 1
 
-    by_kind = {module.kind: matrix for module, matrix in replacements.items()}
-    head = _locked_pieces(by_kind["head"], device) if "head" in by_kind else None
-    return HeldAdapter(
-        adapter.table, _locked_pieces(values, device), SavedMatrices(by_kind.get("embedding"), head)
+    embeddings = {module: matrix for module, matrix in replacements.items() if module.kind == "embedding"}
+    heads = (
+        _locked_pieces(matrix, device) for module, matrix in replacements.items() if module.kind == "head"
     )
+    saved = SavedMatrices(embeddings, next(heads, None))
+    return HeldAdapter(adapter.table, _locked_pieces(values, device), saved)
 
 
 def _locked_pieces(tensor: Tensor, device: torch.device) -> list[Tensor]:

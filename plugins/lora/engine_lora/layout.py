@@ -57,11 +57,16 @@ class Layout:
     def hidden_size(self) -> int:
         return next(site.columns for site in self.outline.whole.sites if site.kind == "head")
 
-    def rows_of(self, kind: str) -> range:
-        """The tokens that it has of the embedding, or of the head. A stage may have none."""
-        return next(
-            (site.segments[0].shard.rows for site in self.outline.sites if site.kind == kind), range(0)
-        )
+    @property
+    def head_rows(self) -> range:
+        """The tokens that it has of the head. A stage may have none."""
+        heads = (site.segments[0].shard.rows for site in self.outline.sites if site.kind == "head")
+        return next(heads, range(0))
+
+    @property
+    def embeddings(self) -> dict[int, SiteOutline]:
+        """By their numbers among the sites."""
+        return {number: site for number, site in enumerate(self.outline.sites) if site.kind == "embedding"}
 
     def _add(self, site: SiteOutline) -> None:
         for segment in site.segments:

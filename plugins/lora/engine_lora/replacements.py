@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from engine.kernels.layout import Ints
+from engine.plugin import SiteOutline, Target
 from engine_lora.held import SavedMatrices
 from engine_lora.layout import Layout
 
@@ -16,23 +17,26 @@ logger = logging.getLogger(__name__)
 
 
 class SavedEmbeddings:
-    """They stay on the host, from where each step's rows are fetched before the forward."""
+    """Of one site. They stay on the host, from where each step's rows are fetched before the forward."""
 
-    def __init__(self, layout: Layout, max_rows: int) -> None:
-        device, self._dtype = layout.target.device, layout.target.compute_dtype
-        self._first_token = layout.rows_of("embedding").start
-        self._rows = torch.empty(max_rows, self._width(layout), dtype=self._dtype, device=device)
+    def __init__(self, site: SiteOutline, target: Target, max_rows: int) -> None:
+        (segment,), device, self._dtype = site.segments, target.device, target.compute_dtype
+        self._module, self._first_token = segment.module, segment.shard.rows.start
+        self._rows = torch.empty(max_rows, site.columns, dtype=self._dtype, device=device)
         self._is_replaced = torch.zeros(max_rows, 1, dtype=torch.bool, device=device)
         self._is_clear = True
 
-    @classmethod
-    def nbytes(cls, layout: Layout, max_rows: int) -> int:
-        return max_rows * (cls._width(layout) * layout.target.compute_dtype.itemsize + 1)
+    @staticmethod
+    def nbytes(site: SiteOutline, target: Target, max_rows: int) -> int:
+        return max_rows * (site.columns * target.compute_dtype.itemsize + 1)
 
     def prepare(
         self, adapters: Mapping[int, SavedMatrices], slots: Ints, read_token_ids: Callable[[], Tensor]
     ) -> None:
-        matrices = {slot: each.embedding for slot, each in adapters.items() if each.embedding is not None}
+        module = self._module
+        matrices = {
+            slot: each.embeddings[module] for slot, each in adapters.items() if module in each.embeddings
+        }
         if not self._is_clear:
             self._is_replaced.zero_()
         self._is_clear = not matrices
@@ -50,10 +54,6 @@ class SavedEmbeddings:
 
     def apply(self, embedded: Tensor) -> Tensor:
         return torch.where(self._is_replaced[: len(embedded)], self._rows[: len(embedded)], embedded)
-
-    @staticmethod
-    def _width(layout: Layout) -> int:
-        return layout.hidden_size if layout.rows_of("embedding") else 0
 
 
 class SavedHeads:
@@ -114,6 +114,6 @@ class SavedHeads:
     def _shape(layout: Layout, count: int) -> tuple[int, int, int]:
         return (
             0 if layout.target.device.type == "cpu" else count,
-            len(layout.rows_of("head")),
+            len(layout.head_rows),
             layout.hidden_size,
         )

@@ -33,7 +33,9 @@ class AdapterSteps(StepHandler[AdapterStep]):
         self._values = torch.empty(num_slots, layout.slot_values, dtype=target.dtype, device=target.device)
         self._table = self._values.new_zeros((num_slots, len(layout.entries), FIELDS), dtype=torch.int64)
         self._assignment = Assignment(max_rows, num_slots, target.device)
-        self._embeddings = SavedEmbeddings(layout, max_rows)
+        self._embeddings = {
+            number: SavedEmbeddings(site, target, max_rows) for number, site in layout.embeddings.items()
+        }
         self._heads = SavedHeads(layout, min(options.max_lora_heads, num_slots))
 
         self._held: dict[bytes, HeldAdapter] = {}
@@ -52,7 +54,9 @@ class AdapterSteps(StepHandler[AdapterStep]):
         return (
             num_slots * slot_bytes
             + Assignment.size(max_rows, num_slots) * torch.int32.itemsize
-            + SavedEmbeddings.nbytes(layout, max_rows)
+            + sum(
+                SavedEmbeddings.nbytes(site, layout.target, max_rows) for site in layout.embeddings.values()
+            )
             + SavedHeads.nbytes(layout, min(options.max_lora_heads, num_slots))
         )
 
@@ -88,7 +92,8 @@ class AdapterSteps(StepHandler[AdapterStep]):
     def _assign(self, saved: dict[int, SavedMatrices], slots: Ints, rows: StepRows) -> None:
         padded = np.full(rows.num_rows, -1, np.int32)
         padded[: len(slots)] = slots
-        self._embeddings.prepare(saved, slots, rows.read_token_ids)
+        for embeddings in self._embeddings.values():
+            embeddings.prepare(saved, slots, rows.read_token_ids)
         self._heads.prepare(saved)
         self._rows = self._assignment.fill(padded, self._kernels.tile_rows(rows.num_rows))
 
@@ -119,6 +124,6 @@ class AdapterSteps(StepHandler[AdapterStep]):
             out = inner(x, batch).contiguous()
             if kind == "head":
                 self._heads.apply(out, x, rows.slots)
-            return self._embeddings.apply(out) if kind == "embedding" else out
+            return self._embeddings[number].apply(out) if kind == "embedding" else out
 
         return self._kernels.adapt(base, x.contiguous(), bank, rows) if self._is_site_used[number] else base()
