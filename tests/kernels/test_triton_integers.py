@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from engine.kernels import reference
+from engine.kernels import Routing, reference
 from tests.kernels.batches import randn
 from tests.kernels.packed import random_integers, stack_of
 from tests.kernels.test_triton_experts import layout_of
@@ -104,3 +104,10 @@ def test_experts_of_other_widths(triton_on_card, tokens, matrix):
 @pytest.mark.parametrize("tokens", [8, 9, 16, 17, 33, 65])
 def test_experts_with_more_and_more_pairs(triton_16_bit, tokens):
     check_experts(triton_16_bit, tokens, 6, (36, 128, 4, 64, False, None))
+
+
+def test_experts_of_no_tokens(triton_kernels):
+    layout, tensors, _ = stack_of(random_integers, 4, 10, 100, 4, 32, True)
+    routing = Routing(torch.zeros(0, 2, dtype=torch.int32), torch.zeros(0, 2), 4)
+    x = torch.zeros(0, layout.columns, dtype=triton_kernels.dtype)
+    assert triton_kernels.int_grouped_linear(x, layout, tensors, None, routing, True).shape == (0, 10)

@@ -28,6 +28,8 @@ def int_linear(x: Tensor, layout: IntLayout, tensors: Tensors, exact: bool) -> T
 def int_grouped_linear(
     x: Tensor, layout: IntLayout, tensors: Tensors, slots: Tensor | None, routing: Routing, exact: bool
 ) -> Tensor:
+    if not len(x):
+        return x.new_empty((0, layout.rows))
     slots = None if slots is None else slots.contiguous()
     x = _gather(x, tensors["order"], routing.experts, slots) if layout.is_reordered else x.contiguous()
     weights = _in_order(layout, tensors)
