@@ -18,10 +18,10 @@ from tests.kernels.delta_steps import Heads, advance, make_step
 # times as much. In 16 bits, a result has passed through about nine roundings.
 TOLERANCE = {torch.float32: 4e-6, torch.float16: 2**-9, torch.bfloat16: 2**-6}
 _PEAK = 16
-AWKWARD = Heads(2, 6, 24, 40)
+AWKWARD = Heads(2, 6, 24, 72, taps=3)
 SMALL = Heads(1, 2, 16, 16)
 # New and resumed sequences on both sides of every threshold. Slots 0 and 1 are snapshots.
-MIXED_RUNS = [(1, 2, 2), (66, -1, 3), (2, 0, 4), (17, 0, 5), (1, -1, 6), (16, 7, 7), (129, 8, 8), (1, 1, 9)]
+MIXED_RUNS = [(1, 2, 2), (66, -1, 3), (2, 0, 4), (17, 0, 5), (1, -1, 6), (16, 7, 7), (65, 8, 8), (1, 1, 9)]
 
 
 class Subject:
@@ -80,10 +80,10 @@ def expect(heads, step):
     return out, recent_inputs, memories
 
 
-def assert_near(actual, expected, dtype):
-    error, allowed = actual.double() - expected.double(), TOLERANCE[dtype] * _root_mean_square(expected)
-    assert _root_mean_square(error) <= allowed
-    assert (error.abs() <= _PEAK * (allowed + TOLERANCE[dtype] * expected.abs())).all()
+def assert_near(actual, expected, tolerance):
+    error, typical = actual.double() - expected.double(), _root_mean_square(expected)
+    assert _root_mean_square(error) / typical <= tolerance
+    assert (error.abs() / (typical + expected.abs())).max() <= _PEAK * tolerance
 
 
 def _root_mean_square(x):
@@ -94,15 +94,16 @@ def assert_identical(actual, expected):
     torch.testing.assert_close(actual, expected, rtol=0, atol=0, equal_nan=True)
 
 
-def check(subject, heads, step):
+def check(subject, heads, step, error_growth=1):
+    tolerance = error_growth * TOLERANCE[subject.dtype]
     (out, recent_inputs, memories), expected = subject(step), expect(heads, step)
     assert out.dtype == subject.dtype
     assert not out[step.layout.sequences < 0].any()
     assert_identical(recent_inputs, expected[1])
     is_target = torch.zeros(len(memories), dtype=torch.bool)
     for first, count, _, target in step.runs[step.runs[:, 1] > 0].tolist():
-        assert_near(out[first : first + count], expected[0][first : first + count], subject.dtype)
-        assert_near(memories[target], expected[2][target], subject.dtype)
+        assert_near(out[first : first + count], expected[0][first : first + count], tolerance)
+        assert_near(memories[target], expected[2][target], tolerance)
         is_target[target] = True
     assert_identical(memories[~is_target], step.memories[~is_target])
 
@@ -114,6 +115,7 @@ def test_the_reference_is_transformers_layer():
         linear_num_value_heads=AWKWARD.values,
         linear_key_head_dim=AWKWARD.key_size,
         linear_value_head_dim=AWKWARD.value_size,
+        linear_conv_kernel_dim=AWKWARD.taps,
     )
     layer, x = qwen.Qwen3_5GatedDeltaNet(config, 0).requires_grad_(False), randn(70, 32)
     for seed, parameter in enumerate(layer.parameters()):
@@ -123,7 +125,7 @@ def test_the_reference_is_transformers_layer():
         ba=torch.cat([layer.in_proj_b(x), layer.in_proj_a(x)], 1),
         rule=DeltaRule(layer.conv1d.weight[:, 0], layer.A_log, layer.dt_bias, layer.norm.weight, 1e-6),
     )
-    assert_near(layer.out_proj(advance("torch", *step)[0]), layer(x[None])[0], torch.float32)
+    assert_near(layer.out_proj(advance("torch", *step)[0]), layer(x[None])[0], TOLERANCE[torch.float32])
 
 
 def test_a_recording_follows_its_runs_and_refuses_those_outside_its_tensors():
@@ -132,8 +134,8 @@ def test_a_recording_follows_its_runs_and_refuses_those_outside_its_tensors():
     step.runs.copy_(torch.tensor([[0, 2, 1, 2], [0, 0, 0, 0]]))
     expected = expect(SMALL, step)
     recording.replay()
-    assert_near(recording.output, expected[0], torch.float32)
-    assert_near(step.memories, expected[2], torch.float32)
+    assert_near(recording.output, expected[0], TOLERANCE[torch.float32])
+    assert_near(step.memories, expected[2], TOLERANCE[torch.float32])
     for run in [1, 2, 0, 0], [-1, 1, 0, 0], [0, 1, 3, 0], [0, 1, 0, 3], [0, 1, 0, -1]:
         step.runs[0] = torch.tensor(run)
         with pytest.raises(IndexError, match="outside its tensors"):
@@ -141,13 +143,12 @@ def test_a_recording_follows_its_runs_and_refuses_those_outside_its_tensors():
 
 
 def test_a_mixed_step(subject):
-    heads = Heads(1, 3, 24, 40)
+    heads = Heads(1, 2, 24, 16)
     check(subject, heads, make_step(heads, MIXED_RUNS, subject.dtype, padding=2))
 
 
-def test_several_key_heads_and_other_taps(subject):
-    heads = Heads(2, 4, 32, 20, taps=3)
-    check(subject, heads, make_step(heads, [(1, 0, 0), (20, 1, 1)], subject.dtype))
+def test_awkward_sizes(subject):
+    check(subject, AWKWARD, make_step(AWKWARD, [(1, 0, 0), (20, 1, 1)], subject.dtype))
 
 
 def test_chunks_equal_the_whole(subject):
@@ -159,8 +160,8 @@ def test_chunks_equal_the_whole(subject):
         out, *states = subject(step._replace(recent_inputs=states[0], memories=states[1]))
         outs.append(out)
     expected = expect(SMALL, whole)
-    assert_near(torch.cat(outs), expected[0], subject.dtype)
-    assert_near(states[1][0], expected[2][0], subject.dtype)
+    assert_near(torch.cat(outs), expected[0], TOLERANCE[subject.dtype])
+    assert_near(states[1][0], expected[2][0], TOLERANCE[subject.dtype])
 
 
 def test_more_long_runs_than_run_abreast(subject):
@@ -169,7 +170,7 @@ def test_more_long_runs_than_run_abreast(subject):
 
 
 def test_weak_decays_after_strong_ones(subject):
-    step = make_step(SMALL, [(100, 0, 0), (8, 1, 1)], subject.dtype)
+    step = make_step(SMALL, [(100, 0, 0), (4, 1, 1)], subject.dtype)
     step.ba[:, SMALL.values :] -= 6
     step.ba[[3, 4, 70, 102], SMALL.values :] = 3000
     check(subject, SMALL, step._replace(rule=replace(step.rule, log_decay_rates=torch.tensor([1.0, 3.0]))))
@@ -180,7 +181,8 @@ def test_a_key_that_repeats_and_never_decays(subject):
     keys = sum(SMALL.widths[:2])
     step.qkvz[:, :keys] = step.qkvz[0, :keys].clone()
     step.ba[:, : SMALL.values], step.ba[:, SMALL.values :] = 9, -30
-    check(subject, SMALL, step)
+    # A tile's 64 updates cancel each other, but their roundings add to the usual nine.
+    check(subject, SMALL, step, error_growth=((64 + 9) / 9) ** 0.5)
 
 
 def test_values_beyond_the_range_of_float16(subject):

@@ -44,7 +44,7 @@ def step_kernel(
     q_start, k_start, v_start = locate_head(head, sizes)
     is_short = (count > 0) & (count <= SHORT_RUN_TOKENS)
     if OVERLAP and is_short:
-        # The projection before this kernel takes long enough to hide the latency of all that is not its result.
+        # The projection before this kernel hides the latency of all but its own result.
         slot, keys = tl.maximum(source, 0), tl.minimum(features, sizes.key_size - 1)
         for line in tl.static_range(0, COLUMNS, 32):
             prefetch(locate_memory(memories, slot, head, keys, tl.program_id(0) * COLUMNS + line, sizes))
