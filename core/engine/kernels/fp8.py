@@ -67,7 +67,7 @@ def dequantize(layout: Fp8Layout, tensors: Tensors, rows: slice | Tensor = slice
     numbers = torch.arange(layout.rows, device=halves.device)[rows] if isinstance(rows, slice) else rows
     groups = torch.arange(0, layout.stored_columns, STRIP, device=halves.device) // layout.group_columns
     scales = tensors["scales"].index_select(0, numbers // layout.group_rows).index_select(1, groups)
-    stored = (halves.unflatten(1, (-1, STRIP)) * (scales * HALF_RATIO)[:, :, None]).flatten(1)
+    stored: Tensor = (halves.unflatten(1, (-1, STRIP)) * (scales * HALF_RATIO)[:, :, None]).flatten(1)
     return stored[:, : layout.columns].contiguous()
 
 

@@ -42,9 +42,8 @@ class Fp8Config(QuantizationConfig):
         nested = entries.get("quantization")
         if not isinstance(nested, dict):
             return entries
-        return {
-            cls.spellings.get(key, key): each for key, each in nested.items() if each is not None
-        } | entries
+        lifted = {cls.spellings.get(key, str(key)): each for key, each in nested.items() if each is not None}
+        return lifted | entries
 
     @classmethod
     def holds(cls, module: Module, checkpoint: Checkpoint) -> bool:

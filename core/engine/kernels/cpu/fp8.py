@@ -15,7 +15,7 @@ from engine.kernels.cpu.matmul import decoded_linear
 from engine.kernels.cpu.panels import ROWS_AHEAD, Panel, multiply_decoded
 from engine.kernels.cpu.pointers import Bytes, Floats, prefetch, read
 from engine.kernels.cpu.tensors import FLOAT, address
-from engine.kernels.cpu.vectors import VectorType, add_lanes, fma, load, splat, store
+from engine.kernels.cpu.vectors import Vector, VectorType, add_lanes, fma, load, splat, store
 from engine.kernels.fp8 import HALF_MASK, HALF_RATIO, STRIP, Fp8Layout
 from engine.kernels.integers import RUN_WORDS, Tensors
 from engine.kernels.operands import Routing
@@ -61,10 +61,9 @@ class _Decoder(NamedTuple):
         if panel.tokens > 1 or panel.columns < self.columns:
             multiply_decoded(self, panel)
             return
+        first = panel.slot * self.rows + panel.first_row
         for row in range(panel.rows):
-            panel.out.start[row] = _multiply_row(
-                self, panel.slot * self.rows + panel.first_row + row, panel.x.start
-            )
+            panel.out.start[row] = add_lanes(_multiply_row(self, first + row, panel.x.start))
 
 
 @inlined
@@ -73,7 +72,7 @@ def _scales_of(decoder: _Decoder, row: int) -> Floats:
 
 
 @inlined
-def _multiply_row(decoder: _Decoder, row: int, x: Floats) -> float:
+def _multiply_row(decoder: _Decoder, row: int, x: Floats) -> Vector:
     """One token waits on memory: read the weights once, in order, and decode them in registers."""
     codes, scales = decoder.codes + row * decoder.columns, _scales_of(decoder, row)
     total = splat(0, _RUN)
@@ -84,7 +83,7 @@ def _multiply_row(decoder: _Decoder, row: int, x: Floats) -> float:
             even = fma(_read_run(codes + column), load(x + column, _RUN), even)
             odd = fma(_read_run(codes + column + _RUN), load(x + column + _RUN, _RUN), odd)
         total = fma(even + odd, scales[group], total)
-    return add_lanes(total) * HALF_RATIO
+    return total * HALF_RATIO
 
 
 def _decoder_of(layout: Fp8Layout, tensors: Tensors, *stack: int) -> _Decoder:
