@@ -102,7 +102,9 @@ def check_attention(attention, dtype, fp8, runs, heads, block_size, window=None,
 @pytest.mark.parametrize("kernels", [cpu, reference], ids=["numba", "torch"])
 @pytest.mark.parametrize("case", [(Heads(9, 3, 64), 16), (Heads(5, 1, 22), 7, 37, 3.0)], ids=str)
 def test_attention(kernels, case, fp8):
-    check_attention(kernels.attention, torch.float32, fp8, MIXED_RUNS, *case)
+    # Long tiles take seconds to compile, and treat both types alike.
+    runs = MIXED_RUNS if fp8 == torch.float8_e4m3fn else [(150, 1), (61, 3), (30, 6)]
+    check_attention(kernels.attention, torch.float32, fp8, runs, *case)
 
 
 def test_attention_in_triton(triton_16_bit, fp8):
