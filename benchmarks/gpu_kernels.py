@@ -7,6 +7,7 @@ the L2 cache holds.
 """
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import cache, partial
 from itertools import product
 
@@ -21,6 +22,9 @@ from engine.kernels import HeadNorms, PagedCache, Rotation, TokenLayout, load_ke
 from engine.kernels.layout import cut_tiles
 
 COPIES = 8
+CACHE_TYPES = {"bf16": torch.bfloat16, "e4m3": torch.float8_e4m3fn, "e5m2": torch.float8_e5m2}
+# Query heads, KV heads and head size: Qwen3.5's 27B and 35B-A3B, and the full layers of Gemma 4's 31B.
+LARGE_HEADS = (24, 4, 256), (16, 2, 256), (32, 4, 512)
 kernels = load_kernels("triton")
 
 
@@ -135,6 +139,27 @@ def attention(model: Model) -> None:
         print(f"{sequences:5} x {new:4} tokens on {context:6} keys {ours:8.1f} us   unpaged SDPA {sdpa:8.1f}")
 
 
+def cache_types(model: Model) -> None:
+    """Attention with the model's heads, and with larger ones. The floor is for reading 16 bits on an H100."""
+    steps = (1, 1, 192), (1, 1, 32768), (8, 1, 8192), (64, 1, 2048), (1, 2048, 2048), (1, 2048, 8192)
+    for heads, kv_heads, size in (model.heads, model.kv_heads, model.head_size), *LARGE_HEADS:
+        print(f"{heads} heads of {size} on {kv_heads} KV heads")
+        for sequences, new, context in steps:
+            layout, caches = step(replace(model, kv_heads=kv_heads, head_size=size), sequences, new, context)
+            q, times = randn(sequences * new, heads, size), []
+            for name, dtype in CACHE_TYPES.items():
+                stored = [replace(kv, keys=kv.keys.to(dtype), values=kv.values.to(dtype)) for kv in caches]
+                calls = [partial(kernels.attention, q, kv, layout, size**-0.5, None, None) for kv in stored]
+                times.append(f"{name} {microseconds(calls, 5):7.1f} us")
+            floor = 2 * caches[0].keys.nbytes / BYTES_PER_US
+            print(
+                f"{sequences:5} x {new:4} tokens on {context:5} keys",
+                *times,
+                f"floor {floor:6.1f}",
+                sep="   ",
+            )
+
+
 def rowwise(model: Model) -> None:
     gain = randn(model.hidden, dtype=torch.float32)
     for rows in 1, 64, 2048:
@@ -174,4 +199,6 @@ def layers(model: Model) -> None:
 
 
 if __name__ == "__main__":
-    run_sections("Time the Triton kernels.", linear, experts, attention, rowwise, sampling, layers)
+    run_sections(
+        "Time the Triton kernels.", linear, experts, attention, cache_types, rowwise, sampling, layers
+    )

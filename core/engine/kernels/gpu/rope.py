@@ -41,7 +41,7 @@ def rope_and_cache(
         cache.table_starts,
         layout.positions,
         layout.sequences,
-        None if norms is None else (norms.queries, norms.keys, norms.values, float(norms.eps)),
+        *((norms.queries, norms.keys, norms.values, float(norms.eps)) if norms else (None,) * 4),
         rotation.frequencies,
         float(rotation.amplitude),
         rotation.long_frequencies,
@@ -72,7 +72,10 @@ def _rope_kernel(
     table_starts: tl.tensor,
     positions: tl.tensor,
     sequences: tl.tensor,
-    norms: tl.tuple,
+    query_gains: tl.tensor,
+    key_gains: tl.tensor,
+    value_gains: tl.tensor,
+    eps: tl.tensor,
     frequencies: tl.tensor,
     amplitude: tl.tensor,
     long_frequencies: tl.tensor,
@@ -110,15 +113,15 @@ def _rope_kernel(
     is_written = heads < tl.where(is_real, HEADS + 2 * KV_HEADS, HEADS)
 
     norm = None
-    if norms is not None:
-        gains, is_normed = tl.broadcast_to(norms[0], heads.shape), is_query
-        if norms[1] is not None:
-            gains, is_normed = tl.where(is_query, gains, norms[1]), ~is_value
-        if norms[2] is not None:
-            gains, is_normed = tl.where(is_value, norms[2], gains), is_normed | is_value
+    if query_gains is not None:
+        gains, is_normed = tl.broadcast_to(query_gains, heads.shape), is_query
+        if key_gains is not None:
+            gains, is_normed = tl.where(is_query, gains, key_gains), ~is_value
+        if value_gains is not None:
+            gains, is_normed = tl.where(is_value, value_gains, gains), is_normed | is_value
         features = tl.arange(0, triton.next_power_of_2(HEAD_SIZE))[None, :]
         head = tl.load(source + features, is_written & (features < HEAD_SIZE), 0.0).to(tl.float32)
-        norm = gains, is_normed, tl.rsqrt(tl.sum(head * head, 1, keep_dims=True) / HEAD_SIZE + norms[3])
+        norm = gains, is_normed, tl.rsqrt(tl.sum(head * head, 1, keep_dims=True) / HEAD_SIZE + eps)
 
     if PAIRS > 0:
         pairs = tl.arange(0, triton.next_power_of_2(PAIRS))[None, :]
