@@ -32,14 +32,15 @@ class Simulation:
         overlaps=True,
         stale_after=None,
         num_stages=1,
+        num_states=0,
     ):
-        kv = KVManager(num_blocks, groups, caches, stale_after)
+        kv = KVManager(num_blocks, groups, caches, stale_after, num_states)
         self.scheduler = Scheduler(kv, max_sequences, max_tokens, chunk or max_tokens, num_stages)
         self.limits = max_sequences, max_tokens, chunk or max_tokens
         # How many steps stay in flight while the next is scheduled.
         self.depth = num_stages - 1 or int(overlaps)
         self.num_stages = num_stages
-        self.slots, self.samples, self.sequences = {}, [], []
+        self.slots, self.states, self.samples, self.sequences = {}, {}, [], []
         self.in_flight = deque()
         self.num_computed = self.most_pages_in_use = 0
 
@@ -64,9 +65,9 @@ class Simulation:
                 return
         pytest.fail("the scheduler stopped making progress")
 
-    def cached_tokens(self, prompt, num_new=1):
+    def cached_tokens(self, prompt, num_new=1, **options):
         """Run a prompt by itself, and tell how much of it the prefix cache supplied."""
-        sequence = self.add(prompt, len(prompt) + num_new)
+        sequence = self.add(prompt, len(prompt) + num_new, **options)
         self.finish_all()
         return sequence.num_cached_tokens
 
@@ -78,6 +79,12 @@ class Simulation:
         assert self.num_stages == 1 or min(schedule.token_ids) >= 0
         self.num_computed += len(schedule.token_ids)
         tokens, ends, row = iter(schedule.token_ids), {}, -1
+        sources, targets = schedule.state_slots[::2], schedule.state_slots[1::2]
+        # Runs may go in any order, so none writes what another one uses.
+        assert all(
+            Counter(schedule.state_slots)[t] == 1 + (s == t) for s, t in zip(sources, targets, strict=True)
+        )
+        state_slots = zip(sources, targets, strict=True)
         for sequence, start, length, known_length in zip(
             schedule.sequences, schedule.starts, schedule.lengths, schedule.known_lengths, strict=True
         ):
@@ -85,7 +92,14 @@ class Simulation:
             prefix = (*sequence.token_ids[:start], *new)
             assert list(prefix[: len(sequence.token_ids)]) == sequence.token_ids[: len(prefix)]
             assert known_length == max(len(prefix), len(sequence.token_ids)) and len(prefix) == start + length
-            self.attend(sequence, prefix, start, known_length > (self.scheduler.kv.stale_after or 10**9))
+            is_long = known_length > (self.scheduler.kv.stale_after or 10**9)
+            self.attend(sequence, prefix, start, is_long)
+            if self.scheduler.kv.states:
+                source, target = next(state_slots)
+                assert (
+                    self.states[source] == (sequence.salt, is_long, prefix[:start]) if start else source == -1
+                )
+                self.states[target] = sequence.salt, is_long, prefix
             row += length
             ends[row] = sequence, next_token(sequence.salt, prefix)
         assert [ends[row][0] for row in schedule.sampled_rows] == schedule.sampled
@@ -121,6 +135,11 @@ class Simulation:
         pool = self.scheduler.kv.pool
         in_use, cached, free = pool.census()
         assert (in_use, in_use + cached + free) == (len(held), pool.num_pages)
+        if states := self.scheduler.kv.states:
+            slots = {
+                block for each in holders for block in (each.trail.target, *each.trail.snapshots.values())
+            }
+            assert (len(slots), states.pool.num_pages) == (states.pool.census()[0], sum(states.pool.census()))
         self.most_pages_in_use = max(self.most_pages_in_use, in_use)
         for sequence, table in tables:
             unpublished = table.blocks[max(sequence.num_published_blocks - table.first, 0) :]

@@ -34,6 +34,7 @@ def test_random_traffic_reads_only_its_own_prefixes_and_returns_every_block(seed
         overlaps=rng.random() < 0.7,
         stale_after=rng.choice([None, None, rng.randint(1, 12)]),
         num_stages=(1, 1, 1, 2, 4)[seed % 5],
+        num_states=rng.choice([1, 2, 3, 9]) if seed % 3 == 0 else 0,
     )
     stems = [rng.choices(range(3), k=capacity) for _ in range(2)]
     prompt_lengths, aborted = {}, set()
@@ -42,14 +43,15 @@ def test_random_traffic_reads_only_its_own_prefixes_and_returns_every_block(seed
             length = rng.randint(1, rng.randint(1, capacity - 1))
             prompt = [*rng.choice(stems)[: length - 1], rng.randrange(3)]
             salt, max_len = rng.choice([b"", b"", b"x"]), rng.randint(length + 1, capacity)
-            prompt_lengths[simulation.add(prompt, max_len, salt, reuses_prefix=rng.random() < 0.9)] = length
+            options = {"reuses_prefix": rng.random() < 0.9, "message_end_ids": frozenset({seed % 4})}
+            prompt_lengths[simulation.add(prompt, max_len, salt, **options)] = length
         unfinished = [sequence for sequence in simulation.sequences if not sequence.finished]
         if unfinished and rng.random() < 0.1:
             aborted.add(victim := rng.choice(unfinished[:6]))
             simulation.scheduler.finish(victim)
             simulation.account()
         if rng.random() < 0.02:
-            simulation.scheduler.kv.pool.forget_prefixes()
+            simulation.scheduler.kv.forget_prefixes()
         simulation.step()
     simulation.finish_all()
 

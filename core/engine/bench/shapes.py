@@ -27,6 +27,7 @@ def _shape(
 _llama = partial(
     _shape, "llama", vocab_size=128256, max_position_embeddings=8192, rope_theta=500000.0, rms_norm_eps=1e-5
 )
+_qwen35 = partial(_shape, max_position_embeddings=262144, rope_theta=1e7)
 # What is not given is transformers' default for the type.
 SHAPES = {
     "smollm2-135m": _llama(30, 576, 1536, 9, 3, vocab_size=49152, tie_word_embeddings=True),
@@ -55,6 +56,8 @@ SHAPES = {
         rope_theta=1e6,
         norm_topk_prob=True,
     ),
+    "qwen3.5-27b": _qwen35("qwen3_5_text", 64, 5120, 17408, 24, 4, linear_num_value_heads=48),
+    "qwen3.5-35b-a3b": _qwen35("qwen3_5_moe_text", 40, 2048, 512, 16, 2),
 }
 
 

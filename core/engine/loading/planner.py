@@ -92,6 +92,7 @@ def draw_up_ranks(
     max_model_len = _context_limit(options, model)
     division = Division(skeleton, first.target, options, max_model_len)
     whole = Outline(architecture, checkpoint.config, tuple(division.whole.values()), first.target)
+    whole = replace(whole, unused=tuple(skeleton.unused))
     kv_dtype = _KV_DTYPES.get(options.kv_cache_dtype, first.components[1].name)
     common = Plan(
         model=checkpoint.name,

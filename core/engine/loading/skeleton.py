@@ -79,13 +79,13 @@ class Skeleton:
         """Those that must be in the same stage as the one before."""
         self.skipped: list[str] = []
         """The parts that are worth a line in the log."""
-        self._unread: list[str] = []
+        self.unused: list[str] = []
 
     def has(self, name: str) -> bool:
         return name in self._stored_names
 
     def skip(self, name: str, *, quietly: bool = False) -> None:
-        self._unread.append(f"{name}.")
+        self.unused.append(f"{name}.")
         if self.has(name) and not quietly:
             self.skipped.append(name)
 
@@ -195,7 +195,7 @@ class Skeleton:
                 f"No layer of {self._checkpoint.name} has a KV cache, which is not supported. "
                 "Check the config's num_hidden_layers and layer_types."
             )
-        skipped = tuple(self._unread)
+        skipped = tuple(self.unused)
         if unused := [
             name
             for name in self._checkpoint.unexpected()

@@ -142,14 +142,9 @@ class Architecture(Component):
     """If so, `dtype="auto"` takes bfloat16 wherever the device has it."""
     spellings: tuple[tuple[str, str], ...] = ()
     """Where its checkpoints name modules differently: regular expressions, each with its replacement."""
-    unused_parts: tuple[str, ...] = ()
-    """The usual names of modules that text never passes through, such as a vision tower."""
     build: Callable[[PreTrainedConfig, ModelBuilder], Model]
 
     def usual_name(self, name: str) -> str:
         for pattern, replacement in self.spellings:
             name = re.sub(pattern, replacement, name)
         return name
-
-    def never_uses(self, name: str) -> bool:
-        return self.usual_name(name).startswith(tuple(f"{part}." for part in self.unused_parts))

@@ -63,6 +63,8 @@ class Outline:
     sites: tuple[SiteOutline, ...]
     target: Target
     part_of: Outline | None = None
+    unused: tuple[str, ...] = ()
+    """How the names start that the model skips, whether or not the checkpoint has them."""
 
     @property
     def whole(self) -> Outline:
@@ -72,9 +74,17 @@ class Outline:
         """The module that goes by this name in the checkpoint, or in any other of its family."""
         return self._modules.get(self.architecture.usual_name(name))
 
+    def never_uses(self, name: str) -> bool:
+        """Whether this tensor would be of no use to the model, as a vision tower's are."""
+        return self.architecture.usual_name(name).startswith(self._unused)
+
     def is_shared(self, site: SiteOutline) -> bool:
         """Whether it and another site apply one weight."""
         return site.name in self._shared
+
+    @cached_property
+    def _unused(self) -> tuple[str, ...]:
+        return tuple(map(self.architecture.usual_name, self.unused))
 
     @cached_property
     def _shared(self) -> set[str]:

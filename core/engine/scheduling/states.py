@@ -38,7 +38,8 @@ class StateKeeper:
         trail.source = target
         while trail.stops and trail.stops[0] <= end:
             stop = trail.stops.pop(0)
-            if self.pool.num_available:
+            # The last stop saves the most, so earlier ones leave it a slot.
+            if self.pool.num_available > bool(trail.stops):
                 end, trail.snapshots[stop], trail.target = stop, target, self._allocate()
         return end, source.pages[0] if source else NO_STATE, target.pages[0]
 
@@ -63,11 +64,12 @@ class StateKeeper:
             return next((each + 1 for each in positions if tokens[each] in sequence.message_end_ids), 0)
 
         # The last token is always computed.
-        last = len(tokens) - 1
-        first_end, last_end = find_message_end(range(last)), find_message_end(reversed(range(start, last)))
+        last, least = len(tokens) - 1, LEAST_SNAPSHOT_BLOCKS * size
+        first_end = find_message_end(range(least - 1, last))
+        last_end = find_message_end(reversed(range(start, last)))
         stops = [start]
         for position in sorted(each // size * size for each in (first_end, fork, last_end, last)):
-            if position >= stops[-1] + LEAST_SNAPSHOT_BLOCKS * size:
+            if position >= stops[-1] + least:
                 stops.append(position)
         return stops[1:]
 
