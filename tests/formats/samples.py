@@ -4,7 +4,7 @@ from engine.testing import random_model, write_sample
 from tests.formats.makers import pack_aqlm, pack_auto_round, pack_awq, pack_compressed, pack_gptq
 from tests.support.families import family_config
 
-PROJECTIONS = ("_proj", ".w1", ".w2", ".w3")
+PROJECTIONS = ("_proj", "_proj_qkv", "_proj_z", ".w1", ".w2", ".w3")
 W4A16 = {"type": "int", "num_bits": 4, "symmetric": True, "strategy": "group", "group_size": 32}
 
 

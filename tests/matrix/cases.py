@@ -1,7 +1,7 @@
 """Engines that between them show every cell of the matrix, made from the installed plugins' declarations."""
 
 import itertools
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 from engine.loading.core_plugin import create_host
@@ -23,7 +23,7 @@ SWITCHES = {
 }
 GRAPHS = ("cpu_replay", "cuda_graphs")
 PARALLEL = ("tensor_parallel", "pipeline_parallel", "data_parallel")
-WITH_EXPERTS = ("mixtral", "qwen3_moe")
+WITH_EXPERTS = ("mixtral", "qwen3_moe", "qwen3_5_moe", "gemma4")
 
 
 def declared(*plugins):
@@ -75,6 +75,8 @@ class Case:
     @cached_property
     def shown(self):
         """A pair works only if both stay on, and falls back only if nothing else would have made it."""
+        if self.agreement.refusals:
+            return set()
         active, conflicts = self.agreement.active, self.agreement.fallbacks.values()
         lone = [
             each
@@ -94,30 +96,72 @@ def subsets(parts):
     return [chosen for size in range(len(parts) + 1) for chosen in itertools.combinations(parts, size)]
 
 
-def full_product(device):
-    """Format by LoRA by offload, on a dense model and on one with experts. A GPU also does without graphs."""
-    graphs = [(PARTS["cpu_replay"],)] if device.name == "cpu" else subsets([PARTS["cuda_graphs"]])
-    return [
-        Case(device, PARTS["float32"], PARTS[model], format_, (*chosen, *graph, PARTS["prefix_caching"]))
-        for model, format_, chosen, graph in itertools.product(
-            ("llama", "mixtral"), of_kind("format"), subsets([PARTS["lora"], PARTS["offload"]]), graphs
-        )
-    ]
-
-
 def named(*names):
     return tuple(PARTS[name] for name in names)
 
 
-def parallel_cases(device):
-    """Every format in two parts and in two stages; and all at once, on the two that are hardest to cut."""
-    usual = named("cpu_replay" if device.name == "cpu" else "cuda_graphs", "prefix_caching")
-    everything = named("tensor_parallel", "pipeline_parallel", "lora", "offload")
+def full_product(device):
+    """Format by LoRA by offload, on a dense model and on one with experts. A GPU also does without graphs."""
+    graphs = [named("cpu_replay")] if device.name == "cpu" else subsets(named("cuda_graphs"))
     # On a CPU the families take turns, which shows their cells at no further cost.
-    models = itertools.cycle(of_kind("model") if device.name == "cpu" else named("llama"))
-    sides = [(next(models), format_, named(way)) for format_ in of_kind("format") for way in PARALLEL[:2]]
-    sides += [(*named("mixtral", "awq"), everything), (*named("llama", "gptq"), everything)]
-    return [Case(device, PARTS["float32"], model, format_, (*on, *usual)) for model, format_, on in sides]
+    families = of_kind("model") if device.name == "cpu" else named("llama", "mixtral")
+    sorts = [[each for each in families if (each.name in WITH_EXPERTS) is has] for has in (False, True)]
+    return [
+        Case(
+            device,
+            PARTS["float32"],
+            sort[(row + column) % len(sort)],
+            format_,
+            (*on, *graph, *named("prefix_caching")),
+        )
+        for sort, (row, format_), (column, on), graph in itertools.product(
+            sorts, enumerate(of_kind("format")), enumerate(subsets(named("lora", "offload"))), graphs
+        )
+    ]
+
+
+def parallel_cases(device, others):
+    """Every format and family in two parts of two stages, and on a CPU in two replicas.
+
+    Processes are slow to start, so formats and families pair off, where they can as the others do not.
+    """
+    tensor, pipeline, data = PARALLEL
+    usual = "cpu_replay" if device.name == "cpu" else "cuda_graphs", "prefix_caching"
+    split, everything = ("float32", tensor, pipeline, *usual), ("lora", "offload")
+    # All at once, on the two that are hardest to cut.
+    cases = [
+        Case(device, *named("float32", *pair), named(*split[1:], *everything))
+        for pair in (("mixtral", "awq"), ("llama", "gptq"))
+    ]
+    if device.name != "cpu":
+        return pair_off(device, named("llama"), cases, others, [split])
+    cases = pair_off(device, of_kind("model"), cases, others, [(*split[:3], "on_demand"), split])
+    replicas = [
+        ("bfloat16", tensor, data, *usual, *everything),
+        ("bfloat16", pipeline, data),
+        ("float16", tensor, data),
+        ("float16", pipeline, data, "on_demand"),
+        ("float32", data),
+    ]
+    return cases + pair_off(device, of_kind("model"), [], others + cases, replicas)
+
+
+def pair_off(device, families, cases, others, choices):
+    """These cases, and more until each family and format has one.
+
+    A choice is a dtype and features. They are taken in order, and the last is repeated.
+    """
+    taken, pairs = (
+        {(case.model, case.format) for case in others},
+        list(itertools.product(families, of_kind("format"))),
+    )
+    for dtype, *features in itertools.chain(choices, itertools.repeat(choices[-1])):
+        used = {part for case in cases for part in (case.model, case.format)}
+        pair = min(pairs, key=lambda pair: (len(used.intersection(pair)), pair in taken))
+        if used.issuperset(pair):
+            break
+        cases = [*cases, Case(device, PARTS[dtype], *pair, named(*features))]
+    return cases
 
 
 def lone_choices():
@@ -127,29 +171,44 @@ def lone_choices():
 
 
 def parallel_choices():
-    """Far fewer than there are, since all would take minutes to weigh."""
     ways = [*((way,) for way in PARALLEL), *itertools.combinations(PARALLEL, 2)]
     others = [("on_demand",), *((graphs, "prefix_caching", "lora", "offload") for graphs in GRAPHS)]
     return [named(*way, *other) for way, other in itertools.product(ways, others)]
 
 
-def cover(device, cases, choices, is_wanted):
-    """These cases, and a few more until each wanted cell that they can show is shown."""
+def most_useful(device, choices, cell, missing):
+    """A case for this cell. Its sides are chosen one after another, as all together are too many to weigh."""
     # The first of equally useful cases is taken, and float32 has the sharpest comparison.
     dtypes = sorted(of_kind("dtype"), key=lambda dtype: dtype.name != "float32")
-    sides = itertools.product(dtypes, of_kind("model"), of_kind("format"), choices)
-    missing = {pair for pair in CELLS if is_wanted(pair)}.difference(*(case.shown for case in cases))
-    candidates = [case for side in sides if not (case := Case(device, *side)).agreement.refusals]
-    while candidates := [case for case in candidates if case.shown & missing]:
-        cases = [*cases, max(candidates, key=lambda case: len(case.shown & missing))]
-        missing -= cases[-1].shown
+    sides = {"features": choices, "dtype": dtypes, "model": of_kind("model"), "format": of_kind("format")}
+    case = Case(
+        device,
+        **{name: next((each for each in side if each in cell), side[0]) for name, side in sides.items()},
+    )
+    if PARTS["experts"] in cell:
+        case = replace(case, model=PARTS[WITH_EXPERTS[0]])
+    for name, side in sides.items():
+        rivals = (replace(case, **{name: each}) for each in side)
+        case = max(rivals, key=lambda rival: (cell in rival.shown, len(rival.shown & missing)))
+    return case
+
+
+def cover(device, cases, is_wanted):
+    """These cases, and more until each wanted cell is shown. Those of a family and a format go first."""
+    missing = set(filter(is_wanted, CELLS)).difference(*(case.shown for case in cases))
+    for cell in sorted(CELLS, key=lambda cell: {part.kind for part in cell} != {"model", "format"}):
+        if cell in missing and CELLS[cell].verdict != "refused":
+            choices = lone_choices() if cell.isdisjoint(named(*PARALLEL)) else parallel_choices()
+            cases = [*cases, most_useful(device, choices, cell, missing)]
+            missing -= cases[-1].shown
     return cases
 
 
-def cases_for(device_name):
-    device = PARTS[device_name]
-    # What a CPU can show, it does.
-    is_wanted = bool if device_name == "cpu" else {device, PARTS["cuda_graphs"]}.intersection
-    is_usual = device_name in ("cpu", "cuda")
-    cases = cover(device, full_product(device) if is_usual else [], lone_choices(), is_wanted)
-    return cover(device, cases + (parallel_cases(device) if is_usual else []), parallel_choices(), is_wanted)
+def cases_for(device):
+    def is_wanted(cell):
+        # What a CPU can show, it does.
+        devices = [part.name for part in cell if part.kind == "device"]
+        return device.name == (devices[0] if devices else "cuda" if PARTS["cuda_graphs"] in cell else "cpu")
+
+    cases = full_product(device) if device.name in ("cpu", "cuda") else []
+    return cover(device, cases and cases + parallel_cases(device, cases), is_wanted)

@@ -15,13 +15,13 @@ from engine.plugin import Format
 from engine.plugin.matrix import build_matrix
 from engine.testing.logits import check_logits
 from tests.matrix.cases import CELLS, GRAPHS, PARTS, WITH_EXPERTS, Case, cases_for, declared, of_kind
-from tests.matrix.samples import Samples, routed_to
+from tests.matrix.samples import Samples, with_every_expert_chosen
 from tests.offload.helpers import SMALL
 from tests.support.guard import guarded
 from tests.support.plugins.inline import plugin
 from tests.support.tiny import open_engine
 
-CASES = [case for device in of_kind("device") for case in cases_for(device.name)]
+CASES = [case for device in of_kind("device") for case in cases_for(device)]
 
 
 class PinnedSpec(DenseSpec):
@@ -52,20 +52,22 @@ def samples(tmp_path_factory):
     ],
 )
 def test_logits_match_the_reference(case, samples, monkeypatch, quick_workers):
-    sample, base, adapter = samples.get(case.format.name, case.model.name)
+    sample, base = samples.get(case.format.name, case.model.name)
     if case.device.name == "cuda<8.0":
         # A newer card then takes the older ones' paths.
         monkeypatch.setattr(seats, "_FIRST_TRITON_CAPABILITY", (99, 0))
     on = {part.name for part in case.agreement.active if part.kind == "feature"}
-    references = {None: base} | ({adapter.request: adapter.model} if "lora" in on else {})
+    references = {None: base}
+    if "lora" in on:
+        adapter = samples.adapter(case.format.name, case.model.name)
+        references[adapter.request] = adapter.model
     options = SMALL | case.options | sample.options
     if case.model.name in WITH_EXPERTS and case.dtype.name != "float32":
         # Rounding can tip a close choice of experts, which no tolerance covers. So there is no choice.
-        count = base.config.num_local_experts
-        options["hf_overrides"] = {"num_experts_per_tok": count}
-        references = {request: routed_to(count, model) for request, model in references.items()}
-    # The guard cannot reach into other processes.
-    guarding = guarded(options["device"]) if case.num_ranks == 1 else nullcontext([])
+        options["hf_overrides"], references = with_every_expert_chosen(references)
+    # The guard watches weights on the host, and cannot reach into other processes.
+    is_on_host = bool(on & {"offload", "on_demand"})
+    guarding = guarded(options["device"]) if is_on_host and case.num_ranks == 1 else nullcontext([])
     with guarding as guard, open_engine(sample.model, plugins=guard, **options) as llm:
         check_logits(llm, references)
         again = check_logits(llm, references)
@@ -75,8 +77,8 @@ def test_logits_match_the_reference(case, samples, monkeypatch, quick_workers):
     own_graphs = set(GRAPHS) - asked if asked.intersection(GRAPHS) else set()
     assert set(plan.features) - own_graphs == on
     assert (plan.dtype, case.format.name in plan.formats) == (case.dtype.name, True)
-    assert plan.architecture == case.model.name or (case.format.name, case.model.name) == ("gguf", "gemma3")
-    assert (plan.offloaded_bytes > plan.weight_bytes / 3) == bool(on & {"offload", "on_demand"})
+    assert plan.architecture == case.model.name
+    assert (plan.offloaded_bytes > plan.weight_bytes / 3) == is_on_host
     assert len(plan.ranks or [plan]) == case.num_ranks
     assert any(output.num_cached_tokens for output in again) == ("prefix_caching" in on)
 

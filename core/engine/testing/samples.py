@@ -2,7 +2,7 @@
 
 import copy
 import json
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -42,6 +42,7 @@ _TOWERS: dict[str, dict[str, Any]] = {
     "qwen3_5": {"vision_config": _QWEN_VISION},
     "qwen3_5_moe": {"vision_config": _QWEN_VISION},
 }
+_MERGED_EXPERTS = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}
 _WEIGHTS = "model.safetensors"
 # Only the eager code has soft caps, and experts of any width.
 _PLAIN_CODE: dict[str, Any] = {"attn_implementation": "eager", "experts_implementation": "eager"}
@@ -112,17 +113,25 @@ def write_sample(
     quantization_config: Mapping[str, Any] | None = None,
     model: PreTrainedModel | None = None,
 ) -> Sample:
-    """Save a model, by default `random_model()`, both ways. `pack` gets each matrix and its module's name."""
+    """Save a model, by default `random_model()`, both ways. `pack` gets each matrix and its module's name.
+
+    If it packs an expert that transformers saves merged with others, they are all stored apart.
+    """
     sample = Sample(folder / "model", folder / "reference")
     (model or random_model()).save_pretrained(sample.reference)
     dense = {name: tensor.clone() for name, tensor in load_file(sample.reference / _WEIGHTS).items()}
-    stored = dict(dense)
-    for name, tensor in dense.items():
+    apart = dict(_take_experts_apart(dense))
+    stored, has_packed_experts = {name: tensor.clone() for name, tensor in apart.items()}, False
+    for name, tensor in apart.items():
         module = name.removesuffix(".weight")
-        if tensor.dim() == 2 and module != name and (packed := pack(module, tensor)):
+        if tensor.dim() == 2 and module != name and (packed := pack(module, tensor.clone())):
             del stored[name]
             stored |= {f"{module}.{part}": each.contiguous() for part, each in packed.tensors.items()}
-            dense[name] = packed.matrix.float().contiguous()
+            tensor.copy_(packed.matrix.detach())
+            has_packed_experts |= name not in dense
+    if not has_packed_experts:
+        stored = {name: each for name, each in stored.items() if name in dense or name not in apart}
+        stored |= {name: each for name, each in dense.items() if name not in apart}
     save_file(dense, sample.reference / _WEIGHTS, {"format": "pt"})
 
     sample.model.mkdir()
@@ -132,3 +141,15 @@ def write_sample(
         config["quantization_config"] = quantization_config
     (sample.model / "config.json").write_text(json.dumps(config))
     return sample
+
+
+def _take_experts_apart(tensors: Mapping[str, Tensor]) -> Iterator[tuple[str, Tensor]]:
+    """As views."""
+    for name, tensor in tensors.items():
+        experts, _, merged = name.rpartition(".")
+        if not (projections := _MERGED_EXPERTS.get(merged)):
+            yield name, tensor
+            continue
+        for expert, matrices in enumerate(tensor):
+            for projection, matrix in zip(projections, matrices.chunk(len(projections)), strict=True):
+                yield f"{experts}.{expert}.{projection}.weight", matrix
