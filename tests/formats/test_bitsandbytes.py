@@ -2,7 +2,6 @@
 
 import json
 from dataclasses import replace
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -248,23 +247,21 @@ def load_in_4_bits(path, device="cpu", dtype=torch.float32, quant_type="nf4", do
 
 
 @pytest.mark.parametrize("family", ["gemma4", "qwen3_5_moe"])
-def test_the_modules_are_those_that_transformers_quantizes(family, tmp_path, caplog):
-    model_of(family).save_pretrained(tmp_path)
-    theirs = {
-        name.rpartition("model.")[2]
-        for name, module in load_in_4_bits(tmp_path).named_modules()
-        if isinstance(module, bitsandbytes().nn.Linear4bit) and "vision" not in name
-    }
-
-    def modules(**options):
-        sample = SimpleNamespace(model=tmp_path, plugins=(), options={"quantization": NAME, **options})
-        return set(subject_of(NAME, sample).specs)
-
-    assert {module.name.rpartition("model.")[2] for module in modules()} == theirs
+def test_quantizing_on_load_gives_what_transformers_saves(family, tmp_path, caplog):
+    dense, saved = tmp_path / "dense", tmp_path / "saved"
+    model_of(family).save_pretrained(dense)
+    load_in_4_bits(dense).save_pretrained(saved)
+    theirs, ours, with_experts = (
+        subject_of(
+            NAME, Sample(path, dense, {"quantization": NAME, "bnb_4bit_quantize_experts": has_experts})
+        )
+        for path, has_experts in ((saved, False), (dense, False), (dense, True))
+    )
+    assert ours.specs.keys() == theirs.specs.keys()
+    assert all(ours.load(each).dequantize().equal(theirs.load(each).dequantize()) for each in theirs.specs)
     assert caplog.text.count("bnb_4bit_quantize_experts=True") == 1
-    experts = modules(bnb_4bit_quantize_experts=True) - modules()
-    assert experts
-    assert all(module.expert is not None for module in experts)
+    experts = {module for module in ours.blueprint.skeleton.specs if module.expert is not None}
+    assert with_experts.specs.keys() - ours.specs.keys() == experts != set()
 
 
 def test_quantizing_takes_less_than_a_layer_more(device, tmp_path, monkeypatch):

@@ -9,13 +9,13 @@ pytest.importorskip("triton")
 
 from engine.kernels import load_kernels, reference
 from engine.kernels.gpu import launch, nvrtc, ring_matmul
-from engine_bitsandbytes import gpu
+from engine_bitsandbytes import cpu, gpu
 from engine_bitsandbytes.gpu import matmul
 from engine_bitsandbytes.layout import Layout
 from engine_bitsandbytes.reference import arrange
 from engine_bitsandbytes.tables import TABLES
 from tests.kernels import test_triton_compile as absent
-from tests.kernels.batches import copy_to, make_layout
+from tests.kernels.batches import copy_to, make_layout, randn
 from tests.kernels.packed import stack_of
 from tests.kernels.test_gguf_gpu import assert_close, without_cuda  # noqa: F401
 from tests.kernels.test_triton_integers import activations
@@ -32,6 +32,21 @@ def random_weight(quant_type, rows, columns, span, seed=0, device="cpu"):
     matrix = torch.tensor(TABLES[quant_type], device=device)[codes] * scales.repeat_interleave(span, 1)
     tensors = {"codes": arrange((codes[:, ::2] << 4 | codes[:, 1::2]).byte()), "scales": scales}
     return Layout(quant_type, rows, columns, span), tensors, matrix
+
+
+@pytest.mark.parametrize("case", [("nf4", 37, 2240, 64), ("fp4", 75, 1088, 32)], ids=str)
+def test_the_cpu_decodes_exactly(case):
+    layout, tensors, matrix = random_weight(*case)
+    assert cpu.lookup(torch.arange(layout.rows), layout, tensors, torch.float32).equal(matrix)
+
+
+@pytest.mark.parametrize("case", [("nf4", 37, 2240, 64), ("fp4", 75, 1088, 32)], ids=str)
+def test_rounded_products_are_within_a_hundredth(case):
+    layout, tensors, matrix = random_weight(*case)
+    for tokens in 1, 2, 19:
+        x = randn(tokens, layout.columns)
+        expected = x @ matrix.T
+        assert (cpu.linear(x, layout, tensors, False) - expected).norm() < 0.01 * expected.norm()
 
 
 @pytest.mark.usefixtures("without_cuda")

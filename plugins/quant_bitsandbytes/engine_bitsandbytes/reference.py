@@ -41,7 +41,7 @@ def grouped_linear(
 
 
 def _transpose_runs(pairs: Tensor) -> Tensor:
-    return pairs.unflatten(1, (-1, 4, 4)).transpose(2, 3).flatten(1)
+    return pairs.reshape(len(pairs), pairs.shape[1] // 16, 4, 4).transpose(2, 3).flatten(1)
 
 
 @cache

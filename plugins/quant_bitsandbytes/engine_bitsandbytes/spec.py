@@ -20,6 +20,8 @@ class TableSpec(WeightSpec):
     """bitsandbytes takes a matrix as one long row, and cuts that into blocks that share a scale."""
 
     format = BITSANDBYTES
+    # A cut through a block only repeats its scale.
+    granularity = 1, RUN
 
     def __init__(
         self, module: Module, checkpoint: Checkpoint, quant_type: QuantType, block_size: int
@@ -31,11 +33,10 @@ class TableSpec(WeightSpec):
             )
         self.module, self.checkpoint = module, checkpoint
         self.quant_type, self.block_size = quant_type, block_size
-        self.span = math.gcd(module.columns, block_size, WIDEST_SPAN)
-        self.granularity = 1, self.span
 
     def nbytes(self, shard: Shard, target: Target) -> int:
-        return len(shard.rows) * len(shard.columns) // self.span * (self.span // 2 + torch.float32.itemsize)
+        size = len(shard.rows) * len(shard.columns)
+        return size // 2 + size // self._span_in(shard) * torch.float32.itemsize
 
     def pieces(self, rows: range, device: torch.device) -> Iterator[range]:
         """A few of the rows at a time. If they start with a block, so does each piece."""
@@ -55,10 +56,14 @@ class TableSpec(WeightSpec):
 
     def assemble(self, codes: Tensor, block_scales: Tensor, shard: Shard, target: Target) -> Weight:
         """`block_scales` are those of the whole matrix."""
-        rows, columns, span = shard.rows, shard.columns, self.span
+        rows, columns, span = shard.rows, shard.columns, self._span_in(shard)
         spans = block_scales[:, None].expand(-1, self.block_size // span).flatten()
         spans = spans[: self.module.rows * self.module.columns // span].view(self.module.rows, -1)
         scales = target.allocate((len(rows), len(columns) // span), torch.float32)
         scales.copy_(spans[rows.start : rows.stop, columns.start // span : columns.stop // span])
         layout = Layout(self.quant_type, len(rows), len(columns), span)
         return TableWeight({"codes": codes, "scales": scales}, target, layout)
+
+    def _span_in(self, shard: Shard) -> int:
+        edges = shard.columns.start, shard.columns.stop, self.module.columns
+        return math.gcd(*edges, self.block_size, WIDEST_SPAN)

@@ -187,7 +187,7 @@ def look_up_floats(typing: Any, table: NumbaType, indices: NumbaType) -> Lowerin
                 low, high = (call(builder, "llvm.x86.avx2.permps", each.type, each, own) for each in tables)
                 is_high = builder.shl(own, constant(own.type, 28))
                 found.append(builder.select(builder.icmp_signed("<", is_high, own.type(None)), high, low))
-            return shuffle(builder, *found, list(range(16)))
+            return shuffle(builder, found[0], found[1], list(range(16)))
         places, picked = builder.and_(places, constant(places.type, 15)), entries
         for index in map(I32, range(16)):
             entry = builder.extract_element(entries, builder.extract_element(places, index))
