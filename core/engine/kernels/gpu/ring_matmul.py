@@ -39,6 +39,8 @@ def multiply(
     """`linear` or `grouped_linear` of contiguous tensors, or None if the kernel does not serve."""
     if not can_compile(x.device) or any(tensor.data_ptr() % 16 for tensor in (x, *weights)):
         return None
+    if not len(x):
+        return x.new_empty((0, packing.rows))
     card, rows = card_of(x.device), len(x)
     experts = order = bounds = None
     if routing is None:
@@ -52,7 +54,7 @@ def multiply(
     if launch is None:
         return None
     block, constants = launch
-    batches, layers = ceil_div(max(pairs, 1), block.tokens), block.splits
+    batches, layers = ceil_div(pairs, block.tokens), block.splits
     if isinstance(routing, SortedRouting):
         batches = most_tiles(routing, block.tokens)
         layers = ceil_div(batches, _BATCHES_ABREAST if block.tokens == 128 else 1)
