@@ -1,45 +1,33 @@
-"""A matrix of 4-bit codes in memory, and the kernels that each kernel set has for it."""
+"""A matrix of 4-bit codes in memory."""
 
-import importlib
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import cache
-from types import ModuleType
 from typing import cast
 
 from torch import Tensor
 
-from engine.kernels import Routing
-from engine.plugin import ExpertStack, Weight
+from engine.plugin import Weight
+from engine.plugin.tuned import TunedWeight
 from engine_bitsandbytes import reference
 from engine_bitsandbytes.layout import Layout
 
-_MODULES = {"torch": "reference", "triton": "gpu", "numba": "cpu"}
-
-
-@cache
-def _kernels(kernel_set: str) -> ModuleType:
-    return importlib.import_module(f"engine_bitsandbytes.{_MODULES[kernel_set]}")
+_MODULES = {
+    "torch": "engine_bitsandbytes.reference",
+    "triton": "engine_bitsandbytes.gpu",
+    "numba": "engine_bitsandbytes.cpu",
+}
 
 
 @dataclass(frozen=True, eq=False)
-class TableWeight(Weight):
-    layout: Layout
+class TableWeight(TunedWeight[Layout]):
+    kernel_modules = _MODULES
 
     def dequantize(self) -> Tensor:
         return reference.dequantize(self.layout, self.tensors).to(self.target.compute_dtype)
 
     def lookup(self, token_ids: Tensor) -> Tensor:
-        lookup = _kernels(self.target.kernel_set).lookup
+        lookup = self.kernels.lookup
         return cast(Tensor, lookup(token_ids, self.layout, self.tensors, self.target.compute_dtype))
-
-    def apply(self, x: Tensor) -> Tensor:
-        linear = _kernels(self.target.kernel_set).linear
-        return cast(Tensor, linear(x, self.layout, self.tensors, self.target.exact))
-
-    def apply_stack(self, stack: ExpertStack, x: Tensor, routing: Routing) -> Tensor:
-        linear = _kernels(self.target.kernel_set).grouped_linear
-        return cast(Tensor, linear(x, self.layout, stack.tensors, stack.slots, routing, self.target.exact))
 
     def join(self, others: Sequence[Weight]) -> Weight | None:
         layout, store = self.layout, self.target.kernels.store_weight
