@@ -2,6 +2,7 @@
 
 import io
 import json
+import re
 import subprocess
 import sys
 from functools import cache
@@ -28,6 +29,9 @@ byte_level = TextModel._set_vocab_gpt2
 TextModel._set_vocab_gpt2 = lambda self: (
     self._set_vocab_sentencepiece() if (self.dir_model / "tokenizer.model").exists() else byte_level(self)
 )
+# And of Gemma 4 only a tokenizer.json.
+from conversion.gemma import Gemma3Model, Gemma4Model
+Gemma4Model.set_vocab = Gemma3Model.set_vocab
 for job in jobs:
     sys.argv = ["convert", *job]
     runpy.run_path(f"{source}/{script}", run_name="__main__")
@@ -71,20 +75,49 @@ def quantize(source, file_type):
 def sample_of(path, source):
     """The file, beside a copy of its source folder with the matrices that `gguf.quants` reads from it."""
     reader, config = gguf.GGUFReader(path), AutoConfig.from_pretrained(source)
-    architecture, stored = (
-        reader.fields["general.architecture"].contents(),
-        {each.name: each for each in reader.tensors},
-    )
+    architecture = reader.fields["general.architecture"].contents()
+    stored = {
+        each.name: torch.tensor(gguf.dequantize(each.data, each.tensor_type)) for each in reader.tensors
+    }
+    _split_merged(stored)
     dense = {
         name: tensor.to(torch.float32, copy=True)
         for name, tensor in load_file(source / "model.safetensors").items()
     }
     for name, tensor in dense.items():
-        if tensor.dim() == 2 and not name.startswith(("vision_tower", "multi_modal")):
-            own, expert = place_in_file(name, architecture)
-            data = stored[own].data if expert is None else stored[own].data[expert]
-            rows = rows_in_file(name, config) if architecture == "llama" else slice(None)
-            tensor[rows] = torch.tensor(gguf.dequantize(data, stored[own].tensor_type))
+        if tensor.dim() < 2 or re.search("vision|visual|multi_modal|conv1d|^mtp", name):
+            continue
+        own, expert = place_in_file(name if name.endswith(".weight") else f"{name}.weight", architecture)
+        values = stored[own] if expert is None else stored[own][expert]
+        if "linear_attn" in name:
+            axis = int("out_proj" in name)
+            order = _tiled_order(name, tensor.shape[axis], config.get_text_config())
+            tensor.index_copy_(axis, order, values)
+        else:
+            tensor[rows_in_file(name, config) if architecture == "llama" else slice(None)] = values
     config.save_pretrained(reference := path.with_suffix(""))
     save_file(dense, reference / "model.safetensors", {"format": "pt"})
     return Sample(path, reference)
+
+
+def _split_merged(stored):
+    """So that it has each tensor in the form that Hugging Face's files have too."""
+    for name, tensor in list(stored.items()):
+        layer, _, part = name.removesuffix(".weight").rpartition(".")
+        if part == "ssm_beta_alpha":
+            stored[f"{layer}.ssm_beta.weight"], stored[f"{layer}.ssm_alpha.weight"] = tensor.chunk(2)
+        elif part == "attn_qkv_gate":
+            parts = tensor.split(len(stored[f"{layer}.ssm_conv1d.weight"]))
+            stored[f"{layer}.attn_qkv.weight"], stored[f"{layer}.attn_gate.weight"] = parts
+        elif part == "ffn_gate_exps":
+            merged = torch.cat([tensor, stored[f"{layer}.ffn_up_exps.weight"]], 1)
+            stored[f"{layer}.ffn_gate_up_exps.weight"] = merged
+
+
+def _tiled_order(name, count, config):
+    """Of a DeltaNet's projection, the Hugging Face feature that each of the file's holds."""
+    groups, heads = config.linear_num_key_heads, config.linear_num_value_heads
+    first = 2 * groups * config.linear_key_head_dim if "qkv" in name else 0
+    size = (count - first) // heads
+    starts = [first + (head % groups * (heads // groups) + head // groups) * size for head in range(heads)]
+    return torch.tensor([*range(first), *(start + each for start in starts for each in range(size))])

@@ -34,6 +34,9 @@ FAMILIES = [
     "phi3",
     "mixtral",
     "qwen3_moe",
+    "gemma4",
+    "qwen3_5",
+    "qwen3_5_moe",
 ]
 
 

@@ -31,6 +31,8 @@ WITH_EXPECTED_IDS = [
     "phi-3",
     "llama-bpe",
     "qwen2",
+    "qwen35",
+    "gemma-4",
     "deepseek-coder",
     "deepseek-llm",
     "falcon",
@@ -38,6 +40,7 @@ WITH_EXPECTED_IDS = [
     "gpt-2",
     "starcoder",
 ]
+SEPARATOR = "\n__ggml_vocab_test__\n"
 # The tokenizer follows llama.cpp's source, which is newer than the programs of build 9222. Those lack some
 # pre-tokenizers, treat glm4 and pixtral otherwise, and misplace some characters.
 NEWER = (
@@ -64,7 +67,7 @@ def test_real_vocabularies_give_the_expected_ids_and_decode_back(name):
     _, tokenizer = load_real(name)
     cases = llama_cpp.source(f"models/ggml-vocab-{name}.gguf.inp").read_bytes().decode()
     answers = llama_cpp.source(f"models/ggml-vocab-{name}.gguf.out").read_text()
-    texts = cases.split("\n__ggml_vocab_test__\n")[:-1]
+    texts = cases.removesuffix(SEPARATOR).split(SEPARATOR)
     assert len(texts) > 40
     for text, answer in zip(texts, answers.splitlines(), strict=True):
         ids = tokenizer.encode(text, add_special_tokens=False)
@@ -77,7 +80,9 @@ def test_real_vocabularies_match_on_random_texts(name, tmp_path):
     metadata, tokenizer = load_real(name)
     assert len(tokenizer) == len(metadata["tokenizer.ggml.tokens"])
     special = [token for token in tokenizer.get_added_vocab() if "PAD" not in token][:20]
-    assert_same_ids(tokenizer, real_vocabulary(name), random_texts(0, 300, special), tmp_path)
+    # llama.cpp takes a run of Gemma 4's line breaks whole if it can, where others rely on the merges.
+    texts = [*random_texts(0, 300, special), *("a" + "\n" * length for length in range(40))]
+    assert_same_ids(tokenizer, real_vocabulary(name), texts, tmp_path)
     assert set(special_ids(metadata, name)["eos_token_id"]) == llama_end_ids(real_vocabulary(name))
 
 

@@ -37,7 +37,7 @@ def llama_ids(path, text, folder):
 
 def llama_end_ids(path):
     log = llama_cpp.run("llama-tokenize", "--model", path, "--prompt", "a").stderr
-    return {int(id_) for id_ in re.findall(r"load: +- (\d+) \('", log)}
+    return {int(id_) for id_ in re.findall(r"EOG token += (\d+) '", log)}
 
 
 def assert_same_ids(tokenizer, path, texts, folder):

@@ -49,14 +49,13 @@ def _names_of(architecture):
 
 def place_in_file(name, architecture):
     """The GGUF name of a Hugging Face tensor, and its place among the experts."""
+    name = name.replace("language_model.", "")
     expert = _EXPERT.match(name)
     if expert:
         parent = f"{expert[1]}.feed_forward" if architecture == "llama" else f"model.{expert[1]}.mlp"
         name = f"{parent}.experts.{name[expert.end() :]}"
     names = _names_of(architecture)
-    return names.get_name(name.removeprefix("language_model."), (".weight", ".bias")), expert and int(
-        expert[3]
-    )
+    return names.get_name(name, (".weight", ".bias")), expert and int(expert[3])
 
 
 def rows_in_file(name, config):

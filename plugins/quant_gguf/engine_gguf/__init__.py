@@ -53,9 +53,9 @@ def engine_check_plan(settings: Settings) -> str | None:
 def engine_load_weight(module: Module, checkpoint: Checkpoint, settings: Settings) -> WeightSpec | None:
     if (type_name := _type_of(module, checkpoint, settings)) is None:
         return None
-    from engine_gguf.spec import BlockSpec
+    from engine_gguf.spec import make_spec
 
-    return BlockSpec(module, checkpoint, type_name)
+    return make_spec(module, checkpoint, type_name)
 
 
 @hookimpl(specname="engine_load_weight", wrapper=True)

@@ -13,11 +13,17 @@ from torch import Tensor
 from engine.plugin import Adapter, CheckpointError, LowRankUpdate, Module, Outline, UnsupportedError, abridge
 from engine_gguf.block_types import BLOCK_TYPES
 from engine_gguf.container.header import Header, StoredTensor
-from engine_gguf.names import Counts, Names, Piece
-from engine_gguf.views import unpaired, whole_view
+from engine_gguf.names import Names
+from engine_gguf.views import whole_view
 
 _FACTOR = re.compile(r"(?P<stem>.+)\.weight\.lora_(?P<side>[ab])")
-_ARCHITECTURES = {"gemma3_text": "gemma3", "mistral": "llama", "mixtral": "llama", "qwen3_moe": "qwen3moe"}
+_ARCHITECTURES = {
+    "mistral": "llama",
+    "mixtral": "llama",
+    "qwen3_5": "qwen35",
+    "qwen3_5_moe": "qwen35moe",
+    "qwen3_moe": "qwen3moe",
+}
 _NOTES = {"adapter.type", "adapter.lora.alpha", "adapter.lora.task_name", "adapter.lora.prompt_prefix"}
 
 
@@ -67,10 +73,7 @@ def _names_for(metadata: Mapping[str, Any], outline: Outline) -> Names:
             f"It is for the architecture {architecture!r:.60}, but the model's is {expected!r}. "
             "Use an adapter for this model."
         )
-    num_experts = 1 + max(module.expert or 0 for site in outline.sites for module in site.modules)
-    return Names(
-        str(architecture), Counts(config.num_attention_heads, config.num_key_value_heads, num_experts)
-    )
+    return Names(str(architecture), config.to_dict())
 
 
 def _updates(
@@ -87,18 +90,14 @@ def _updates(
     for piece in pieces:
         module, (down, up) = outline.find(piece.module), by_expert[piece.expert or 0]
         assert module
-        if (own := _rows_of(piece, up)) is None:
+        unit, rest = divmod(len(up), piece.whole)
+        up = up[unit * piece.start : unit * piece.stop]
+        if rest or not piece.fits(len(up), down.shape[1]):
             raise _misfit(stem, downs, ups)
+        up = piece.row_order.undo(up, 0) if piece.row_order else up
+        down = piece.column_order.undo(down, 1) if piece.column_order else down
         scale = alpha / up.shape[1] if alpha else 1.0
-        yield module, LowRankUpdate(down.T if module.kind == "embedding" else down, own, scale)
-
-
-def _rows_of(piece: Piece, up: Tensor) -> Tensor | None:
-    unit, rest = divmod(len(up), piece.whole)
-    own = up[unit * piece.start : unit * piece.stop]
-    if rest or len(own) % (2 * piece.paired_heads or 1):
-        return None
-    return unpaired(own, piece.paired_heads) if piece.paired_heads else own
+        yield module, LowRankUpdate(down.T if module.kind == "embedding" else down, up, scale)
 
 
 def _read(stored: StoredTensor) -> Tensor:

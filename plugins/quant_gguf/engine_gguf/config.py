@@ -1,12 +1,12 @@
 """The Hugging Face config that a file stands for. Some of it shows only in the tensors."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from engine.plugin import UnsupportedError
+from engine.plugin import CheckpointError, UnsupportedError
 from engine_gguf.contents import Config, Contents
-from engine_gguf.hyperparameters import Hyperparameters
-from engine_gguf.rope import DEFAULT_THETA, read_rope
+from engine_gguf.hyperparameters import Gemma4Hyperparameters, Hyperparameters, Qwen35Hyperparameters
+from engine_gguf.rope import DEFAULT_THETA, read_proportional_rope, read_rope
 
 _DTYPES = {frozenset({"F32"}): "float32", frozenset({"F32", "F16"}): "float16"}
 _SLIDING, _FULL = "sliding_attention", "full_attention"
@@ -41,7 +41,7 @@ def make_config(contents: Contents) -> Config:
         "tie_word_embeddings": "output.weight" not in contents.tensors,
         # Quantizing loses the dtype. Most models were trained in bfloat16, and some overflow float16.
         "dtype": _DTYPES.get(types, "bfloat16"),
-        "num_hidden_layers": sizes.block_count,
+        "num_hidden_layers": sizes.num_layers,
         "max_position_embeddings": sizes.context_length,
         "hidden_size": sizes.embedding_length,
         "intermediate_size": sizes.feed_forward_length,
@@ -87,6 +87,36 @@ def _qwen3_moe(contents: Contents, rope: Config) -> Config:
     }
 
 
+def _qwen35(contents: Contents, rope: Config) -> Config:
+    sizes = contents.sizes
+    assert isinstance(sizes, Qwen35Hyperparameters)
+    if sizes.num_layers < 1:
+        raise UnsupportedError(
+            f"{contents.name} has no layers but those that draft. Give the model's own file."
+        )
+    usual = [(layer + 1) % sizes.full_attention_interval > 0 for layer in range(sizes.block_count)]
+    recurrent = _by_layer(contents, "attention.recurrent_layers", sizes.attention__recurrent_layers or usual)
+    return {
+        "model_type": "qwen3_5_text",
+        "layer_types": ["linear_attention" if each else _FULL for each in recurrent],
+        "linear_conv_kernel_dim": sizes.ssm__conv_kernel,
+        "linear_num_key_heads": sizes.ssm__group_count,
+        "linear_key_head_dim": sizes.ssm__state_size,
+        "linear_num_value_heads": sizes.ssm__time_step_rank,
+        "linear_value_head_dim": sizes.ssm__inner_size // sizes.ssm__time_step_rank,
+        # Unsaid, it would be a quarter.
+        "rope_parameters": {"partial_rotary_factor": 1.0} | rope,
+    }
+
+
+def _qwen35_moe(contents: Contents, rope: Config) -> Config:
+    sizes = contents.sizes
+    assert isinstance(sizes, Qwen35Hyperparameters)
+    shared_width = sizes.expert_shared_feed_forward_length or sizes.feed_forward_length
+    own = {"model_type": "qwen3_5_moe_text", "shared_expert_intermediate_size": shared_width}
+    return _qwen3_moe(contents, rope) | _qwen35(contents, rope) | own
+
+
 def _gemma2(contents: Contents, rope: Config) -> Config:
     sizes = contents.sizes
     caps = {"attn_logit_softcapping": 50.0, "final_logit_softcapping": 30.0}
@@ -111,6 +141,45 @@ def _gemma3(contents: Contents, rope: Config) -> Config:
     }
 
 
+def _gemma4(contents: Contents, rope: Config) -> Config:
+    sizes = contents.sizes
+    assert isinstance(sizes, Gemma4Hyperparameters)
+    slides = _by_layer(contents, "attention.sliding_window_pattern", sizes.attention__sliding_window_pattern)
+    kv_heads = _by_layer(contents, "attention.head_count_kv", sizes.kv_head_counts)
+    widths = _by_layer(contents, "feed_forward_length", sizes.feed_forward_lengths)
+    local_size, vocab_size = sizes.attention__key_length_swa, contents.require("token_embd.weight").shape[0]
+    local_rope = {
+        "rope_type": "default",
+        "rope_theta": sizes.rope__freq_base_swa or DEFAULT_THETA,
+        "partial_rotary_factor": (sizes.rope__dimension_count_swa or local_size) / local_size,
+    }
+    full_layers = [layer for layer, each in enumerate(slides) if not each]
+    values = (f"blk.{layer}.attn_{each}.weight" for layer in full_layers for each in ("v", "qkv"))
+    return {
+        "model_type": "gemma4_text",
+        "sliding_window": sizes.attention__sliding_window,
+        "layer_types": [_SLIDING if each else _FULL for each in slides],
+        "rope_parameters": {_FULL: read_proportional_rope(contents), _SLIDING: local_rope},
+        "head_dim": local_size,
+        "per_layer_config": {
+            layer: {
+                "head_dim": local_size if slides[layer] else sizes.head_size,
+                "num_key_value_heads": count,
+            }
+            for layer, count in enumerate(kv_heads)
+        },
+        "attention_k_eq_v": not any(name in contents.tensors for name in values),
+        "num_kv_shared_layers": sizes.attention__shared_kv_layers,
+        "use_double_wide_mlp": widths[-1] != widths[0],
+        "hidden_size_per_layer_input": sizes.embedding_length_per_layer_input,
+        "vocab_size_per_layer_input": vocab_size,
+        "enable_moe_block": contents.has("ffn_gate_inp.weight"),
+        "num_experts": sizes.expert_count,
+        "top_k_experts": sizes.expert_used_count,
+        "moe_intermediate_size": sizes.expert_feed_forward_length,
+    }
+
+
 def _phi3(contents: Contents, rope: Config) -> Config:
     return {
         "model_type": "phi3",
@@ -131,6 +200,17 @@ def _layer_types(sizes: Hyperparameters, period: int) -> list[str]:
     return [_SLIDING if slides else _FULL for slides in pattern]
 
 
+def _by_layer(contents: Contents, key: str, value: int | Sequence[int]) -> Sequence[int]:
+    """For the layers that run."""
+    sizes = contents.sizes
+    if not (isinstance(value, int) or len(value) == sizes.block_count):
+        raise CheckpointError(
+            f"{contents.name} has {len(value)} values in {contents.architecture}.{key}, for "
+            f"{sizes.block_count} layers. Convert the model again."
+        )
+    return [value] * sizes.num_layers if isinstance(value, int) else value[: sizes.num_layers]
+
+
 def _query_scalar(sizes: Hyperparameters, layers_of_27b: int) -> int:
     """It is not stored, and only the largest model's differs from the head's size."""
     is_27b = sizes.block_count == layers_of_27b
@@ -145,9 +225,12 @@ _FAMILIES = {
     "gemma": _plain("gemma"),
     "gemma2": _gemma2,
     "gemma3": _gemma3,
+    "gemma4": _gemma4,
     "llama": _llama,
     "phi3": _phi3,
     "qwen2": _plain("qwen2"),
     "qwen3": _plain("qwen3"),
     "qwen3moe": _qwen3_moe,
+    "qwen35": _qwen35,
+    "qwen35moe": _qwen35_moe,
 }

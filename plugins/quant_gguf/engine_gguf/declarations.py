@@ -1,6 +1,12 @@
 """What the hooks need before they know that a model is theirs. None of it needs the `gguf` package."""
 
+from abc import abstractmethod
+from typing import TYPE_CHECKING
+
 from engine.plugin import Checkpoint, Format, Module, QuantizationConfig, traits
+
+if TYPE_CHECKING:
+    from engine_gguf.orders import Swap
 
 GGUF = Format(
     name="gguf",
@@ -13,6 +19,10 @@ BLOCKS_PREFIX = "ggml_"
 
 class GgufFiles(Checkpoint):
     """The base of the plugin's checkpoints."""
+
+    @abstractmethod
+    def column_order(self, name: str) -> "Swap | None":
+        """That of a tensor of blocks, if it is not Hugging Face's."""
 
 
 class DummyConfig(QuantizationConfig):

@@ -48,11 +48,15 @@ def invent(info: TensorInfo, type_name: str, config: PreTrainedConfig, generator
     )
     if type_name in BLOCK_TYPES:
         return set_scales(BLOCK_TYPES[type_name], tensor.random_(generator=generator), spread)
-    return tensor.normal_(float(info.name.endswith(("norm.weight", ".scale"))), spread, generator=generator)
+    return tensor.normal_(
+        float(info.name.endswith(("norm.weight", "scale", "scalar"))), spread, generator=generator
+    )
 
 
 def spread_of(name: str, config: PreTrainedConfig) -> float:
-    is_routed = getattr(config.get_text_config(), "num_experts_per_tok", 0)
+    is_routed = any(
+        getattr(config.get_text_config(), key, 0) for key in ("num_experts_per_tok", "top_k_experts")
+    )
     return _SPREAD * (_ROUTED_EMBEDDING_GAIN if is_routed and "embed_tokens" in name else 1)
 
 

@@ -15,6 +15,7 @@ logger = logging.getLogger(__name__)
 _HARMLESS = {
     "attention.layer_norm_epsilon",
     "attention.value_length",
+    "attention.value_length_swa",
     "pooling_type",
     "rope.scaling.finetuned",
     "rope.scaling.high_freq_factor",
@@ -31,6 +32,10 @@ def _same_for_all_layers(value: object) -> object:
     return value[0] if isinstance(value, list) else value
 
 
+def _of_first_layer(value: object) -> object:
+    return value[0] if isinstance(value, list) and value else value
+
+
 def _count(most: int, least: int = 1) -> Any:
     """The model's code allocates by some of these before it meets a tensor that contradicts them."""
     return Field(ge=least, le=most, strict=True)
@@ -38,6 +43,8 @@ def _count(most: int, least: int = 1) -> Any:
 
 _Uniform = BeforeValidator(_same_for_all_layers)
 Size = Annotated[int, _count(1 << 20), _Uniform]
+FirstSize = Annotated[int, _count(1 << 20), BeforeValidator(_of_first_layer)]
+ByLayer = Annotated[list[Size], Field(min_length=1)]
 Length = Annotated[int, _count(1 << 26, least=0)]
 Experts = Annotated[int, _count(1024, least=0), _Uniform]
 Amount = Annotated[float, Field(ge=0, allow_inf_nan=False)]
@@ -51,6 +58,7 @@ class Hyperparameters(BaseModel):
     model_config = ConfigDict(frozen=True, alias_generator=lambda name: name.replace("__", "."))
 
     block_count: Annotated[int, _count(1024)]
+    nextn_predict_layers: Annotated[int, _count(0, least=0)] = 0
     context_length: Annotated[int, _count(1 << 26)]
     embedding_length: Size
     feed_forward_length: Size
@@ -83,7 +91,6 @@ class Hyperparameters(BaseModel):
     attention__causal: Literal[True] = True
     expert_gating_func: Literal[1] = 1
     expert_group_count: Literal[0, 1] = 0
-    nextn_predict_layers: Literal[0] = 0
     rope__scaling__yarn_ext_factor: Annotated[float, Field(ge=1, le=1)] = 1
 
     @classmethod
@@ -110,6 +117,10 @@ class Hyperparameters(BaseModel):
         return known
 
     @property
+    def num_layers(self) -> int:
+        return self.block_count - self.nextn_predict_layers
+
+    @property
     def head_size(self) -> int:
         return self.attention__key_length or self.embedding_length // self.attention__head_count
 
@@ -121,3 +132,47 @@ class Hyperparameters(BaseModel):
     def num_turned(self) -> int:
         """The features of a head that RoPE turns."""
         return self.rope__dimension_count or self.head_size
+
+
+class Gemma4Hyperparameters(Hyperparameters):
+    """Sizes without `swa` in their keys are those of the layers that attend to everything."""
+
+    feed_forward_length: FirstSize
+    feed_forward_lengths: Size | ByLayer = Field(alias="feed_forward_length")
+    attention__head_count_kv: FirstSize
+    kv_head_counts: Size | ByLayer = Field(alias="attention.head_count_kv")
+    attention__sliding_window: Size
+    attention__sliding_window_pattern: list[bool]
+    attention__key_length_swa: Size
+    attention__shared_kv_layers: Length = 0
+    embedding_length_per_layer_input: Length = 0
+    rope__dimension_count_swa: Size | None = None
+
+
+class Qwen35Hyperparameters(Hyperparameters):
+    """Its DeltaNet's sizes go by the keys of Mamba's."""
+
+    nextn_predict_layers: Length = 0
+    # Where there are experts, nothing has this width.
+    feed_forward_length: Size = 1
+    expert_shared_feed_forward_length: Size | None = None
+    attention__recurrent_layers: list[bool] | None = None
+    full_attention_interval: Size = 4
+    ssm__conv_kernel: Size
+    ssm__group_count: Size
+    ssm__state_size: Size
+    ssm__time_step_rank: Size
+    ssm__inner_size: Size
+    # These matter only to images.
+    rope__dimension_sections: list[int] = []
+
+
+def read_hyperparameters(metadata: Mapping[str, Any], architecture: str, name: str) -> Hyperparameters:
+    return _EXTENDED.get(architecture, Hyperparameters).read(metadata, architecture, name)
+
+
+_EXTENDED: dict[str, type[Hyperparameters]] = {
+    "gemma4": Gemma4Hyperparameters,
+    "qwen35": Qwen35Hyperparameters,
+    "qwen35moe": Qwen35Hyperparameters,
+}

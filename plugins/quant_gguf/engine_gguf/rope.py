@@ -5,6 +5,7 @@ from engine_gguf.contents import Config, Contents
 from engine_gguf.views import whole_view
 
 DEFAULT_THETA = 10000.0
+_STOPPING = 1e20
 _FREQUENCIES, _SHORT, _LONG = "rope_freqs.weight", "rope_factors_short.weight", "rope_factors_long.weight"
 ROPE_TENSORS = _FREQUENCIES, _SHORT, _LONG
 
@@ -15,6 +16,21 @@ def read_rope(contents: Contents) -> Config:
     if sizes.num_turned != sizes.head_size:
         rope["partial_rotary_factor"] = sizes.num_turned / max(sizes.head_size, 1)
     return rope
+
+
+def read_proportional_rope(contents: Contents) -> Config:
+    """A file stops the pairs that should not turn, by dividing their frequencies by 1e30."""
+    divisors = _read_divisors(contents, _FREQUENCIES)
+    num_turning = divisors.count(1)
+    if not (num_turning and all(each > _STOPPING for each in divisors[num_turning:])):
+        raise CheckpointError(
+            f"Tensor {_FREQUENCIES} of {contents.name} is not that of a proportional RoPE. Convert it again."
+        )
+    return {
+        "rope_type": "proportional",
+        "rope_theta": contents.sizes.rope__freq_base or DEFAULT_THETA,
+        "partial_rotary_factor": num_turning / len(divisors),
+    }
 
 
 def _read_scaling(contents: Contents) -> Config:

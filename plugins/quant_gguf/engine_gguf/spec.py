@@ -1,14 +1,17 @@
 """A module's blocks in a checkpoint."""
 
+import math
+
 import torch
 from torch import Tensor
 
-from engine.plugin import Checkpoint, Module, Shard, Target, UnsupportedError, Weight, WeightSpec
+from engine.plugin import Checkpoint, Module, Shard, Target, UnsupportedError, WeightSpec
 from engine_gguf.block_types import BLOCK_TYPES
-from engine_gguf.declarations import BLOCKS_PREFIX, GGUF
+from engine_gguf.declarations import BLOCKS_PREFIX, GGUF, GgufFiles
 from engine_gguf.dummy import set_scales, spread_of
+from engine_gguf.orders import Swap
 from engine_gguf.part import GAINS, Part
-from engine_gguf.weight import BlockWeight
+from engine_gguf.weight import BlockWeight, TiledWeight
 
 # Of a piece. On a CPU its temporaries stay in the cache, and on a GPU each takes dozens of launches.
 _REPACKED_BYTES = {"cpu": 1 << 20, "cuda": 16 << 20}
@@ -40,8 +43,8 @@ class BlockSpec(WeightSpec):
         row_bytes = len(shard.columns) // self._type.columns * self._type.repacked_bytes
         return len(shard.rows) * (row_bytes + (torch.float32.itemsize if self._gain else 0))
 
-    def load(self, shard: Shard, target: Target) -> Weight:
-        stored = self._checkpoint.read(self._stored.name, target.device, shard.rows, self._bytes_of(shard))
+    def load(self, shard: Shard, target: Target) -> BlockWeight:
+        stored = self._read(shard, target.device)
         rows, step = len(stored), max(_REPACKED_BYTES[target.device.type] // stored.shape[1], 1)
         tensors: dict[str, Tensor] = {}
         for first in range(0, rows, step):
@@ -54,6 +57,44 @@ class BlockSpec(WeightSpec):
             tensors[GAINS] = self._checkpoint.read(self._gain.name, target.device).float().repeat(rows)
         return BlockWeight.of([(Part(self._type, rows, len(shard.columns)), tensors)], target)
 
+    def _read(self, shard: Shard, device: torch.device) -> Tensor:
+        return self._checkpoint.read(self._stored.name, device, shard.rows, self._bytes_of(shard))
+
     def _bytes_of(self, shard: Shard) -> range:
         start, stop = (end // self._type.columns for end in (shard.columns.start, shard.columns.stop))
         return range(start * self._type.stored_bytes, stop * self._type.stored_bytes)
+
+
+class TiledSpec(BlockSpec):
+    """Its columns are heads in llama.cpp's tiled order, and a block holds parts of several groups."""
+
+    def __init__(self, module: Module, checkpoint: Checkpoint, type_name: str, order: Swap) -> None:
+        super().__init__(module, checkpoint, type_name)
+        _, self._num_tiles, num_groups, _ = order.shape
+        self._tile_size = module.columns // self._num_tiles
+        self._head_size = self._tile_size // num_groups
+        # A shard has the same groups of every tile.
+        can_be_cut = self._tile_size % self._type.columns == 0
+        least = self._num_tiles * math.lcm(self._head_size, self._type.columns)
+        self.granularity = 1, least if can_be_cut else module.columns
+
+    def load(self, shard: Shard, target: Target) -> BlockWeight:
+        plain = super().load(shard, target)
+        return TiledWeight(plain.tensors, target, plain.parts, self._num_tiles, self._head_size)
+
+    def _read(self, shard: Shard, device: torch.device) -> Tensor:
+        if len(shard.columns) == self._num_tiles * self._tile_size:
+            return super()._read(shard, device)
+        read, size = super()._read, len(shard.columns) // self._num_tiles
+        starts = (
+            tile * self._tile_size + shard.columns.start // self._num_tiles for tile in range(self._num_tiles)
+        )
+        return torch.cat([read(Shard(shard.rows, range(start, start + size)), device) for start in starts], 1)
+
+
+def make_spec(module: Module, checkpoint: Checkpoint, type_name: str) -> BlockSpec:
+    name = f"{module.name}.{BLOCKS_PREFIX}{type_name}"
+    order = checkpoint.column_order(name) if isinstance(checkpoint, GgufFiles) else None
+    return (
+        TiledSpec(module, checkpoint, type_name, order) if order else BlockSpec(module, checkpoint, type_name)
+    )

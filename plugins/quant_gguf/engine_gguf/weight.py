@@ -64,5 +64,29 @@ class BlockWeight(Weight):
             yield part, {name.partition(".")[2]: tensors[name] for name in names}
 
 
+@dataclass(frozen=True, eq=False)
+class TiledWeight(BlockWeight):
+    """Its blocks keep the order of `orders.tiled`, so the inputs are put in that order too."""
+
+    num_tiles: int
+    head_size: int
+
+    def dequantize(self) -> Tensor:
+        return self._grouped(super().dequantize())
+
+    def lookup(self, token_ids: Tensor) -> Tensor:
+        return self._grouped(super().lookup(token_ids))
+
+    def apply(self, x: Tensor) -> Tensor:
+        tiles = x.view(len(x), -1, self.num_tiles, self.head_size).transpose(1, 2)
+        return super().apply(tiles.reshape(x.shape))
+
+    def join(self, others: Sequence[Weight]) -> Weight | None:
+        return None
+
+    def _grouped(self, rows: Tensor) -> Tensor:
+        return rows.view(len(rows), self.num_tiles, -1, self.head_size).transpose(1, 2).reshape(rows.shape)
+
+
 def _concatenate(tensors: list[Tensor], axis: int) -> Tensor:
     return torch.cat(tensors, axis) if len(tensors) > 1 else tensors[0]

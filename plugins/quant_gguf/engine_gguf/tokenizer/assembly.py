@@ -3,15 +3,18 @@
 from tokenizers import AddedToken, processors
 
 from engine_gguf.tokenizer.byte_level import build_byte_level
+from engine_gguf.tokenizer.character_level import build_character_level
 from engine_gguf.tokenizer.gguf_tokenizer import GGUFTokenizer
 from engine_gguf.tokenizer.sentence_piece import build_sentence_piece
-from engine_gguf.tokenizer.vocabulary import SentencePiece, Vocabulary
+from engine_gguf.tokenizer.vocabulary import CharacterLevel, SentencePiece, Vocabulary
 from engine_gguf.tokenizer.whole_tokens import WholeTokens
 
 
 def assemble(vocabulary: Vocabulary, chat_templates: str | dict[str, str] | None) -> GGUFTokenizer:
     if isinstance(vocabulary.model, SentencePiece):
         backend, merger = build_sentence_piece(vocabulary, vocabulary.model)
+    elif isinstance(vocabulary.model, CharacterLevel):
+        backend, merger = build_character_level(vocabulary, vocabulary.model), None
     else:
         backend, merger = build_byte_level(vocabulary, vocabulary.model), None
     backend.add_tokens(

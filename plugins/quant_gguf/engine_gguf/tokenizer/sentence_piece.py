@@ -58,7 +58,7 @@ def build_sentence_piece(
     )
     backend = Tokenizer(bpe)
     backend.normalizer = _normalizer(model.adds_space, has_merger=merger is not None)
-    backend.decoder = _decoder(vocabulary, model.adds_space)
+    backend.decoder = build_decoder(vocabulary, model.adds_space)
     return backend, merger
 
 
@@ -95,7 +95,7 @@ def _normalizer(adds_space: bool, has_merger: bool) -> normalizers.Normalizer:
     return normalizers.Sequence([*steps, normalizers.Replace(" ", SPACE)])
 
 
-def _decoder(vocabulary: Vocabulary, adds_space: bool) -> decoders.Decoder:
+def build_decoder(vocabulary: Vocabulary, adds_space: bool) -> decoders.Decoder:
     verbatim = [token for token, is_control in vocabulary.whole.items() if is_control and SPACE in token]
     steps = [
         *dropping(vocabulary.unused),

@@ -26,9 +26,14 @@ class ByteLevel:
 
 
 @dataclass(frozen=True)
+class CharacterLevel:
+    merges: list[str]
+
+
+@dataclass(frozen=True)
 class Vocabulary:
     name: str
-    model: SentencePiece | ByteLevel
+    model: SentencePiece | ByteLevel | CharacterLevel
     tokens: list[str]
     ids: dict[str, int]
     roles: Roles
@@ -46,17 +51,20 @@ def read_vocabulary(entries: Entries) -> Vocabulary:
     kind = entries.value("model", str)
     if kind in (None, "no_vocab", "none"):
         raise entries.unsupported("no vocabulary")
-    if kind not in ("llama", "gpt2"):
+    if kind not in ("llama", "gpt2", "gemma4"):
         raise entries.unsupported(
-            f"the tokenizer model {quote(kind)}, but only 'llama' (SentencePiece) and 'gpt2' are supported"
+            f"the tokenizer model {quote(kind)}, but only 'llama' (SentencePiece), 'gpt2' and 'gemma4' "
+            "are supported"
         )
     if not (texts := entries.array("tokens", str)):
         raise entries.malformed(f"{PREFIX}tokens is missing or empty")
-    model = _read_sentence_piece(entries, len(texts)) if kind == "llama" else _read_byte_level(entries)
+    model = _read_model(entries, kind, len(texts))
     tokens, ids = _index(entries, texts)
     roles = find_roles(entries, tokens)
     whole, unused = _sort_by_type(entries, tokens, roles)
-    usually_adds_bos = isinstance(model, SentencePiece) or model.pre_tokenizer.adds_bos
+    usually_adds_bos = not isinstance(model, ByteLevel) or model.pre_tokenizer.adds_bos
+    # Some of Gemma 4's files deny it, and llama.cpp overrules them.
+    wants_bos = entries.flag("add_bos_token", usually_adds_bos) or kind == "gemma4"
     model_name = (entries.value("general.name", str, prefix="") or "").lower()
     is_phi3 = any(name in model_name for name in _PHI3_NAMES)
     return Vocabulary(
@@ -65,12 +73,18 @@ def read_vocabulary(entries: Entries) -> Vocabulary:
         tokens=tokens,
         ids=ids,
         roles=roles,
-        adds_bos=_adds(entries, "bos", roles.bos, usually_adds_bos),
-        adds_eos=_adds(entries, "eos", roles.eos, False),
+        adds_bos=_adds(entries, "bos", roles.bos, wants_bos),
+        adds_eos=_adds(entries, "eos", roles.eos, entries.flag("add_eos_token", False)),
         whole=whole,
         stripping=frozenset(whole).difference(_PHI3_UNSTRIPPED) if is_phi3 else frozenset(),
         unused=unused,
     )
+
+
+def _read_model(entries: Entries, kind: str, size: int) -> SentencePiece | ByteLevel | CharacterLevel:
+    if kind == "llama":
+        return _read_sentence_piece(entries, size)
+    return _read_byte_level(entries) if kind == "gpt2" else CharacterLevel(_read_merges(entries))
 
 
 def _read_sentence_piece(entries: Entries, size: int) -> SentencePiece:
@@ -89,9 +103,13 @@ def _read_byte_level(entries: Entries) -> ByteLevel:
         )
     if (pre_tokenizer := PRE_TOKENIZERS.get(name or "default")) is None:
         raise entries.unsupported(f"the pre-tokenizer {quote(name)}, which is not supported")
+    return ByteLevel(_read_merges(entries), pre_tokenizer)
+
+
+def _read_merges(entries: Entries) -> list[str]:
     if (merges := entries.array("merges", str)) is None:
         raise entries.malformed(f"{PREFIX}merges is missing")
-    return ByteLevel(merges, pre_tokenizer)
+    return merges
 
 
 def _index(entries: Entries, texts: list[str]) -> tuple[list[str], dict[str, int]]:
@@ -126,8 +144,7 @@ def _sort_by_type(entries: Entries, tokens: list[str], roles: Roles) -> tuple[di
     return whole, unused
 
 
-def _adds(entries: Entries, role: str, id_: int | None, default: bool) -> bool:
-    wanted = entries.flag(f"add_{role}_token", default)
+def _adds(entries: Entries, role: str, id_: int | None, wanted: bool) -> bool:
     if wanted and id_ is None:
         logger.warning(
             "%s has no %s%s_token_id, so prompts go without that token.", entries.name, PREFIX, role
