@@ -6,6 +6,7 @@ import re
 
 import pytest
 import torch
+from transformers import AutoModelForCausalLM
 
 from engine.testing.adapters import read_adapter
 from tests.lora.helpers import (
@@ -91,12 +92,14 @@ def test_a_variant(name, llm, tiny, tmp_path):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_a_family(family, tmp_path, device):
     model = tiny_family(tmp_path / "base", family)
+    # peft cannot adapt the o_proj of Gemma 4's vision tower.
+    text = {"exclude_modules": ".*vision_tower.*"}
     adapters = [
         tuned(tmp_path / "all", model.model),
         tuned(tmp_path / "ends", model.model, target_modules=ENDS, save_embedding_layers=True),
-        tuned(tmp_path / "dora", model.model, target_modules=["o_proj", *ENDS], use_dora=True),
-        tuned(tmp_path / "head", model.model, target_modules=["o_proj"], modules_to_save=["lm_head"]),
-        tuned(tmp_path / "both", model.model, target_modules=["o_proj"], modules_to_save=ENDS),
+        tuned(tmp_path / "dora", model.model, target_modules=["o_proj", *ENDS], use_dora=True, **text),
+        tuned(tmp_path / "head", model.model, target_modules=["o_proj"], modules_to_save=["lm_head"], **text),
+        tuned(tmp_path / "both", model.model, target_modules=["o_proj"], modules_to_save=ENDS, **text),
     ]
     with open_with_lora(model.path, device=device, max_loras=5) as engine:
         assert_mixed_batch_matches(engine, model.model, *adapters)
@@ -194,3 +197,13 @@ def test_entries_of_a_later_peft_that_are_switched_off(llm, tiny, tmp_path):
     adapter = tuned(tmp_path, tiny.model)
     edit_config(tmp_path, use_novelty=False, novelty_config=None, novelty_pattern={})
     assert_mixed_batch_matches(llm, tiny.model, adapter)
+
+
+@pytest.mark.parametrize("is_text_only", [False, True])
+def test_experts_beside_a_shared_one(is_text_only, tmp_path, device):
+    """Trainers load Qwen3.5 with its tower or without, which changes every name."""
+    model = tiny_family(tmp_path / "base", "qwen3_5_moe")
+    trained = AutoModelForCausalLM.from_pretrained(model.path) if is_text_only else model.model
+    adapter = tuned(tmp_path / "adapter", trained, target_parameters=[*EXPERTS, "mlp.gate.weight"])
+    with open_with_lora(model.path, device=device) as engine:
+        assert_mixed_batch_matches(engine, model.model, adapter)

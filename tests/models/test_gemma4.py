@@ -1,12 +1,20 @@
 """What Gemma 4 has beyond the other families, against transformers."""
 
 import copy
+import shutil
 
 import pytest
 import torch
 
-from engine import CheckpointError, UnsupportedError
-from tests.lora.helpers import PROJECTIONS, assert_mixed_batch_matches, open_with_lora, tuned
+from engine import CheckpointError, LoRARequest, UnsupportedError
+from tests.lora.helpers import (
+    PROJECTIONS,
+    Tuned,
+    assert_mixed_batch_matches,
+    edit_tensors,
+    open_with_lora,
+    tuned,
+)
 from tests.models.test_families import agrees, run
 from tests.offload.helpers import SMALL, open_guarded, plan_of
 from tests.support.configs import rewrite_config
@@ -69,6 +77,27 @@ def test_every_part_counts(gemma, caplog):
     norms = "v_norm", "router.norm", "post_per_layer_input_norm", "_1", "pre_feedforward_layernorm_2"
     for ending in (*gains, *norms, "embed_tokens_per_layer"):
         assert error_without(ending) > 20 * FLOAT32_TOLERANCE, ending
+
+
+def test_files_and_adapters_as_other_tools_name_them(gemma, adapters, tmp_path):
+    """Quantizers store each expert apart. Early trainers adapted the k of layers that never compute one."""
+
+    def take_experts_apart(tensors):
+        for name in [name for name in tensors if ".experts." in name]:
+            layer, _, merged = name.partition(".experts.")
+            projections = merged.replace("gate_up", "gate_proj up").split()
+            for number, matrix in enumerate(tensors.pop(name)):
+                for projection, part in zip(projections, matrix.chunk(len(projections)), strict=True):
+                    tensors[f"{layer}.moe.experts.{number}.{projection}.weight"] = part.clone()
+        return tensors
+
+    change_tensors(model := shutil.copytree(gemma.path, tmp_path / "model"), take_experts_apart)
+    folder = shutil.copytree(adapters[1].folder, tmp_path / "adapter")
+    unused = "base_model.model.model.language_model.layers.3.self_attn.k_proj.lora_A.weight"
+    edit_tensors(folder, lambda tensors: tensors | {unused: torch.ones(5, 96)})
+    adapter = Tuned(LoRARequest("a", 1, folder), adapters[1].model)
+    with open_with_lora(model) as llm:
+        assert_mixed_batch_matches(llm, gemma.model, adapter, prompts=PROMPTS)
 
 
 def test_adapters_with_offload(gemma, adapters, device):

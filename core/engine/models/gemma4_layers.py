@@ -75,9 +75,9 @@ class ExpertsBesideMLP:
         self._router = builder.router(f"{name}.router.proj", num_experts, hidden_size)
         self._expert_gains = builder.vector(f"{name}.router.per_expert_scale", num_experts)
         expert = MLPDesign(hidden_size=hidden_size, width=config.moe_intermediate_size, activation=activation)
-        self._experts = Experts(
-            builder, f"{name}.experts", expert, num_experts=num_experts, top_k=self._top_k
-        )
+        # Some quantizers put them one level further down.
+        experts = f"{name}.moe.experts" if builder.has(f"{name}.moe") else f"{name}.experts"
+        self._experts = Experts(builder, experts, expert, num_experts=num_experts, top_k=self._top_k)
         self._before, self._after = norm("pre_feedforward_layernorm_2"), norm("post_feedforward_layernorm_2")
 
     def __call__(self, hidden: Tensor, batch: Batch) -> Tensor:

@@ -13,9 +13,11 @@ if TYPE_CHECKING:
     from transformers import PreTrainedConfig
 
 
-def _family(model_type: str, source: str, *class_names: str, **facts: Any) -> Architecture:
+def _family(
+    model_type: str, source: str, *class_names: str, unused: Sequence[str] = (), **facts: Any
+) -> Architecture:
     def build(config: PreTrainedConfig, builder: ModelBuilder) -> Model:
-        for part in facts.get("unused_parts", ()):
+        for part in unused:
             builder.skip(part)
             builder.skip(f"model.{part}")
         model: Model = pkgutil.resolve_name(f"engine.models.{source}")(config, builder)
@@ -37,10 +39,11 @@ def _multimodal(
     name, *other_names = (model_type + ending for model_type in model_types for ending in ("", "_text"))
     class_names = (stem + end for stem in class_stems for end in ("ForConditionalGeneration", "ForCausalLM"))
     spellings = (
+        *facts.get("spellings", ()),
         (r"^(model\.language_model|language_model\.model)\.", "model."),
         (rf"^language_model\.(?=lm_head)|^model\.(?=({'|'.join(unused)})\.)", ""),
     )
-    facts |= {"other_names": tuple(other_names), "spellings": spellings, "unused_parts": tuple(unused)}
+    facts |= {"other_names": tuple(other_names), "spellings": spellings, "unused": unused}
     return _family(name, source, *class_names, **facts)
 
 
@@ -62,6 +65,7 @@ ARCHITECTURES = (
         "gemma4:Gemma4",
         ["Gemma4", "Gemma4Unified"],
         _GEMMA4_TOWERS,
+        spellings=[(r"\.moe\.experts\.", ".experts.")],
         overflows_float16=True,
     ),
     _family("llama", "llama:Llama", "LlamaForCausalLM", "LLaMAForCausalLM"),

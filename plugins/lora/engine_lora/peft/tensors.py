@@ -58,7 +58,7 @@ def _by_module(tensors: Mapping[str, Tensor], outline: Outline) -> dict[str, dic
     strays: list[str] = []
     unsupported: list[str] = []
     for key, tensor in tensors.items():
-        if key.startswith(_PREFIX) and outline.architecture.never_uses(key.removeprefix(_PREFIX)):
+        if key.startswith(_PREFIX) and outline.never_uses(key.removeprefix(_PREFIX)):
             continue
         if _FOR_BACKWARD_PASS in key:
             continue
