@@ -97,7 +97,7 @@ def test_mistral_with_windows_on_some_layers_only(tmp_path):
         ("mistral", {"rope_scaling": {"type": "dynamic", "factor": 2.0}}, UnsupportedError, "'dynamic'"),
         ("mixtral", {"layer_types": ["full_attention"] * 2}, UnsupportedError, "sets layer_types"),
         ("qwen2", {"dual_chunk_attention_config": {"chunk_size": 9}}, UnsupportedError, "dual_chunk"),
-        ("qwen2", {"rope_scaling": {"type": "default", "mrope_section": [4]}}, UnsupportedError, "mrope_sec"),
+        ("qwen2", {"rope_scaling": {"type": "default", "xpos_scale": 512}}, UnsupportedError, "xpos_scale"),
         ("qwen3", {"layer_types": ["linear_attention"] * 3}, UnsupportedError, "'linear_attention'"),
         ("qwen3", {"partial_rotary_factor": 0.5}, UnsupportedError, "partial_rotary_factor"),
         ("qwen3_moe", {"decoder_sparse_step": 0}, CheckpointError, "decoder_sparse_step=0"),
