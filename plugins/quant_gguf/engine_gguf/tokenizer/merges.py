@@ -1,10 +1,12 @@
 """A BPE model from a file's list of merges."""
 
 import logging
+from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from itertools import repeat
 from operator import itemgetter
+from typing import Any
 
 from tokenizers import models
 
@@ -14,11 +16,11 @@ from engine_gguf.tokenizer.vocabulary import Vocabulary
 logger = logging.getLogger(__name__)
 
 
-def build_bpe(vocabulary: Vocabulary, merges: list[str], **options: bool) -> models.BPE:
+def build_bpe(vocabulary: Vocabulary, merges: list[str], **options: Any) -> models.BPE:
     # Of a repeated merge, llama.cpp keeps the first rank and the library the last.
     merges = list(dict.fromkeys(merges))
     pairs = [(left, right) for left, _, right in map(str.partition, merges, repeat(" "))]
-    build = partial(models.BPE, vocabulary.ids, **options)
+    build: Callable[..., models.BPE] = partial(models.BPE, vocabulary.ids, **options)
     # The library checks merges faster than Python can, but panics at one that is longer than every token.
     if _most_bytes(merges) - len(" ") <= _most_bytes(vocabulary.tokens) and all(map(itemgetter(1), pairs)):
         with suppress(Exception):
