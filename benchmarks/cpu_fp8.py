@@ -9,7 +9,6 @@ import torch
 from cpu_packed import compare_with_dense, compare_with_reading, random_bytes, stored_copies
 from cpu_timing import run_sections
 from sizes import Model
-from torch import Tensor
 
 from engine.kernels import Tensors
 from engine.kernels.cpu import fp8
@@ -23,14 +22,10 @@ def make_weight(rows: int, columns: int, in_blocks: bool) -> tuple[Fp8Layout, Te
     return layout, {"codes": codes, "scales": torch.full(layout.scales_shape, 1e-4)}
 
 
-def linear(x: Tensor, layout: Fp8Layout, tensors: Tensors, exact: bool) -> Tensor:
-    return fp8.linear(x, layout, tensors)
-
-
 def time_scheme(name: str, model: Model, dtype: torch.dtype) -> None:
     layers = stored_copies([make_weight(*shape, name == "blocks") for shape in model.linears])
-    compare_with_reading(name, linear, layers)
-    compare_with_dense(name, linear, layers, dtype)
+    compare_with_reading(name, fp8.linear, layers)
+    compare_with_dense(name, fp8.linear, layers, dtype)
 
 
 if __name__ == "__main__":

@@ -30,7 +30,7 @@ def random_weight(shape: tuple[int, ...], in_blocks: bool) -> tuple[Fp8Layout, T
 
 def ours(in_blocks: bool, shape: tuple[int, ...]) -> Callable[[Tensor], Tensor]:
     layout, tensors = random_weight(shape, in_blocks)
-    return lambda x: fp8.linear(x, layout, tensors)
+    return lambda x: fp8.linear(x, layout, tensors, False)
 
 
 def linear(model: Model) -> None:
@@ -45,7 +45,7 @@ def linear(model: Model) -> None:
 def experts(model: Model) -> None:
     def make(shape: tuple[int, ...]) -> Callable[[Tensor, Routing], Tensor]:
         layout, tensors = random_weight(shape, in_blocks=True)
-        return lambda x, routing: fp8.grouped_linear(x, layout, tensors, None, routing)
+        return lambda x, routing: fp8.grouped_linear(x, layout, tensors, None, routing, False)
 
     report_experts(model, 8, make)
 

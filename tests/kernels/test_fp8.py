@@ -62,7 +62,7 @@ def every_code(group_columns):
 class TestOnCpu:
     def test_every_code(self, kernels):
         layout, tensors, matrix = every_code(STRIP)
-        assert torch.equal(kernels.linear(torch.eye(256), layout, tensors), matrix.T)
+        assert torch.equal(kernels.linear(torch.eye(256), layout, tensors, False), matrix.T)
 
     @pytest.mark.parametrize("shape", SHAPES, ids=str)
     def test_every_layout(self, kernels, shape):
@@ -70,7 +70,7 @@ class TestOnCpu:
         assert torch.equal(fp8.dequantize(layout, tensors), matrix)
         for tokens in 1, 2, 7:
             x = activations(tokens, layout.columns, torch.float32)
-            assert_close(kernels.linear(x, layout, tensors), x.double() @ matrix.double().T, x.dtype)
+            assert_close(kernels.linear(x, layout, tensors, False), x.double() @ matrix.double().T, x.dtype)
 
     @pytest.mark.parametrize("shape", SHAPES[:2], ids=str)
     def test_experts(self, kernels, shape):
@@ -78,14 +78,14 @@ class TestOnCpu:
         routing = load_kernels("numba").route(randn(6, 4), 2, True, layout_of(6, padding_rows=1))
         x, slots = randn(6, layout.columns), torch.tensor([2, -1, 0, 1], dtype=torch.int32)
         expected = reference.grouped_linear(x.double(), matrices, slots, routing, True)
-        assert_close(kernels.grouped_linear(x, layout, tensors, slots, routing), expected, x.dtype)
+        assert_close(kernels.grouped_linear(x, layout, tensors, slots, routing, False), expected, x.dtype)
 
 
 def check_linear(kernels, tokens, shape):
     layout, tensors, matrix = random_fp8(*shape)
     x = activations(tokens, layout.columns, kernels.dtype)
     x[1:][-1:] = torch.nan
-    assert_close(kernels.call(gpu.linear, x, layout, tensors), x.double() @ matrix.double().T, x.dtype)
+    assert_close(kernels.call(gpu.linear, x, layout, tensors, False), x.double() @ matrix.double().T, x.dtype)
 
 
 def check_experts(kernels, tokens, shape):
@@ -94,7 +94,9 @@ def check_experts(kernels, tokens, shape):
     x = activations(tokens, layout.columns, kernels.dtype)
     slots = torch.tensor([3, 0, -1, 2, 1], dtype=torch.int32)
     expected = reference.grouped_linear(x.double(), matrices, slots, routing, True)
-    assert_close(kernels.call(gpu.grouped_linear, x, layout, tensors, slots, routing), expected, x.dtype)
+    assert_close(
+        kernels.call(gpu.grouped_linear, x, layout, tensors, slots, routing, False), expected, x.dtype
+    )
 
 
 @pytest.mark.parametrize("group_columns", [STRIP, 256])
@@ -102,7 +104,7 @@ def check_experts(kernels, tokens, shape):
 def test_every_code_in_triton(triton_16_bit, group_columns, tokens):
     layout, tensors, matrix = every_code(group_columns)
     x = torch.eye(256, dtype=triton_16_bit.dtype)[:tokens]
-    assert torch.equal(triton_16_bit.call(gpu.linear, x, layout, tensors).float(), matrix.T[:tokens])
+    assert torch.equal(triton_16_bit.call(gpu.linear, x, layout, tensors, False).float(), matrix.T[:tokens])
 
 
 @pytest.mark.parametrize("shape", SHAPES, ids=str)
@@ -131,9 +133,9 @@ def check_on_card(shape, dtype, batches):
     layout, tensors, matrix = random_fp8(*shape, device="cuda")
     for tokens in batches:
         x = on_card(tokens, layout.columns, dtype=dtype)
-        actual = gpu.linear(x, layout, tensors)
+        actual = gpu.linear(x, layout, tensors, False)
         assert_close(actual, x.double() @ matrix.double().T, dtype)
-        assert all(torch.equal(gpu.linear(x, layout, tensors), actual) for _ in range(5))
+        assert all(torch.equal(gpu.linear(x, layout, tensors, False), actual) for _ in range(5))
 
 
 @pytest.mark.gpu
@@ -167,7 +169,7 @@ def test_experts_that_fill_the_card(tokens):
     logits[:, 5] += 10
     routing = load_kernels("triton").route(logits, 3, True, copy_to("cuda", make_layout([(0, tokens)])))
     expected = reference.grouped_linear(x.double(), matrices, None, routing, True)
-    assert_close(gpu.grouped_linear(x, layout, tensors, None, routing), expected, x.dtype)
+    assert_close(gpu.grouped_linear(x, layout, tensors, None, routing, False), expected, x.dtype)
 
 
 def plan(architecture, shape, tokens, experts=0, dtype=torch.bfloat16):
@@ -217,5 +219,5 @@ def test_triton_needs_no_fp8_arithmetic(card):
     layout, tensors, _ = random_fp8(256, 512, 16, 128)
     tensors = {name: tensor.to("meta") for name, tensor in tensors.items()}
     for tokens in 64, 512:
-        gpu.linear(absent.empty(tokens, 512, dtype=torch.bfloat16), layout, tensors)
+        gpu.linear(absent.empty(tokens, 512, dtype=torch.bfloat16), layout, tensors, False)
     absent.assert_fits(card)

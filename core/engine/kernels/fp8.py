@@ -71,14 +71,14 @@ def dequantize(layout: Fp8Layout, tensors: Tensors, rows: slice | Tensor = slice
     return stored[:, : layout.columns].contiguous()
 
 
-def linear(x: Tensor, layout: Fp8Layout, tensors: Tensors) -> Tensor:
+def linear(x: Tensor, layout: Fp8Layout, tensors: Tensors, exact: bool) -> Tensor:
     return reference.piecewise_linear(x, layout.rows, lambda rows: dequantize(layout, tensors, rows))
 
 
 def grouped_linear(
-    x: Tensor, layout: Fp8Layout, tensors: Tensors, slots: Tensor | None, routing: Routing
+    x: Tensor, layout: Fp8Layout, tensors: Tensors, slots: Tensor | None, routing: Routing, exact: bool
 ) -> Tensor:
     """Every tensor has a leading axis of slots."""
     return reference.slotwise_linear(
-        x, layout.rows, tensors, slots, routing, lambda inputs, own: linear(inputs, layout, own)
+        x, layout.rows, tensors, slots, routing, lambda inputs, own: linear(inputs, layout, own, exact)
     )

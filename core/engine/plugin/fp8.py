@@ -1,26 +1,22 @@
 """Formats of FP8 weights only say where their scales are. This repacks them for the kernels."""
 
-import importlib
 import math
 from abc import abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import cache
-from types import ModuleType
-from typing import NamedTuple, cast
+from typing import ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
 
 from engine.errors import CheckpointError, UnsupportedError
-from engine.kernels import Routing
 from engine.kernels.fp8 import SCALE_LIMIT, STRIP, TILE_ROWS, Fp8Layout, dequantize, pack_values
 from engine.plugin.checkpoint import Checkpoint, TensorInfo
-from engine.plugin.weights import ExpertStack, Module, Shard, Target, Weight, WeightSpec
+from engine.plugin.tuned import TunedWeight
+from engine.plugin.weights import Module, Shard, Target, Weight, WeightSpec
 
 E4M3 = torch.float8_e4m3fn
 _HOST = torch.device("cpu")
-_MODULES = {"torch": "fp8", "triton": "gpu.fp8", "numba": "cpu.fp8"}
 _PIECE_VALUES = 1 << 23
 # Brings a dummy checkpoint's floats to the upper part of FP8's range.
 _DUMMY_GAIN = 8192
@@ -39,27 +35,19 @@ class Block(NamedTuple):
 PER_TENSOR, PER_CHANNEL, _USUAL_BLOCK = Block(-1, -1), Block(1, -1), Block(128, 128)
 
 
-@cache
-def _kernels(kernel_set: str) -> ModuleType:
-    return importlib.import_module(f"engine.kernels.{_MODULES[kernel_set]}")
-
-
 @dataclass(frozen=True, eq=False)
-class Fp8Weight(Weight):
-    layout: Fp8Layout
+class Fp8Weight(TunedWeight[Fp8Layout]):
+    kernel_modules: ClassVar = {
+        "torch": "engine.kernels.fp8",
+        "triton": "engine.kernels.gpu.fp8",
+        "numba": "engine.kernels.cpu.fp8",
+    }
 
     def dequantize(self) -> Tensor:
         return dequantize(self.layout, self.tensors).to(self.target.compute_dtype)
 
     def lookup(self, token_ids: Tensor) -> Tensor:
         return dequantize(self.layout, self.tensors, token_ids).to(self.target.compute_dtype)
-
-    def apply(self, x: Tensor) -> Tensor:
-        return cast(Tensor, _kernels(self.target.kernel_set).linear(x, self.layout, self.tensors))
-
-    def apply_stack(self, stack: ExpertStack, x: Tensor, routing: Routing) -> Tensor:
-        linear = _kernels(self.target.kernel_set).grouped_linear
-        return cast(Tensor, linear(x, self.layout, stack.tensors, stack.slots, routing))
 
     def join(self, others: Sequence[Weight]) -> Weight | None:
         """Exact, as no scale is shared beyond a tile of rows."""

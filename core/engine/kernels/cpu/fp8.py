@@ -24,12 +24,12 @@ _RUN = 2 * RUN_WORDS  # columns
 _BYTES_AHEAD = 4096
 
 
-def linear(x: Tensor, layout: Fp8Layout, tensors: Tensors) -> Tensor:
+def linear(x: Tensor, layout: Fp8Layout, tensors: Tensors, exact: bool) -> Tensor:
     return decoded_linear(x, _decoder_of(layout, tensors), (layout.rows, layout.columns), FLOAT)
 
 
 def grouped_linear(
-    x: Tensor, layout: Fp8Layout, tensors: Tensors, slots: Tensor | None, routing: Routing
+    x: Tensor, layout: Fp8Layout, tensors: Tensors, slots: Tensor | None, routing: Routing, exact: bool
 ) -> Tensor:
     num_slots = len(tensors["codes"])
     decoder, shape = _decoder_of(layout, tensors, num_slots), (num_slots, layout.rows, layout.columns)

@@ -19,7 +19,7 @@ from engine.kernels.operands import Routing
 KERNEL = CudaKernel(Path(__file__).with_name("fp8_matmul.cu"), "fp8_matmul", ring_matmul.HEADERS)
 
 
-def linear(x: Tensor, layout: Fp8Layout, tensors: Tensors) -> Tensor:
+def linear(x: Tensor, layout: Fp8Layout, tensors: Tensors, exact: bool) -> Tensor:
     x, weights, packing = x.contiguous(), _in_order(tensors), packing_of(layout)
     if packing and (out := ring_matmul.multiply(KERNEL, x, packing, weights)) is not None:
         return out
@@ -27,7 +27,7 @@ def linear(x: Tensor, layout: Fp8Layout, tensors: Tensors) -> Tensor:
 
 
 def grouped_linear(
-    x: Tensor, layout: Fp8Layout, tensors: Tensors, slots: Tensor | None, routing: Routing
+    x: Tensor, layout: Fp8Layout, tensors: Tensors, slots: Tensor | None, routing: Routing, exact: bool
 ) -> Tensor:
     x, weights, packing = x.contiguous(), _in_order(tensors), packing_of(layout)
     slots = None if slots is None else slots.contiguous()
