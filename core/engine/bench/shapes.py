@@ -28,6 +28,14 @@ _llama = partial(
     _shape, "llama", vocab_size=128256, max_position_embeddings=8192, rope_theta=500000.0, rms_norm_eps=1e-5
 )
 _qwen35 = partial(_shape, max_position_embeddings=262144, rope_theta=1e7)
+_gemma4 = partial(_shape, "gemma4_text", final_logit_softcapping=30.0)
+_large_gemma4 = partial(
+    _gemma4,
+    hidden_size_per_layer_input=0,
+    attention_k_eq_v=True,
+    sliding_window=1024,
+    max_position_embeddings=262144,
+)
 # What is not given is transformers' default for the type.
 SHAPES = {
     "smollm2-135m": _llama(30, 576, 1536, 9, 3, vocab_size=49152, tie_word_embeddings=True),
@@ -45,6 +53,16 @@ SHAPES = {
         sliding_window=1024,
         rope_scaling={"rope_type": "linear", "factor": 8.0},
     ),
+    "gemma-4-e4b": _gemma4(42, 2560, 10240, 8, 2, num_kv_shared_layers=18),
+    "gemma-4-26b-a4b": _large_gemma4(
+        *(30, 2816, 2112, 16, 8),
+        num_global_key_value_heads=2,
+        enable_moe_block=True,
+        num_experts=128,
+        top_k_experts=8,
+        moe_intermediate_size=704,
+    ),
+    "gemma-4-31b": _large_gemma4(60, 5376, 21504, 32, 16, num_global_key_value_heads=4),
     "mixtral-8x7b": _shape("mixtral", 32, 4096, 14336, 32, 8, max_position_embeddings=32768),
     "phi-3-mini": _shape("phi3", 32, 3072, 8192, 32, 32, sliding_window=2047),
     "qwen2-72b": _shape("qwen2", 80, 8192, 29568, 64, 8, vocab_size=152064, rope_theta=1e6),

@@ -1,5 +1,6 @@
 """Random weights for a config, for measuring a model without its files."""
 
+import re
 import zlib
 from collections.abc import Callable
 
@@ -12,6 +13,7 @@ from engine.plugin.files import Files
 
 # Random layers make a sequence's tokens alike, and so send all to the same experts, unless drowned out.
 _ROUTED_EMBEDDING_GAIN = 1000
+_GAIN = re.compile(r"(norm(_[0-9])?\.weight|\.(per_expert_)?scale|\.layer_scalar)$")
 
 
 class DummyCheckpoint(HuggingFaceCheckpoint):
@@ -51,7 +53,7 @@ class DummyCheckpoint(HuggingFaceCheckpoint):
         )
         if info.dtype.is_floating_point:
             # About the size of trained values, so that activations neither vanish nor overflow.
-            middle = 1.0 if name.endswith("norm.weight") else 0.0
+            middle = 1.0 if _GAIN.search(name) else 0.0
             spread = 0.03 * (embedding_gain(self.config) if name.endswith("embed_tokens.weight") else 1)
             tensor.uniform_(middle - spread, middle + spread, generator=generator)
         else:
@@ -64,4 +66,7 @@ class DummyCheckpoint(HuggingFaceCheckpoint):
 
 def embedding_gain(config: PreTrainedConfig) -> int:
     """How much larger than other random weights the embedding should be."""
-    return _ROUTED_EMBEDDING_GAIN if getattr(config.get_text_config(), "num_experts_per_tok", 0) else 1
+    has_experts = any(
+        getattr(config.get_text_config(), key, 0) for key in ("num_experts_per_tok", "top_k_experts")
+    )
+    return _ROUTED_EMBEDDING_GAIN if has_experts else 1
