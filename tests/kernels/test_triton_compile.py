@@ -64,9 +64,9 @@ def empty_layout(tokens):
     return TokenLayout(empty(tokens), empty(tokens), empty(tokens, 4), empty(tokens, 4), empty(tokens))
 
 
-def attend(heads, dtype, tokens=1, window=None, soft_cap=None):
+def attend(heads, dtype, tokens=1, window=None, soft_cap=None, stored=None):
     kernels = load_kernels("triton")
-    pool = empty(9, heads.kv, 16, heads.size, dtype=dtype)
+    pool = empty(9, heads.kv, 16, heads.size, dtype=stored or dtype)
     cache, layout = PagedCache(pool, pool, empty(9), empty(tokens)), empty_layout(tokens)
     qkv = empty(tokens, (heads.queries + 2 * heads.kv) * heads.size, dtype=dtype)
     gain, frequencies = (empty(size, dtype=torch.float32) for size in (heads.size, heads.size // 2))
@@ -123,6 +123,14 @@ def assert_fits(card):
 )
 def test_attention_fits(card, heads, dtype, soft_cap):
     attend(heads, dtype, soft_cap=soft_cap)
+    assert_fits(card)
+
+
+@pytest.mark.parametrize(
+    ("card", "stored"), [(86, torch.bfloat16), (86, torch.float8_e4m3fn)], indirect=["card"], ids=str
+)
+def test_the_largest_heads_fit_a_card_without_fp8(card, stored):
+    attend(Heads(16, 1, 512), torch.bfloat16, stored=stored)
     assert_fits(card)
 
 

@@ -15,7 +15,6 @@ from engine.kernels import layout
 from engine.kernels.gpu.cache_codes import shrinkage, widen
 from engine.kernels.gpu.launch import await_inputs
 
-MAX_SPLITS = tl.constexpr(64)
 _SPLITS_AT_ONCE = tl.constexpr(16)
 # The logarithm follows a slot's features, padded to keep slots aligned.
 SLOT_TAIL = tl.constexpr(4)
@@ -136,22 +135,26 @@ def merge_kernel(
     splits: tl.tensor,
     HEAD_SIZE: tl.constexpr,
     FEATURES: tl.constexpr,
+    PARTS: tl.constexpr,
+    MAX_SPLITS: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
+    """A program takes one of the `PARTS` of a head's features."""
     await_inputs(OVERLAP)
-    head, heads, tile = tl.program_id(0), tl.num_programs(0), tl.program_id(1)
+    head, heads, tile = tl.program_id(0) // PARTS, tl.num_programs(0) // PARTS, tl.program_id(1)
     first_row, num_tokens, sequence, first_position = _read_tile(tiles, tile)
     _, _, _, used_splits = _cut_context(num_tokens, sequence, first_position, window, splits, grain)
     if used_splits == 1:
         return
 
-    features = tl.arange(0, FEATURES)
+    WIDTH: tl.constexpr = FEATURES // PARTS
+    features = tl.program_id(0) % PARTS * WIDTH + tl.arange(0, WIDTH)
     for token in range(tl.program_id(2), num_tokens, tl.num_programs(2)):
         first_slot = ((tile * tile_tokens + token) * heads + head) * splits
         every = tl.arange(0, MAX_SPLITS)
         log_masses = _load_log_mass(partials, first_slot + every, every < used_splits, FEATURES)
         peak = tl.max(log_masses)
-        sums = tl.zeros([_SPLITS_AT_ONCE, FEATURES], tl.float32)
+        sums = tl.zeros([_SPLITS_AT_ONCE, WIDTH], tl.float32)
         for first_split in range(0, used_splits, _SPLITS_AT_ONCE):
             some = first_split + tl.arange(0, _SPLITS_AT_ONCE)[:, None]
             results = tl.load(

@@ -8,11 +8,12 @@ import torch
 from torch import Tensor
 
 from engine.kernels.gpu.cache_codes import open_cache
-from engine.kernels.gpu.flash import MAX_SPLITS, SLOT_TAIL, attend_kernel, merge_kernel
+from engine.kernels.gpu.flash import SLOT_TAIL, attend_kernel, merge_kernel
 from engine.kernels.gpu.launch import card_of, ceil_div, ceil_power_of_2
 from engine.kernels.layout import LONG_TILE_TOKENS, SHORT_TILE_TOKENS, PagedCache, TokenLayout
 
 _NO_WINDOW = 1 << 30
+_MERGED_FEATURES = 128  # by one program
 
 
 class Blocking(NamedTuple):
@@ -22,10 +23,23 @@ class Blocking(NamedTuple):
     stages: int
 
 
-# For 16-bit types, by the head size rounded up to a power of two.
-_SHORT = {64: Blocking(16, 64, 4, 3), 128: Blocking(16, 64, 4, 2), 256: Blocking(16, 32, 4, 2)}
-_LONG = {64: Blocking(128, 64, 4, 3), 128: Blocking(128, 32, 8, 3), 256: Blocking(64, 16, 4, 3)}
-_LONG_LARGE = {64: Blocking(128, 64, 4, 3), 128: Blocking(128, 64, 8, 3), 256: Blocking(128, 32, 8, 3)}
+class Blockings(NamedTuple):
+    short: Blocking
+    short_fp8: Blocking
+    long: Blocking
+    long_on_large_card: Blocking
+
+
+# For 16-bit models, by the head size rounded up to a power of two.
+_BLOCKINGS = {
+    size: Blockings(*(Blocking(*each) for each in row))
+    for size, row in {
+        64: [(16, 64, 4, 3), (16, 128, 4, 2), (128, 64, 4, 3), (128, 64, 4, 3)],
+        128: [(16, 64, 4, 2), (16, 64, 4, 2), (128, 32, 8, 3), (128, 64, 8, 3)],
+        256: [(16, 32, 4, 2), (16, 64, 4, 2), (64, 16, 4, 3), (128, 32, 8, 3)],
+        512: [(16, 32, 4, 2), (16, 32, 4, 2), (64, 16, 8, 2), (64, 32, 8, 2)],
+    }.items()
+}
 # For larger heads, and for float32, which gets no tensor cores.
 _SMALLEST = Blocking(16, 16, 4, 2)
 
@@ -62,13 +76,18 @@ def _attend(
     num_tiles, group = tiles.shape[0], heads // kv_heads
     keys, values, mantissa = open_cache(cache, torch.int16)
     features = max(32 if mantissa else 16, ceil_power_of_2(head_size))
-    blocking = _blocking(tile_tokens, group, features, q.element_size(), card.is_large)
+    blocking = _blocking(tile_tokens, group, features, q.element_size(), bool(mantissa), card.is_large)
     programs_per_tile = kv_heads * ceil_div(tile_tokens * group, blocking.rows)
 
     if tile_tokens == SHORT_TILE_TOKENS:
-        splits, grain = _split_short(num_tiles * kv_heads, blocking.keys, card.multiprocessors)
+        splits, grain = _split_short(
+            num_tiles * kv_heads, group * features, blocking.keys, card.multiprocessors
+        )
     else:
         splits, grain = _split_long(num_tiles * programs_per_tile, blocking.keys, card.multiprocessors)
+    # Few KV heads take more splits to fill the card.
+    max_splits = 64 if kv_heads > 2 else 128
+    splits = min(splits, max_splits)
     slots = num_tiles * tile_tokens * heads * splits if splits > 1 else 1
     partials = q.new_empty(slots * (features + SLOT_TAIL.value), dtype=torch.float32)
 
@@ -100,32 +119,53 @@ def _attend(
         **card.options,
     )
     if splits > 1:
-        merge_kernel[(heads, num_tiles, tile_tokens // SHORT_TILE_TOKENS)](
-            out, partials, tiles, tile_tokens, window, grain, splits, head_size, features, **card.options
+        parts = ceil_div(features, _MERGED_FEATURES)
+        merge_kernel[(heads * parts, num_tiles, tile_tokens // SHORT_TILE_TOKENS)](
+            out,
+            partials,
+            tiles,
+            tile_tokens,
+            window,
+            grain,
+            splits,
+            HEAD_SIZE=head_size,
+            FEATURES=features,
+            PARTS=parts,
+            MAX_SPLITS=max_splits,
+            **card.options,
         )
 
 
 @cache
-def _blocking(tile_tokens: int, group: int, features: int, element_size: int, is_large: bool) -> Blocking:
-    if element_size > 2:
+def _blocking(
+    tile_tokens: int, group: int, features: int, element_size: int, is_fp8: bool, is_large: bool
+) -> Blocking:
+    choices = _BLOCKINGS.get(max(features, 64))
+    if element_size > 2 or choices is None:
         return _SMALLEST
-    table = _SHORT if tile_tokens == SHORT_TILE_TOKENS else _LONG_LARGE if is_large else _LONG
-    blocking = table.get(max(features, 64), _SMALLEST)
+    if tile_tokens == SHORT_TILE_TOKENS:
+        blocking = choices.short_fp8 if is_fp8 else choices.short
+    else:
+        blocking = choices.long_on_large_card if is_large else choices.long
     rows = max(16, ceil_power_of_2(tile_tokens * group))
     return blocking._replace(rows=rows, warps=4) if rows < blocking.rows else blocking
 
 
-def _split_short(programs: int, block_keys: int, multiprocessors: int) -> tuple[int, int]:
+def _split_short(
+    programs: int, token_features: int, block_keys: int, multiprocessors: int
+) -> tuple[int, int]:
     """The most splits of a context, and the number of keys that they are multiples of.
 
     There are far more splits than it takes to fill the card, lest one long context among short ones hold up
     the step. The grain grows with the batch, so that short contexts use few; the others exit at once.
+    Each split leaves `token_features` of results for a token, so there are fewer where those are many.
     """
-    splits = min(max(16 * multiprocessors // programs, 1), MAX_SPLITS.value)
+    waves = min(max(16384 // token_features, 2), 16)
+    splits = max(waves * multiprocessors // programs, 1)
     return splits, block_keys * ceil_div(4 * programs, multiprocessors)
 
 
 def _split_long(programs: int, block_keys: int, multiprocessors: int) -> tuple[int, int]:
     """The same for long tiles, whose partial results are large: this is for a few tokens on a long prefix."""
     splits = 2 * multiprocessors // programs if 2 * programs <= multiprocessors else 1
-    return min(splits, MAX_SPLITS.value), 32 * block_keys
+    return splits, 32 * block_keys

@@ -31,9 +31,8 @@ def rope_and_cache(
     keys, values, mantissa = open_cache(cache, torch.uint8)
     block_heads = max(1, _FEATURES_PER_PROGRAM // ceil_power_of_2(head_size))
     _rope_kernel[(tokens, ceil_div(heads + 2 * kv_heads, block_heads))](
-        (q, *q.stride()[:2]),
-        (k, *k.stride()[:2]),
-        (v, *v.stride()[:2]),
+        (q, k, v),
+        (q.stride(0), k.stride(0), v.stride(0)),
         out,
         keys,
         values,
@@ -47,6 +46,7 @@ def rope_and_cache(
         rotation.long_frequencies,
         None if rotation.long_frequencies is None else layout.sequence_lengths,
         rotation.long_after,
+        HEAD_STRIDES=(q.stride(1), k.stride(1), v.stride(1)),
         HEADS=heads,
         KV_HEADS=kv_heads,
         HEAD_SIZE=head_size,
@@ -62,9 +62,8 @@ def rope_and_cache(
 
 @triton.jit(do_not_specialize=["blocks", "table_starts", "positions", "sequences", "lengths", "long_after"])
 def _rope_kernel(
-    q: tl.tuple,
-    k: tl.tuple,
-    v: tl.tuple,
+    qkv: tl.tuple,
+    token_strides: tl.tuple,
     out: tl.tensor,
     keys: tl.tensor,
     values: tl.tensor,
@@ -81,6 +80,7 @@ def _rope_kernel(
     long_frequencies: tl.tensor,
     lengths: tl.tensor,
     long_after: tl.tensor,
+    HEAD_STRIDES: tl.constexpr,
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     HEAD_SIZE: tl.constexpr,
@@ -106,8 +106,10 @@ def _rope_kernel(
     heads = tl.program_id(1) * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS)[:, None]
     is_query, is_value = heads < HEADS, heads >= HEADS + KV_HEADS
     kv_head = heads - tl.where(is_value, HEADS + KV_HEADS, HEADS)
-    kv_source = tl.where(is_value, _find_head(v, token, kv_head), _find_head(k, token, kv_head))
-    source = tl.where(is_query, _find_head(q, token, heads), kv_source)
+    q = qkv[0] + token * token_strides[0] + heads * HEAD_STRIDES[0]
+    k = qkv[1] + token * token_strides[1] + kv_head * HEAD_STRIDES[1]
+    v = qkv[2] + token * token_strides[2] + kv_head * HEAD_STRIDES[2]
+    source = tl.where(is_query, q, tl.where(is_value, v, k))
     slot = block * BLOCK_STRIDE + (kv_head * BLOCK_SIZE + position % BLOCK_SIZE) * HEAD_SIZE
     targets = is_query, out + (token * HEADS + heads) * HEAD_SIZE, tl.where(is_value, values, keys) + slot
     is_written = heads < tl.where(is_real, HEADS + 2 * KV_HEADS, HEADS)
@@ -137,12 +139,6 @@ def _rope_kernel(
         rest = 2 * PAIRS + tl.arange(0, triton.next_power_of_2(HEAD_SIZE - 2 * PAIRS))[None, :]
         copied = is_written & (rest < HEAD_SIZE)
         _store(targets, rest, _load_normed(source, rest, copied, norm), copied, MANTISSA)
-
-
-@triton.jit
-def _find_head(view: tl.tuple, token: tl.tensor, head: tl.tensor) -> tl.tensor:
-    start, token_stride, head_stride = view
-    return start + token * token_stride + head * head_stride
 
 
 @triton.jit
