@@ -55,7 +55,7 @@ class Decoder:
             builder.block(name, self.make_block(name, layer))
         self.norm = self.make_norm(f"{self.body_name}.norm", self.hidden_size)
         self._head = builder.head(head_name, *shape, tied_to=embedding_name if is_tied else None)
-        self.max_positions = min(rope.max_positions for rope in self._ropes.values())
+        self.max_positions = min((rope.max_positions for rope in self._ropes.values()), default=0)
 
     def enter(self, token_ids: Tensor, batch: Batch) -> State:
         embedded = self.embed(token_ids, batch)
