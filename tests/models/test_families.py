@@ -61,7 +61,9 @@ def run(tiny, device, dtype, **options):
         cold = generate(llm, PROMPTS, scored(10, prompt_logprobs=-1))
         warm = generate(llm, SHARING, scored(10))
         assert_idle(llm)
-    assert [output.num_cached_tokens for output in warm[:2]] == [176, 128]
+    # A state is kept where two prompts part only once that has been seen.
+    has_states = tiny.model.config.model_type.startswith("qwen3_5")
+    assert [output.num_cached_tokens for output in warm[:2]] == [176, 0 if has_states else 128]
     return cold + warm
 
 
