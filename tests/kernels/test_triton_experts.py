@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from engine.kernels import reference
+from engine.kernels import Routing, reference
 from tests.kernels.batches import make_layout, randn
 from tests.kernels.test_triton_layers import assert_close
 
@@ -41,6 +41,19 @@ def test_route_with_logits_that_are_not_finite(triton_kernels, renormalize):
     logits[0], logits[1], logits[2] = torch.nan, torch.inf, -torch.inf
     logits[3, 1:], logits[4, 2], logits[4, 4], logits[5, 3] = -torch.inf, torch.inf, -torch.nan, torch.inf
     check_route(triton_kernels, logits, 4, renormalize)
+
+
+def test_route_tells_the_closest_logits_apart(triton_kernels):
+    ones = torch.ones(2, 512, dtype=triton_kernels.dtype)
+    ones[1] = -1
+    ones[:, -3:] = ones[:, -3:].nextafter(ones[:, -3:] + 1)
+    check_route(triton_kernels, ones, 10, True)
+
+
+def test_grouped_linear_of_no_tokens(triton_kernels):
+    routing = Routing(torch.zeros(0, 2, dtype=torch.int32), torch.zeros(0, 2), 4)
+    x, weights = (randn(*shape, dtype=triton_kernels.dtype) for shape in [(0, 16), (4, 10, 16)])
+    assert triton_kernels.grouped_linear(x, weights, None, routing, True).shape == (0, 10)
 
 
 def check_grouped(kernels, routing, shape, slots=None, row_per_pair=False):

@@ -55,6 +55,8 @@ def decoded_grouped_linear(
     pairs, blocking = routing.experts.numel(), _blocking(x, routing, blockings)
     order, bounds = (routing.order, routing.bounds) if isinstance(routing, SortedRouting) else (None, None)
     out = x.new_empty((pairs, decoder.num_rows))
+    if not pairs:
+        return out
     launch_within_shared_memory(
         _grouped_kernel[(most_tiles(routing, blocking.rows) * ceil_div(decoder.num_rows, blocking.outputs),)],
         x.contiguous(),

@@ -12,7 +12,7 @@ from engine.kernels.operands import Routing, SortedRouting
 
 _SORT_LANES = 2048
 _MIX_BLOCK = 1024
-_TAKEN, _NAN_RANK = tl.constexpr(-(2**31) + 1), tl.constexpr(2**31 - 1)
+_NAN_RANK = tl.constexpr(2**31 - 1)
 
 
 def pairs_per_expert(routing: Routing) -> float:
@@ -80,16 +80,22 @@ def _choose_kernel(
     await_inputs(OVERLAP)
     token = tl.program_id(0).to(tl.int64)
     is_real = tl.load(sequences + token) >= 0
-    candidates = tl.arange(0, triton.next_power_of_2(EXPERTS))
+    LANES: tl.constexpr = triton.next_power_of_2(EXPERTS)
+    candidates = tl.arange(0, LANES)
     values = tl.load(logits + token * EXPERTS + candidates, candidates < EXPERTS, -float("inf"))
     values = values.to(tl.float32)
 
     # Integers have a total order, and a warp finds their maximum in one instruction.
     ranks = tl.where(values == values, to_rank(values).to(tl.int32), _NAN_RANK)
-    places = tl.full(candidates.shape, TOP_K, tl.int32)
-    for place in range(TOP_K):
-        is_best = candidates == tl.min(tl.where(ranks == tl.max(ranks), candidates, EXPERTS))
-        ranks, places = tl.where(is_best, _TAKEN, ranks), tl.where(is_best, place, places)
+    # The lowest bits break ties. Widening a 16-bit float has left 13 of them without meaning.
+    if logits.dtype.element_ty == tl.float32 or LANES > 1 << 13:
+        ranks = ranks.to(tl.int64) * LANES
+    ranks = (ranks | LANES - 1) - candidates
+    TAKEN: tl.constexpr = 1 - 2 ** (ranks.dtype.int_bitwidth - 1)
+    places = tl.full([LANES], TOP_K, tl.int32)
+    for place in tl.range(TOP_K, loop_unroll_factor=8):
+        is_best = ranks == tl.max(ranks)
+        ranks, places = tl.where(is_best, TAKEN, ranks), tl.where(is_best, place, places)
 
     is_chosen = places < TOP_K
     weights = tl.exp(values - tl.max(values))
