@@ -5,9 +5,10 @@ from functools import partial
 import pytest
 import torch
 
+from engine.kernels import load_kernels
 from tests.kernels.delta_steps import Heads, advance, make_step
 from tests.kernels.test_delta_rule import MIXED_RUNS, Subject, assert_identical, check
-from tests.kernels.test_triton_on_card import require_memory
+from tests.kernels.test_triton_on_card import on_card, require_memory
 
 pytestmark = pytest.mark.gpu
 
@@ -28,24 +29,32 @@ def test_a_long_run_behind_hundreds_of_short_ones(triton_on_card):
 
 @pytest.mark.parametrize("runs", [[(1, 0, 0)], [(1, n, n) for n in range(40)], MIXED_RUNS], ids=len)
 def test_a_replayed_graph_equals_separate_launches(runs):
-    """Each layer reads the one before, and all share their states, so a launch that starts early shows."""
-    separate = make_step(REAL, runs, torch.bfloat16, padding=2).to("cuda")
-    replayed, graph = separate.to("cuda"), torch.cuda.CUDAGraph()
+    """Each layer's inputs are projected from the one before, so a launch that starts too early shows."""
+    kernels, graph = load_kernels("triton"), torch.cuda.CUDAGraph()
+    step = make_step(REAL, runs, torch.bfloat16, padding=len(runs) // 4)
+    widths, size = (step.qkvz.shape[1], step.ba.shape[1]), REAL.widths[3]
+    to_qkvz, to_ba = (on_card(width, size, seed=width) / size**0.5 for width in widths)
 
-    def run_layers(step, pause):
-        for _ in range(4):
-            out = advance("triton", *step)[0]
+    def run_layers(layers, pause):
+        x = advance("triton", *layers[0])[0]
+        for layer in layers[1:]:
             pause()
-            step.qkvz[:, : out.shape[1]] = out
-            advance("triton", *step)
+            ba, qkvz = kernels.linear(x, to_ba, False), kernels.linear(x, to_qkvz, False)
             pause()
-        return advance("triton", *step)
+            x = advance("triton", qkvz, ba, *layer[2:])[0]
+        return x, [layer[3:5] for layer in layers]
 
-    expected = run_layers(separate, torch.cuda.synchronize)
-    with torch.cuda.graph(graph):
+    separate, replayed = ([step.to("cuda") for _ in range(4)] for _ in range(2))
+    with torch.cuda.stream(stream := torch.cuda.Stream()):
+        torch.cuda.synchronize()
+        for _ in range(2):
+            expected = run_layers(separate, torch.cuda.synchronize)
+    with torch.cuda.graph(graph, stream=stream):
         actual = run_layers(replayed, lambda: None)
-    graph.replay()
+    for _ in range(2):
+        graph.replay()
     assert_identical(actual, expected)
+    assert actual[0].isfinite().all()
 
 
 def test_slots_beyond_32_bits():

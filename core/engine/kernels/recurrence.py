@@ -20,6 +20,9 @@ class StateCache:
     zeros. A source other than the target is a snapshot: it stays as it is, and several runs may have it. A
     target is no other run's source or target, and may hold anything, NaN included, unless it is the source.
     Padding runs have no rows, and touch no slot.
+
+    A GPU may read runs and states while earlier kernels of the set still run. So a cache serves one call a
+    step, and a copy or one of torch's operations must lie between steps.
     """
 
     tensors: tuple[Tensor, ...]  # float32 [slots, ...], contiguous

@@ -59,7 +59,15 @@ def load_inputs(
 
 
 @triton.jit
-def convolve(
+def load_tap(
+    weights: tl.tensor, back: tl.constexpr, channels: tl.tensor, inside: tl.tensor, sizes: tl.tuple
+) -> tl.tensor:
+    """The weights for the input so many tokens back."""
+    return tl.load(weights + channels * sizes.taps + (sizes.taps - 1 - back), inside, 0.0)
+
+
+@triton.jit
+def convolve_earlier(
     run_inputs: tl.tensor,
     recent_inputs: tl.tensor,
     source: tl.tensor,
@@ -71,14 +79,12 @@ def convolve(
     sizes: tl.tuple,
     REACHES_BACK: tl.constexpr,
 ) -> tl.tensor:
-    """With the activation. Tokens that are not live, and channels that are not inside, give zeros."""
+    """All of the convolution but the tokens' own inputs. What is not live, or not inside, gives zeros."""
     sums, mask = 0.0, is_live & inside
-    for back in tl.static_range(sizes.taps):
-        x = load_inputs(
-            run_inputs, recent_inputs, source, tokens - back, channels, mask, sizes, REACHES_BACK and back > 0
-        )
-        sums += x * tl.load(weights + channels * sizes.taps + (sizes.taps - 1 - back), inside, 0.0)
-    return silu(sums)
+    for back in tl.static_range(1, sizes.taps):
+        x = load_inputs(run_inputs, recent_inputs, source, tokens - back, channels, mask, sizes, REACHES_BACK)
+        sums += x * load_tap(weights, back, channels, inside, sizes)
+    return sums
 
 
 @triton.jit

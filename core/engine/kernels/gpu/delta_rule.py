@@ -19,13 +19,13 @@ from engine.kernels.gpu.launch import await_inputs, card_of, ceil_div, ceil_powe
 from engine.kernels.layout import LONG_TILE_TOKENS, TokenLayout
 from engine.kernels.recurrence import DeltaRule, DeltaSizes, StateCache
 
-_STEP = 32, 4
-_CONVOLVE = 64, 8
-_SOLVE = 4
+_STEP = 32, 2
+_CONVOLVE = 16, 4
+_SOLVE = None
 _SCAN = 64, 4, 3
 # A graph has room for far more long runs than a step has, and even an idle program of the scan takes time.
 _RUNS_ABREAST = 8
-_FINISH = 1024, 4
+_FINISH = 512, 4
 
 
 def delta_rule(qkvz: Tensor, ba: Tensor, rule: DeltaRule, cache: StateCache, layout: TokenLayout) -> Tensor:
@@ -46,6 +46,7 @@ def delta_rule(qkvz: Tensor, ba: Tensor, rule: DeltaRule, cache: StateCache, lay
         FEATURES=_padded(sizes.key_size),
         COLUMNS=columns,
         num_warps=_STEP[1],
+        num_stages=1,
         **options,
     )
     if len(layout.long_tiles):
@@ -79,7 +80,9 @@ def _read_long_runs(
 ) -> None:
     sizes, (recent_inputs, memories), card = DeltaSizes.of(rule, cache), cache.tensors, card_of(qkvz.device)
     constants, features, heads = _as_constants(sizes), _padded(sizes.key_size), sizes.value_heads
-    qkv = qkvz.new_empty((len(qkvz), sizes.channels))
+    is_float32 = qkvz.dtype == torch.float32
+    # Where keys repeat, a tile's updates cancel each other, and bfloat16 would leave little but their errors.
+    qkv = qkvz.new_empty((len(qkvz), sizes.channels), dtype=torch.float32 if is_float32 else torch.float16)
     convolve_kernel[2 * sizes.key_heads + heads, LONG_TILE_TOKENS // _CONVOLVE[0], len(tiles)](
         qkvz,
         qkv,
@@ -93,8 +96,7 @@ def _read_long_runs(
         num_warps=_CONVOLVE[1],
         **card.options,
     )
-    is_float32 = qkvz.dtype == torch.float32
-    mixers = qkvz.new_empty((len(qkvz), heads, 2, LONG_TILE_TOKENS))
+    mixers = qkv.new_empty((len(qkvz), heads, 2, LONG_TILE_TOKENS))
     decays = read.new_empty((len(qkvz), heads, 2))
     solve_kernel[heads, len(tiles)](
         qkv,
@@ -106,8 +108,8 @@ def _read_long_runs(
         tiles,
         constants,
         FEATURES=16 if is_float32 else features,
-        num_warps=8 if is_float32 else _SOLVE,
-        maxnreg=255 if is_float32 else None,
+        num_warps=8 if is_float32 else 4,
+        maxnreg=255 if is_float32 else _SOLVE,
         **card.options,
     )
     columns, warps, stages = (16, 8, 1) if is_float32 else _SCAN if card.is_large else (32, 4, 2)
@@ -177,10 +179,8 @@ def _finish_kernel(
         tl.store(recent_inputs + (target * KEPT + places) * sizes.channels + channels, kept, is_kept)
     else:
         program -= num_runs * RUN_PARTS
-        row, heads = (
-            (program // ROW_PARTS).to(tl.int64),
-            program % ROW_PARTS * HEADS + tl.arange(0, HEADS)[:, None],
-        )
+        row = (program // ROW_PARTS).to(tl.int64)
+        heads = program % ROW_PARTS * HEADS + tl.arange(0, HEADS)[:, None]
         columns = tl.arange(0, BLOCK // HEADS)[None, :]
         offsets = heads * sizes.value_size + columns
         inside = (heads < sizes.value_heads) & (columns < sizes.value_size)

@@ -9,14 +9,16 @@ import triton.language as tl
 
 from engine.kernels.gpu.delta_inputs import (
     SHORT_RUN_TOKENS,
-    convolve,
+    convolve_earlier,
     load_gates,
+    load_tap,
     locate_head,
     locate_memory,
     read_run,
+    silu,
     to_unit_length,
 )
-from engine.kernels.gpu.launch import await_inputs, prefetch, start_next
+from engine.kernels.gpu.launch import await_inputs, start_next
 
 
 @triton.jit(do_not_specialize=["runs"])
@@ -38,51 +40,47 @@ def step_kernel(
     start_next(OVERLAP)
     head = tl.program_id(1)
     first_row, count, source, target = read_run(runs, tl.program_id(2))
-    decay_rate, step_bias = tl.exp(tl.load(log_decay_rates + head)), tl.load(step_biases + head)
-    features, columns = tl.arange(0, FEATURES), tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)
-    in_key, in_value = features < sizes.key_size, columns < sizes.value_size
-    q_start, k_start, v_start = locate_head(head, sizes)
-    is_short = (count > 0) & (count <= SHORT_RUN_TOKENS)
-    if OVERLAP and is_short:
-        # The projection before this kernel hides the latency of all but its own result.
-        slot, keys = tl.maximum(source, 0), tl.minimum(features, sizes.key_size - 1)
-        for line in tl.static_range(0, COLUMNS, 32):
-            prefetch(locate_memory(memories, slot, head, keys, tl.program_id(0) * COLUMNS + line, sizes))
-        _prefetch_taps(weights, recent_inputs, slot, q_start + keys, sizes)
-        _prefetch_taps(weights, recent_inputs, slot, k_start + keys, sizes)
-        _prefetch_taps(
-            weights, recent_inputs, slot, v_start + tl.minimum(columns, sizes.value_size - 1), sizes
-        )
-    await_inputs(OVERLAP)
-    if not is_short:
+    if (count == 0) | (count > SHORT_RUN_TOKENS):
+        await_inputs(OVERLAP)
         return
 
-    inside = in_key[:, None] & in_value[None, :]
-    cells = locate_memory(memories, source, head, features[:, None], columns[None, :], sizes)
-    memory = tl.load(cells, inside & (source >= 0), 0.0)
+    # Only an earlier step writes states, so they are read while the projection before this kernel finishes.
+    features, columns = tl.arange(0, FEATURES), tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)
+    in_key, in_value = features < sizes.key_size, columns < sizes.value_size
+    cells, inside = (head, features[:, None], columns[None, :]), in_key[:, None] & in_value[None, :]
+    memory = tl.load(locate_memory(memories, source, *cells, sizes), inside & (source >= 0), 0.0)
+    decay_rate, step_bias = tl.exp(tl.load(log_decay_rates + head)), tl.load(step_biases + head)
+    q_start, k_start, v_start = locate_head(head, sizes)
+    queries, keys, values = (
+        (q_start + features, in_key),
+        (k_start + features, in_key),
+        (v_start + columns, in_value),
+    )
     history = qkvz + first_row * sizes.width, recent_inputs, source, weights
     for token in range(count):
         row, is_live = first_row + token, token < count
-        q = convolve(*history, token, is_live, q_start + features, in_key, sizes, True)
-        k = convolve(*history, token, is_live, k_start + features, in_key, sizes, True)
-        v = convolve(*history, token, is_live, v_start + columns, in_value, sizes, True)
+        q, q_tap = (
+            convolve_earlier(*history, token, is_live, *queries, sizes, True),
+            load_tap(weights, 0, *queries, sizes),
+        )
+        k, k_tap = (
+            convolve_earlier(*history, token, is_live, *keys, sizes, True),
+            load_tap(weights, 0, *keys, sizes),
+        )
+        v, v_tap = (
+            convolve_earlier(*history, token, is_live, *values, sizes, True),
+            load_tap(weights, 0, *values, sizes),
+        )
+        await_inputs(OVERLAP)
+
+        inputs = qkvz + row * sizes.width
+        q = silu(q + q_tap * tl.load(inputs + queries[0], in_key, 0.0))
+        k = silu(k + k_tap * tl.load(inputs + keys[0], in_key, 0.0))
+        v = silu(v + v_tap * tl.load(inputs + values[0], in_value, 0.0))
         rate, log_decay = load_gates(ba, decay_rate, step_bias, row, is_live, head, sizes)
         q, k = to_unit_length(q)[:, None], to_unit_length(k)[:, None]
         memory *= tl.exp(log_decay)
         memory += k * (rate * (v - tl.sum(k * memory, 0)))[None, :]
         own = read + (row * sizes.value_heads + head) * sizes.value_size
         tl.store(own + columns, tl.sum(q * memory, 0), in_value)
-    tl.store(
-        locate_memory(memories, target, head, features[:, None], columns[None, :], sizes), memory, inside
-    )
-
-
-@triton.jit
-def _prefetch_taps(
-    weights: tl.tensor, recent_inputs: tl.tensor, slot: tl.tensor, channels: tl.tensor, sizes: tl.tuple
-) -> None:
-    """Neighbouring channels share cache lines, so they can take turns with the taps."""
-    prefetch(weights + channels * sizes.taps)
-    prefetch(
-        recent_inputs + (slot * (sizes.taps - 1) + channels % (sizes.taps - 1)) * sizes.channels + channels
-    )
+    tl.store(locate_memory(memories, target, *cells, sizes), memory, inside)

@@ -16,11 +16,13 @@ from engine.kernels import layout
 from engine.kernels.gpu.delta_inputs import (
     RUN_FIELDS,
     SHORT_RUN_TOKENS,
-    convolve,
+    convolve_earlier,
     load_gates,
+    load_tap,
     locate_head,
     locate_memory,
     read_run,
+    silu,
     to_unit_length,
 )
 from engine.kernels.gpu.launch import await_inputs
@@ -63,11 +65,14 @@ def convolve_kernel(
     tokens = first_token + tl.arange(0, ROWS)[:, None]
     history = qkvz + first_row * sizes.width, recent_inputs, source, weights
     if first_token < sizes.taps - 1:
-        x = convolve(*history, tokens, tokens < count, channels, inside, sizes, True)
+        x = convolve_earlier(*history, tokens, tokens < count, channels, inside, sizes, True)
     else:
-        x = convolve(*history, tokens, tokens < count, channels, inside, sizes, False)
+        x = convolve_earlier(*history, tokens, tokens < count, channels, inside, sizes, False)
+    rows, mask = first_row + tokens, (tokens < count) & inside
+    own = tl.load(qkvz + rows * sizes.width + channels, mask, 0.0)
+    x = silu(x + own * load_tap(weights, 0, channels, inside, sizes))
     x = to_unit_length(x) if is_key else x * (1 / _HEADROOM)
-    tl.store(qkv + (first_row + tokens) * sizes.channels + channels, x, (tokens < count) & inside)
+    tl.store(qkv + rows * sizes.channels + channels, x, mask)
 
 
 @triton.jit(do_not_specialize=["tiles"])
@@ -120,9 +125,7 @@ def solve_kernel(
     own = mixers + entries[:, None] * _TILE + j
     tl.store(own + _TILE, scores * between, is_live[:, None])
     system = likeness * between * rates[:, None]
-    # No entry of the system or of its inverse exceeds 1, so float16 serves, and is finer than bfloat16.
-    inverse = _invert(system if qkv.dtype.element_ty == tl.float32 else system.to(tl.float16), i, j)
-    tl.store(own, inverse * rates[None, :], is_live[:, None])
+    tl.store(own, _invert(system.to(qkv.dtype.element_ty), i, j) * rates[None, :], is_live[:, None])
 
 
 @triton.jit
@@ -130,7 +133,7 @@ def _invert(lower: tl.tensor, i: tl.tensor, j: tl.tensor) -> tl.tensor:
     """The inverse of a lower triangular matrix with ones in place of its diagonal.
 
     The inverted blocks on the diagonal double in size at each level. Summing the matrix's powers would take
-    as many products, but those grow without bound when keys repeat.
+    as many products, but those grow huge when keys repeat, while no entry here exceeds 1.
     """
     inverse = tl.where(i == j, 1.0, tl.where(i ^ j == 1, -lower, 0.0)).to(lower.dtype)
     for level in range(1, _TILE_LEVELS):
