@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from abc import ABC, abstractmethod
-from collections import ChainMap
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
@@ -42,14 +41,17 @@ class Checkpoint(ABC):
 
     def __init__(self, name: str) -> None:
         self.name = name
-        self._carved: dict[str, TensorInfo] = {}
         self._sources: dict[str, tuple[str, Index]] = {}
         self._expected: set[str] = set()
 
     @cached_property
     def tensors(self) -> Mapping[str, TensorInfo]:
         """Listed on first use, so that a config is refused before any request for headers."""
-        return ChainMap(self._carved, self.list_tensors())
+        return self._listing
+
+    @cached_property
+    def _listing(self) -> dict[str, TensorInfo]:
+        return self.list_tensors()
 
     @cached_property
     def last_names(self) -> frozenset[str]:
@@ -87,7 +89,7 @@ class Checkpoint(ABC):
         ]
         if name in self.tensors:
             raise CheckpointError(f"{self.name} has {name} twice, also within {source.name}. Remove one.")
-        self._carved[name] = TensorInfo(name, (*sliced, *source.shape[len(index) :]), source.dtype)
+        self._listing[name] = TensorInfo(name, (*sliced, *source.shape[len(index) :]), source.dtype)
         self._sources[name] = source.name, index
 
     def origin(self, name: str) -> tuple[str, Index]:
@@ -128,7 +130,7 @@ class Checkpoint(ABC):
 
     @abstractmethod
     def list_tensors(self) -> dict[str, TensorInfo]:
-        """Those in the files, by name."""
+        """Those in the files, by name. The dict is kept, and what is carved is added to it."""
 
     @abstractmethod
     def read_part(self, name: str, index: Index, device: torch.device) -> torch.Tensor:

@@ -46,6 +46,7 @@ class PluginHost:
         self._manager.add_hookspecs(hooks)
         self.plugins: list[Plugin] = []
         self.broken: dict[str, str] = {}
+        self._providers: dict[tuple[str, str], Plugin] = {}
         self._register("core", core)
         for candidate in discover(requested):
             try:
@@ -71,9 +72,8 @@ class PluginHost:
         return [architecture for plugin in self.plugins for architecture in plugin.architectures]
 
     def provider(self, kind: str, name: str) -> Plugin:
-        for plugin in self.plugins:
-            if any((part.kind, part.name) == (kind, name) for part in plugin.info.provides):
-                return plugin
+        if plugin := self._providers.get((kind, name)):
+            return plugin
         raise PluginError(f"A plugin uses {kind} {name!r} without listing it in its PluginInfo.provides.")
 
     @contextmanager
@@ -116,6 +116,7 @@ class PluginHost:
             raise PluginError(" ".join(str(error).split())) from error
         missing = tuple(module for module in info.needs_modules if not is_importable(module))
         self.plugins.append(Plugin(name, info, implemented, missing, architectures))
+        self._providers |= {(part.kind, part.name): self.plugins[-1] for part in info.provides}
 
     def _check_hooks(self, plugin: object) -> tuple[str, ...]:
         callers = self._manager.get_hookcallers(plugin) or []

@@ -15,6 +15,7 @@ from engine.plugin.settings import Settings
 from engine.plugin.weights import Module
 
 _known: WeakKeyDictionary[Checkpoint, dict[type, object]] = WeakKeyDictionary()
+_stated: WeakKeyDictionary[Checkpoint, dict[str, Any]] = WeakKeyDictionary()
 # What multimodal checkpoints, transformers 5 in memory, and text-only checkpoints call the same text model.
 _NESTINGS = (
     ("language_model.model.", "model.language_model.", "model."),
@@ -42,8 +43,11 @@ Unset = Annotated[object, AfterValidator(_check_unset)]
 
 def stated_quantization(checkpoint: Checkpoint) -> dict[str, Any]:
     """The `quantization_config` of its config."""
-    stated = getattr(checkpoint.config, "quantization_config", None)
-    return stated if isinstance(stated, dict) else {}
+    # Asked for each module, and transformers takes microseconds over an attribute.
+    if (stated := _stated.get(checkpoint)) is None:
+        found = getattr(checkpoint.config, "quantization_config", None)
+        stated = _stated[checkpoint] = found if isinstance(found, dict) else {}
+    return stated
 
 
 def names_of(module: Module) -> list[str]:
@@ -83,11 +87,15 @@ class QuantizationConfig(BaseModel):
     @classmethod
     def for_module(cls, module: Module, checkpoint: Checkpoint, settings: Settings) -> Self | None:
         """The config, if the module is in the format. Its tensors decide, as skip lists cannot be trusted."""
+        if (known := _known.get(checkpoint)) is None:
+            known = _known[checkpoint] = {}
+        # This is asked of every format for every module, and there may be tens of thousands.
+        if cls in known and known[cls] is None:
+            return None
         is_own = cls.holds(module, checkpoint)
         # A module that is neither dense nor ours may be in a variant that the config names.
         if not is_own and f"{module.name}.weight" in checkpoint.tensors:
             return None
-        known = _known.setdefault(checkpoint, {})
         if cls not in known:
             known[cls] = cls._read(checkpoint, settings)
         config = cast(Self | None, known[cls])

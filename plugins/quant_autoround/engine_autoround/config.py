@@ -118,13 +118,16 @@ class AutoRoundConfig(Precision, QuantizationConfig):
     def precisions_for(self, module: Module) -> list[Precision]:
         """The one that the rules give it, and then all others: they may know it by a name that we do not."""
         rule = self._rule_for(module)
-        return [self._amended(None if rule is None else self.extra_config[rule]), *self._precisions]
+        named = None if rule is None else self.extra_config[rule]
+        return [self._amended(named), *self._precisions] if named else self._precisions
 
     def _amended(self, changes: Precision | None) -> Precision:
         own = {name: getattr(self, name) for name in Precision.model_fields}
         return Precision.model_construct(**own | (changes.model_dump(exclude_unset=True) if changes else {}))
 
     def _rule_for(self, module: Module) -> str | None:
+        if not self.extra_config:
+            return None
         names, parts = names_of(module), module.name.split(".")
         found = itertools.chain(
             (name for name in names if name in self.extra_config),
