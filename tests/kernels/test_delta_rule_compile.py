@@ -6,27 +6,19 @@ import torch
 from tests.kernels.delta_steps import Heads, advance, make_step
 from tests.kernels.test_triton_compile import assert_fits, card  # noqa: F401
 
-
-def launch(heads, dtype, runs, padding=0):
-    advance("triton", *make_step(heads, runs, dtype, padding).to("meta"))
+BATCHES = [([(32, 0, 0)], 0), ([(1, 0, 0)], 0), ([(1, 0, 0)], 15), ([(17, 0, 0), (70, 1, 1)], 300)]
+# These take too long for every run.
+OTHERS = [(86, torch.float32), (89, torch.float16), (90, torch.bfloat16), (90, torch.float32)]
 
 
 @pytest.mark.parametrize(
-    ("card", "dtype"), [(86, torch.float32), (86, torch.float16), (90, torch.bfloat16)], indirect=["card"]
+    ("card", "dtype"),
+    [(86, torch.bfloat16), *(pytest.param(*other, marks=pytest.mark.gpu) for other in OTHERS)],
+    indirect=["card"],
+    ids=str,
 )
-def test_the_kernels_fit(card, dtype):  # noqa: F811
-    launch(Heads(1, 3, 128, 128), dtype, [(17, 0, 0)])
-    assert len(card.launched) == 5
-    assert_fits(card)
-
-
-@pytest.mark.parametrize("card", [90], indirect=True)
-def test_no_batch_compiles_anything_new(card):  # noqa: F811
-    for runs, padding in (
-        ([(32, 0, 0)], 0),
-        ([(1, 0, 0)], 0),
-        ([(1, 0, 0)], 15),
-        ([(17, 0, 0), (70, 1, 1)], 300),
-    ):
-        launch(Heads(1, 3, 128, 128), torch.bfloat16, runs, padding)
+def test_five_kernels_fit_and_serve_every_batch(card, dtype):  # noqa: F811
+    for runs, padding in BATCHES:
+        advance("triton", *make_step(Heads(1, 3, 128, 128), runs, dtype, padding).to("meta"))
     assert len({kernel.hash for kernel in card.launched}) == 5
+    assert_fits(card)

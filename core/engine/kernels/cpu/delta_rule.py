@@ -47,7 +47,7 @@ class _Stretch(NamedTuple):
     out: Floats
     qkvz: Floats
     ba: Floats
-    count: int
+    length: int
     source: int
     target: int
 
@@ -92,18 +92,18 @@ def _convolve(out: Floats, layer: _Layer, stretch: _Stretch, channel: int, size:
     """One head's channels, with the activation. Leaves their last inputs in the target."""
     taps, channels, pitch = layer.sizes.taps, layer.sizes.channels, layer.pitch
     kept, weights, inputs = taps - 1, spare, spare + taps * pitch
-    fill(spare, (taps + kept + stretch.count) * pitch, 0.0)
+    fill(spare, (taps + kept + stretch.length) * pitch, 0.0)
     for tap in range(taps):
         for index in range(size):
             weights[tap * pitch + index] = layer.convolution[(channel + index) * taps + tap]
     recent = layer.recent_inputs + channel
     for row in range(kept if stretch.source >= 0 else 0):
         copy(inputs + row * pitch, recent + (stretch.source * kept + row) * channels, size)
-    for row in range(stretch.count):
+    for row in range(stretch.length):
         copy(inputs + (kept + row) * pitch, stretch.qkvz + row * layer.sizes.width + channel, size)
     for row in range(kept):
-        copy(recent + (stretch.target * kept + row) * channels, inputs + (stretch.count + row) * pitch, size)
-    for row in range(stretch.count):
+        copy(recent + (stretch.target * kept + row) * channels, inputs + (stretch.length + row) * pitch, size)
+    for row in range(stretch.length):
         for at in range(0, pitch, LANES):
             sums = splat(0.0)
             for tap in range(taps):
@@ -125,7 +125,7 @@ def _scale_to_length(rows: Floats, count: int, pitch: int, length: float) -> Non
 @inlined
 def _find_gates(rates: Floats, decays: Floats, layer: _Layer, stretch: _Stretch, head: int) -> None:
     heads, decay_rate = layer.sizes.value_heads, np.exp(layer.log_decay_rates[head])
-    for row in range(stretch.count):
+    for row in range(stretch.length):
         own = stretch.ba + 2 * heads * row + head
         a = own[heads] + layer.step_biases[head]
         softplus = max(a, 0.0) + np.log1p(np.exp(-abs(a)))
@@ -177,9 +177,9 @@ def _advance_head(
             fill(spare, key_size * _STRIP, 0.0)
         if stretch.source >= 0:
             _copy_strip(spare, _STRIP, source + column, size, key_size, columns)
-        _scan_strip(spare, q, k, v + column, rates, decays, stretch.count, layer)
+        _scan_strip(spare, q, k, v + column, rates, decays, stretch.length, layer)
         _copy_strip(target + column, size, spare, _STRIP, key_size, columns)
-    for row in range(stretch.count):
+    for row in range(stretch.length):
         read, z = v + row * layer.pitch, stretch.qkvz + row * width + channels + head * size
         normalize_row(read, read, layer.norm, size, layer.eps)
         for at in range(0, size, LANES):
@@ -193,8 +193,8 @@ def _advance_key_head(layer: _Layer, stretch: _Stretch, key_head: int, scratch: 
     q, k, v, spare = scratch, scratch + each, scratch + 2 * each, scratch + 3 * each
     _convolve(q, layer, stretch, key_head * sizes.key_size, sizes.key_size, spare)
     _convolve(k, layer, stretch, (sizes.key_heads + key_head) * sizes.key_size, sizes.key_size, spare)
-    _scale_to_length(q, stretch.count, layer.pitch, 1 / math.sqrt(sizes.key_size))
-    _scale_to_length(k, stretch.count, layer.pitch, 1.0)
+    _scale_to_length(q, stretch.length, layer.pitch, 1 / math.sqrt(sizes.key_size))
+    _scale_to_length(k, stretch.length, layer.pitch, 1.0)
     group = sizes.value_heads // sizes.key_heads
     for head in range(key_head * group, (key_head + 1) * group):
         _advance_head(layer, stretch, head, q, k, v, spare)
@@ -220,7 +220,7 @@ def _advance(
                 fill(out + row * heads * value_size, heads * value_size if sequences[row] < 0 else 0, 0.0)
             continue
         run = runs + task // key_heads * RUN_FIELDS
-        first, end, source, target = np.int64(run[0]), run[0] + run[1], np.int64(run[2]), np.int64(run[3])
+        first, end, source, target = run[0], run[0] + run[1], run[2], run[3]
         if first < end and not (first >= 0 and end <= rows and source < slots and 0 <= target < slots):
             reject(worker)
             continue
