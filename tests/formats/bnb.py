@@ -1,9 +1,7 @@
 """bitsandbytes' own quantizer, and tiny checkpoints that it packs."""
 
 import sys
-from contextlib import contextmanager
-from functools import cache, partial
-from unittest import mock
+from functools import cache
 
 import pytest
 import torch
@@ -19,33 +17,15 @@ def bitsandbytes():
         return pytest.importorskip("bitsandbytes", reason="pip install --no-deps -r tests/formats/makers.txt")
 
 
-@contextmanager
-def nearest_scales():
-    """Its CPU library rounds scales through a coarse table, and so misses the nearest code for 1 in 700.
-
-    This has a CPU use its plain torch code, which finds the nearest, as its CUDA library does.
-    """
-    bitsandbytes()
-    operation = torch.ops.bitsandbytes.quantize_blockwise.default
-    plain = partial(operation._op_dk, torch._C.DispatchKey.CompositeExplicitAutograd)
-
-    def quantize(values, *arguments):
-        return (plain if values.is_cpu else operation)(values, *arguments)
-
-    with mock.patch.object(torch.ops.bitsandbytes.quantize_blockwise, "default", quantize):
-        yield
-
-
 def pack_bitsandbytes(matrix, quant_type="nf4", double_quant=True, block_size=64, storage=torch.uint8):
     functional = bitsandbytes().functional
-    with nearest_scales():
-        codes, state = functional.quantize_4bit(
-            matrix,
-            blocksize=block_size,
-            compress_statistics=double_quant,
-            quant_type=quant_type,
-            quant_storage=storage,
-        )
+    codes, state = functional.quantize_4bit(
+        matrix,
+        blocksize=block_size,
+        compress_statistics=double_quant,
+        quant_type=quant_type,
+        quant_storage=storage,
+    )
     tensors = {f"weight.{name}": tensor.clone() for name, tensor in state.as_dict(packed=True).items()}
     # As one row, because its CPU library takes each row to start with a block.
     state.dtype, state.shape = torch.float32, torch.Size([1, matrix.numel()])

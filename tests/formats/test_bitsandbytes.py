@@ -14,13 +14,12 @@ from engine.errors import CheckpointError, OptionError, UnsupportedError
 from engine.loading.core_plugin import create_host
 from engine.loading.pipeline import load_model
 from engine.loading.planner import draw_up
-from engine.plugin import Shard
+from engine.plugin import Shard, Target
 from engine.testing import FormatSuite, Packed, Sample, random_model, write_sample
 from engine.testing.adapters import read_adapter
-from engine_bitsandbytes import quantizer, spec
-from engine_bitsandbytes.layout import Layout
-from engine_bitsandbytes.reference import arrange, dequantize
-from tests.formats.bnb import bitsandbytes, bitsandbytes_sample, nearest_scales, pack_bitsandbytes
+from engine_bitsandbytes import spec
+from engine_bitsandbytes.quantizer import Quantizer, find_scales
+from tests.formats.bnb import bitsandbytes, bitsandbytes_sample, pack_bitsandbytes
 from tests.formats.helpers import assert_logits_match, assert_weights_equal, subject_of
 from tests.formats.samples import is_projection, model_of
 from tests.formats.test_load_memory import LAYERS, MODELS, SIZES, LiveBytes
@@ -45,15 +44,17 @@ class TestNf4(FormatSuite):
         return bitsandbytes_sample(folder, model_of("qwen2", num_hidden_layers=2))
 
 
-def quantized_on_load(folder, model=None, **variant):
+def quantized_on_load(folder, double_quant):
     def pack(name, matrix):
         if is_projection(name):
             # Both 16-bit types hold these values, so each dtype gives the same codes.
             matrix = matrix.bfloat16().half().float()
-            return Packed({"weight": matrix}, pack_bitsandbytes(matrix, **variant).matrix)
+            return Packed({"weight": matrix}, pack_bitsandbytes(matrix, double_quant=double_quant).matrix)
         return None
 
-    return replace(write_sample(folder, pack, model=model), options={"quantization": NAME})
+    return replace(
+        write_sample(folder, pack), options={"quantization": NAME, "bnb_4bit_use_double_quant": double_quant}
+    )
 
 
 @pytest.mark.gpu
@@ -62,7 +63,8 @@ class TestQuantizedOnLoad(FormatSuite):
 
     @classmethod
     def make_sample(cls, folder):
-        return quantized_on_load(folder, double_quant=True)
+        # The reference is packed on the CPU, where bitsandbytes would round the scales differently.
+        return quantized_on_load(folder, double_quant=False)
 
 
 @pytest.fixture(scope="module")
@@ -165,25 +167,15 @@ def test_load_format_may_name_the_format(sample):
 
 
 def check_quantizer(matrix, quant_type, is_nested):
-    with nearest_scales():
-        expected, state = bitsandbytes().functional.quantize_4bit(
-            matrix, blocksize=64, compress_statistics=is_nested, quant_type=quant_type
-        )
-    scales = quantizer.find_scales(matrix)
-    codes = quantizer.find_codes(matrix, scales, quant_type)
+    functional = bitsandbytes().functional
+    codes, state = functional.quantize_4bit(matrix, compress_statistics=is_nested, quant_type=quant_type)
+    quantizer = Quantizer.of(Target(matrix.device, matrix.dtype, matrix.dtype, "triton"))
+    scales = find_scales(matrix)
+    assert quantizer.find_codes(matrix, scales, quant_type).equal(codes.flatten())
     if is_nested:
         scales = quantizer.round_scales(scales)
-        state.absmax = (
-            bitsandbytes().functional.dequantize_blockwise(state.absmax, state.state2) + state.offset
-        )
+        state.absmax = functional.dequantize_blockwise(state.absmax, state.state2) + state.offset
     assert scales.equal(state.absmax)
-    if quant_type == "nf4":
-        assert codes.equal(expected.flatten())
-    else:
-        # Zero has two codes.
-        layout, ones = Layout("fp4", 1, matrix.numel(), 32), matrix.new_ones(1, matrix.numel() // 32)
-        ours, theirs = ({"codes": arrange(each.view(1, -1)), "scales": ones} for each in (codes, expected))
-        assert dequantize(layout, ours).equal(dequantize(layout, theirs))
 
 
 @given(
@@ -200,15 +192,18 @@ def test_the_quantizer_gives_the_same_bits(rows, dtype, quant_type, is_nested, e
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("quant_type", ["nf4", "fp4"])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16], ids=str)
-def test_the_quantizer_gives_the_bits_of_the_cuda_library(dtype):
-    matrix = torch.randn(4096, 4096, device="cuda", generator=torch.Generator("cuda").manual_seed(0)) / 50
-    check_quantizer(matrix.to(dtype), "nf4", is_nested=True)
+def test_the_quantizer_gives_the_bits_of_the_cuda_library(dtype, quant_type):
+    """Large enough to meet the rarest close calls."""
+    matrix = torch.randn(20_001, 4128, device="cuda", generator=torch.Generator("cuda").manual_seed(0)) / 50
+    matrix[7] = 0
+    check_quantizer(matrix.to(dtype), quant_type, is_nested=True)
 
 
 def test_shards_are_rounded_as_the_whole_is(tmp_path, monkeypatch):
     monkeypatch.setitem(spec._WEIGHTS_AT_ONCE, "cpu", 1000)
-    sample = quantized_on_load(tmp_path)
+    sample = quantized_on_load(tmp_path, double_quant=True)
     assert_weights_equal(NAME, sample)
     subject = subject_of(NAME, sample)
     module, shard = (
@@ -229,17 +224,17 @@ def test_a_weight_that_overflows_the_dtype_is_named(tmp_path):
         load_model(blueprint, None)
 
 
-def load_in_4_bits(path, device="cpu", dtype=torch.float32, quant_type="nf4", double_quant=True):
+def load_in_4_bits(path, device="cpu", dtype=torch.float32):
     config = BitsAndBytesConfig(
         load_in_4bit=True,
-        bnb_4bit_quant_type=quant_type,
-        bnb_4bit_use_double_quant=double_quant,
+        bnb_4bit_quant_type="nf4",
+        bnb_4bit_use_double_quant=True,
         bnb_4bit_compute_dtype=dtype,
     )
-    with nearest_scales():
-        model = AutoModelForCausalLM.from_pretrained(
-            path, quantization_config=config, dtype=dtype, device_map=device, attn_implementation="eager"
-        )
+    bitsandbytes()
+    model = AutoModelForCausalLM.from_pretrained(
+        path, quantization_config=config, dtype=dtype, device_map=device, attn_implementation="eager"
+    )
     for module in model.modules():
         # Otherwise some processors would repack the weights, and compute in bfloat16.
         module.support_avx512bf16_for_cpu = False

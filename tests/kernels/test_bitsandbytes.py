@@ -82,7 +82,9 @@ def copy_all(device, tensors):
 
 
 def plan(architecture, layout, tokens, experts=0):
-    packing = matmul.packing_of(layout, torch.bfloat16, CARDS[architecture].is_large and not experts)
+    packing = matmul.packing_of(
+        layout, torch.bfloat16, matmul.has_pair_table(CARDS[architecture], layout, experts > 0)
+    )
     return ring_matmul.plan(CARDS[architecture], packing, torch.bfloat16, tokens, experts)
 
 
@@ -140,12 +142,12 @@ def test_the_blocks_of_a_small_card(monkeypatch, case):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("has_cuda", [True, False])
+@pytest.mark.parametrize(("has_cuda", "columns"), [(True, 2240), (True, 704), (False, 704)])
 @pytest.mark.parametrize("tokens", [1, 12, 64, 200, 1500])
-def test_experts_that_fill_the_card(monkeypatch, tokens, has_cuda):
+def test_experts_that_fill_the_card(monkeypatch, tokens, has_cuda, columns):
     monkeypatch.setattr(ring_matmul, "can_compile", lambda device: has_cuda)
-    layout, tensors, matrices = stack_of(random_weight, 16, "nf4", 1003, 2240, 64, device="cuda")
-    x, logits = on_card(tokens, 2240, dtype=torch.float16), on_card(tokens, 16)
+    layout, tensors, matrices = stack_of(random_weight, 16, "nf4", 1003, columns, 64, device="cuda")
+    x, logits = on_card(tokens, columns, dtype=torch.float16), on_card(tokens, 16)
     # This expert gets several times the pairs that the others do.
     logits[:, 5] += 10
     routing = load_kernels("triton").route(logits, 3, True, copy_to("cuda", make_layout([(0, tokens)])))

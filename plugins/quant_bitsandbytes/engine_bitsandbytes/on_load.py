@@ -3,7 +3,7 @@
 import torch
 
 from engine.plugin import Checkpoint, CheckpointError, Module, Shard, Target, Weight
-from engine_bitsandbytes.quantizer import BLOCK_SIZE, find_codes, find_scales, round_scales
+from engine_bitsandbytes.quantizer import BLOCK_SIZE, Quantizer, find_scales
 from engine_bitsandbytes.spec import TableSpec
 from engine_bitsandbytes.tables import QuantType
 
@@ -18,17 +18,21 @@ class QuantizingSpec(TableSpec):
 
     def load(self, shard: Shard, target: Target) -> Weight:
         """Every shard reads the whole matrix, since double quantization needs the mean of all its scales."""
-        codes, pieces = self.allocate_codes(shard, target), []
+        codes, quantizer, pieces = self.allocate_codes(shard, target), Quantizer.of(target), []
         for rows in self.pieces(self.module.whole.rows, target.device):
             # transformers also casts the weights before it quantizes them.
             weights = self.checkpoint.read(self._name, target.device, rows).to(target.dtype)
             pieces.append(find_scales(weights))
             if rows.start < shard.rows.stop and shard.rows.start < rows.stop:
-                self.store_codes(codes, shard, rows, find_codes(weights, pieces[-1], self.quant_type))
+                self.store_codes(
+                    codes, shard, rows, quantizer.find_codes(weights, pieces[-1], self.quant_type)
+                )
         scales = torch.cat(pieces)
         if not scales.isfinite().all():
             raise CheckpointError(
                 f"Tensor {self._name} of {self.checkpoint.name} cannot be quantized, as it is not finite in "
                 f"{target.dtype}. Use another dtype, or download the model again."
             )
-        return self.assemble(codes, round_scales(scales) if self._is_nested else scales, shard, target)
+        return self.assemble(
+            codes, quantizer.round_scales(scales) if self._is_nested else scales, shard, target
+        )
