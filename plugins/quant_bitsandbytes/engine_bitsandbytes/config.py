@@ -30,14 +30,10 @@ class BitsAndBytesOptions(Options):
     @classmethod
     def respell(cls, values: Mapping[str, object]) -> Mapping[str, object]:
         """vLLM's users also name the format as `load_format`, though its files are ordinary ones."""
-        if not BITSANDBYTES.goes_by(values.get("load_format")):
-            return values
-        asked = values.get("quantization") or BITSANDBYTES.name
-        return (
-            {**values, "load_format": "auto", "quantization": asked}
-            if BITSANDBYTES.goes_by(asked)
-            else values
-        )
+        names = values.get("load_format"), values.get("quantization") or BITSANDBYTES.name
+        if all(map(BITSANDBYTES.goes_by, names)):
+            return {**values, "load_format": "auto", "quantization": BITSANDBYTES.name}
+        return values
 
 
 class BitsAndBytesConfig(QuantizationConfig):

@@ -24,15 +24,14 @@ class QuantizingSpec(TableSpec):
             weights = self.checkpoint.read(self._name, target.device, rows).to(target.dtype)
             pieces.append(find_scales(weights))
             if rows.start < shard.rows.stop and shard.rows.start < rows.stop:
-                self.store_codes(
-                    codes, shard, rows, quantizer.find_codes(weights, pieces[-1], self.quant_type)
-                )
+                pairs = quantizer.find_codes(weights, pieces[-1], self.quant_type)
+                self.store_codes(codes, shard, rows, pairs)
         scales = torch.cat(pieces)
         if not scales.isfinite().all():
             raise CheckpointError(
                 f"Tensor {self._name} of {self.checkpoint.name} cannot be quantized, as it is not finite in "
                 f"{target.dtype}. Use another dtype, or download the model again."
             )
-        return self.assemble(
-            codes, quantizer.round_scales(scales) if self._is_nested else scales, shard, target
-        )
+        if self._is_nested:
+            scales = quantizer.round_scales(scales)
+        return self.assemble(codes, scales, shard, target)

@@ -46,9 +46,8 @@ class StoredSpec(TableSpec):
         self._check_table()
         codes, row_size = self.allocate_codes(shard, target), self._codes.shape[0] // self.module.rows
         for rows in self.pieces(shard.rows, device):
-            stored = self.checkpoint.read(
-                self._codes.name, device, range(rows.start * row_size, rows.stop * row_size)
-            )
+            entries = range(rows.start * row_size, rows.stop * row_size)
+            stored = self.checkpoint.read(self._codes.name, device, entries)
             self.store_codes(codes, shard, rows, stored.flatten().view(torch.uint8))
         scales = self._read("absmax", device)
         if self._is_nested:
@@ -75,9 +74,7 @@ class StoredSpec(TableSpec):
         }
         for key, values in allowed.items():
             if (value := state.get(key)) not in values:
-                self._fail(
-                    self._state.name, f"gives {key} as {value}, but the other tensors have {values[0]}"
-                )
+                self._fail(self._state.name, f"gives {key} as {value}, but the rest calls for {values[0]}")
         offset = state.get("nested_offset") if self._is_nested else 0.0
         if not (isinstance(offset, int | float) and abs(offset) <= torch.finfo(torch.float32).max):
             self._fail(self._state.name, "has no finite nested_offset")
