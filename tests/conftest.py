@@ -13,6 +13,8 @@ from tests.support.tiny import TinyModel, open_engine  # noqa: E402
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
+# Imports, collecting the tests and Numba make millions of objects, and little garbage.
+gc.set_threshold(100_000)
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -25,9 +27,9 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
 
 
-@pytest.fixture(scope="module", autouse=True)
+@pytest.fixture(autouse=True)
 def quick_collections():
-    """Each engine collects garbage as it closes. Walking torch and transformers again takes 0.4 s."""
+    """Each engine collects garbage as it closes. Walking all that earlier tests left would take a second."""
     gc.collect()
     gc.freeze()
 

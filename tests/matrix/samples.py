@@ -1,10 +1,12 @@
 """A tiny model of any family in any format, packed by the format's makers, with a peft adapter for it."""
 
 import copy
+import re
 from dataclasses import replace
 from functools import cache, partial
 
 import torch
+from torch.utils._python_dispatch import _disable_current_modes
 
 from engine.models.registry import ARCHITECTURES
 from engine.testing import Packed, random_model, write_sample
@@ -25,13 +27,17 @@ from tests.gguf_files.writing import gguf_sample
 from tests.lora.helpers import tuned
 from tests.support.families import as_published
 
+_NOT_LINEAR = re.compile(r"embed_tokens|lm_head|vision|visual|\.gate$|\.router\.")
+
 
 def rounded_sample(folder, model):
     def pack(name, matrix):
         scales, zeros = matrix.abs().amax(1) / 127, torch.zeros(len(matrix), dtype=torch.int32)
         rounded = torch.fake_quantize_per_channel_affine(matrix, scales, zeros, 0, -127, 127)
         # A weight halfway between two codes may go either way, so none is stored there.
-        return Packed({"weight": matrix.lerp(rounded, 0.01)}, rounded) if is_projection(name) else None
+        return (
+            Packed({"weight": matrix.lerp(rounded, 0.01)}, rounded) if not _NOT_LINEAR.search(name) else None
+        )
 
     return replace(write_sample(folder, pack, model=model), options={"quantization": "rounded"})
 
@@ -66,6 +72,17 @@ def with_every_expert_chosen(references):
         if hasattr(getattr(module, "config", None), entry):
             setattr(module.config, entry, count)
     return {entry: count}, changed
+
+
+def remembering(model):
+    """For a reference that is asked the same twice, and that an engine's guard would only slow down."""
+
+    @cache
+    def run(token_ids):
+        with _disable_current_modes():
+            return model(torch.tensor([token_ids]))
+
+    return lambda batch: run(tuple(batch[0].tolist()))
 
 
 class Samples:

@@ -15,7 +15,7 @@ from engine.plugin import Format
 from engine.plugin.matrix import build_matrix
 from engine.testing.logits import check_logits
 from tests.matrix.cases import CELLS, GRAPHS, PARTS, WITH_EXPERTS, Case, cases_for, declared, of_kind
-from tests.matrix.samples import Samples, with_every_expert_chosen
+from tests.matrix.samples import Samples, remembering, with_every_expert_chosen
 from tests.offload.helpers import SMALL
 from tests.support.guard import guarded
 from tests.support.plugins.inline import plugin
@@ -65,6 +65,7 @@ def test_logits_match_the_reference(case, samples, monkeypatch, quick_workers):
     if case.model.name in WITH_EXPERTS and case.dtype.name != "float32":
         # Rounding can tip a close choice of experts, which no tolerance covers. So there is no choice.
         options["hf_overrides"], references = with_every_expert_chosen(references)
+    references = {request: remembering(model) for request, model in references.items()}
     # The guard watches weights on the host, and cannot reach into other processes.
     is_on_host = bool(on & {"offload", "on_demand"})
     guarding = guarded(options["device"]) if is_on_host and case.num_ranks == 1 else nullcontext([])
