@@ -3,6 +3,7 @@
 import re
 import zlib
 from collections.abc import Callable
+from functools import cached_property
 
 import torch
 from transformers import PreTrainedConfig
@@ -26,6 +27,10 @@ class DummyCheckpoint(HuggingFaceCheckpoint):
         self._infos: dict[str, TensorInfo] = {}
         self._makers: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {}
 
+    @cached_property
+    def _stated_dtype(self) -> torch.dtype:
+        return self.config.dtype if isinstance(self.config.dtype, torch.dtype) else torch.float32
+
     def list_tensors(self) -> dict[str, TensorInfo]:
         return self._infos
 
@@ -39,8 +44,7 @@ class DummyCheckpoint(HuggingFaceCheckpoint):
     ) -> TensorInfo:
         if dummy:
             self._makers[name] = dummy
-        stated = self.config.dtype if isinstance(self.config.dtype, torch.dtype) else torch.float32
-        self._infos.setdefault(name, TensorInfo(name, shape, dtype or stated))
+        self._infos.setdefault(name, TensorInfo(name, shape, dtype or self._stated_dtype))
         return super().expect(name, shape, dtype)
 
     def read_part(self, name: str, index: Index, device: torch.device) -> torch.Tensor:
