@@ -80,8 +80,8 @@ class Kernels(Protocol):
     ) -> Tensor:
         """`grouped_linear` with grouped integers. Every tensor, `order` too, has a leading axis of slots."""
 
-    def mix_experts(self, outputs: Tensor, routing: Routing) -> Tensor:
-        """For each token, the float32 sum of its pairs' rows times their shares."""
+    def mix_experts(self, outputs: Tensor, routing: Routing, gains: Tensor | None = None) -> Tensor:
+        """For each token, the float32 sum of its pairs' rows times their shares, and their experts' gains."""
 
     def rope_and_cache(
         self,

@@ -110,9 +110,10 @@ def int_grouped_linear(
     return slotwise_linear(x, layout.rows, tensors, slots, routing, multiply)
 
 
-def mix_experts(outputs: Tensor, routing: Routing) -> Tensor:
+def mix_experts(outputs: Tensor, routing: Routing, gains: Tensor | None = None) -> Tensor:
     by_token = outputs.view(*routing.shares.shape, -1)
-    return (by_token * routing.shares[:, :, None]).sum(1).to(outputs.dtype)
+    shares = routing.shares if gains is None else routing.shares * gains[routing.experts]
+    return (by_token * shares[:, :, None]).sum(1).to(outputs.dtype)
 
 
 def rope_and_cache(
