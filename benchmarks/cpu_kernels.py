@@ -22,7 +22,7 @@ def make_step(
 ) -> tuple[PagedCache, TokenLayout]:
     blocks_each = -(-(cached + new) // BLOCK_SIZE)
     shape = 2, batch * blocks_each, model.kv_heads, BLOCK_SIZE, model.head_size
-    keys, values = torch.empty(shape, dtype=dtype).uniform_(-1, 1)
+    keys, values = torch.empty(shape).uniform_(-1, 1).to(dtype)
     blocks, sequences = torch.randperm(len(keys), dtype=torch.int32), torch.arange(batch, dtype=torch.int32)
     return PagedCache(keys, values, blocks, sequences * blocks_each), make_layout(batch, cached, new)
 
@@ -69,6 +69,18 @@ def time_attention(model: Model, dtype: torch.dtype) -> None:
         operations = 4 * q.numel() * (cached + (new + 1) / 2)
         note = rates(size, operations, ours)
         report(f"attention, {batch} x ({cached} + {new} new)", ours, torchs, note)
+
+
+def time_fp8_cache(model: Model, dtype: torch.dtype) -> None:
+    """Decoding from an FP8 cache, beside the same kernel on an unquantized one."""
+    q, types = torch.randn(1, model.heads, model.head_size), (dtype, torch.float8_e4m3fn, torch.float8_e5m2)
+    for cached in 1024, 16384:
+        copies = -(-UNCACHED_BYTES // (2 * cached * model.kv_heads * model.head_size))
+        steps = ([make_step(model, stored, 1, cached, 1) for _ in range(copies)] for stored in types)
+        rivals = ([partial(cpu.attention, q, *step, 0.1, None, None) for step in each] for each in steps)
+        unquantized, *others = seconds_per_call(*rivals, budget=0.3)
+        for stored, seconds in zip(types[1:], others, strict=True):
+            report(f"{stored}, {cached} keys", seconds, unquantized)
 
 
 def compare(label: str, operation: str, *arguments: Any) -> None:
@@ -143,6 +155,7 @@ def time_sampling(model: Model, dtype: torch.dtype) -> None:
 SECTIONS = {
     "linear": time_linear,
     "attention": time_attention,
+    "fp8_cache": time_fp8_cache,
     "rowwise": time_rowwise,
     "experts": time_experts,
     "sampling": time_sampling,

@@ -6,10 +6,10 @@ largest score and the sum of its weights.
 
 import math
 
-from engine.kernels.cpu.codegen import routine
+from engine.kernels.cpu.codegen import inlined, routine
 from engine.kernels.cpu.launch import Kernel
 from engine.kernels.cpu.paging import locate
-from engine.kernels.cpu.pointers import Floats, Ints
+from engine.kernels.cpu.pointers import Floats, Ints, Stored, element_size, unless_bytes
 from engine.kernels.cpu.products import Matrix, multiply, multiply_transposed, prefetch_range
 from engine.kernels.cpu.queries import (
     LOWEST_SCORE,
@@ -21,20 +21,32 @@ from engine.kernels.cpu.queries import (
     query_offset,
 )
 from engine.kernels.cpu.target import LANES
-from engine.kernels.cpu.vector_math import exp, fill, max_lanes, maximum, rescale, sum_lanes
+from engine.kernels.cpu.vector_math import copy, exp, fill, max_lanes, maximum, rescale, sum_lanes
 from engine.kernels.cpu.vectors import lane_numbers, load, splat, store, where
 from engine.kernels.cpu.workers import Worker, claim, finish, reject
 from engine.kernels.layout import SHORT_TILE_TOKENS
 
 _CHUNK = 64  # keys per softmax update
 _RECORD_EXTRA = 2
+_WIDENED_AT_ONCE = 2 * LANES  # FP8 passes through 16 bits, so this fills a register
 
 
 def scratch_sizes(group: int, head_size: int) -> tuple[int, int]:
     """The floats that a worker needs, and those of one task's records."""
     queries = SHORT_TILE_TOKENS * group
     records = queries * (head_size + _RECORD_EXTRA)
-    return queries * (_CHUNK + head_size) + records, records
+    return _CHUNK * head_size + queries * (_CHUNK + head_size) + records, records
+
+
+@inlined
+def _open_block(stored: Stored, rows: int, size: int, widened: Floats) -> Matrix:
+    """FP8 is widened first: that takes too long to be repeated for each register tile of queries."""
+    if element_size(stored) == 1:
+        steps, rest = divmod(rows * size, _WIDENED_AT_ONCE)
+        for step in range(steps):
+            store(widened + step * _WIDENED_AT_ONCE, load(stored + step * _WIDENED_AT_ONCE, _WIDENED_AT_ONCE))
+        copy(widened + steps * _WIDENED_AT_ONCE, stored + steps * _WIDENED_AT_ONCE, rest)
+    return Matrix(unless_bytes(stored, widened), size)
 
 
 @routine
@@ -63,7 +75,8 @@ def _weigh(call: Call, scores: Floats, count: int, own_key: int, record: Floats)
 @routine
 def _attend(call: Call, queries: Queries, start: int, end: int, records: Floats, scratch: Floats) -> None:
     pages, size, count = call.pages, call.pages.head_size, queries.rows * call.group
-    scores, scaled, stride = scratch, Matrix(scratch + count * _CHUNK, size), size + _RECORD_EXTRA
+    widened, scores = scratch, scratch + _CHUNK * size
+    scaled, stride = Matrix(scores + count * _CHUNK, size), size + _RECORD_EXTRA
     sequence, kv_head = queries.sequence, queries.kv_head
     fill(records, count * stride, 0.0)
     for query in range(count):
@@ -79,7 +92,8 @@ def _attend(call: Call, queries: Queries, start: int, end: int, records: Floats,
         while done < keys:
             offset, run = locate(pages, sequence, kv_head, first + done)
             run = min(run, keys - done)
-            block, ahead = Matrix(pages.keys + offset, size), Matrix(pages.values + offset, size)
+            block = _open_block(pages.keys + offset, run, size, widened)
+            ahead = Matrix(pages.values + offset, size)
             multiply_transposed(Matrix(scores + done, _CHUNK), scaled, block, count, run, size, False, ahead)
             done += run
         for query in range(count):
@@ -90,7 +104,8 @@ def _attend(call: Call, queries: Queries, start: int, end: int, records: Floats,
             offset, run = locate(pages, sequence, kv_head, first + done)
             upcoming, _ = locate(pages, sequence, kv_head, min(first + done + _CHUNK, end - 1))
             run = min(run, keys - done)
-            block, ahead = Matrix(pages.values + offset, size), Matrix(pages.keys + upcoming, size)
+            block = _open_block(pages.values + offset, run, size, widened)
+            ahead = Matrix(pages.keys + upcoming, size)
             multiply(
                 Matrix(records, stride),
                 Matrix(scores + done, _CHUNK),
@@ -129,7 +144,7 @@ def _merge(call: Call, queries: Queries, records: Floats, splits: int, split_str
 def attend_short(worker: Worker, call: Call, tiles: Ints, num_tiles: int, splits: int) -> None:
     size, most_queries = call.pages.head_size, SHORT_TILE_TOKENS * call.group
     split_stride, tasks = most_queries * (size + _RECORD_EXTRA), num_tiles * call.pages.kv_heads * splits
-    own_records = worker.scratch + most_queries * (_CHUNK + size)
+    own_records = worker.scratch + _CHUNK * size + most_queries * (_CHUNK + size)
     for task in claim(worker, tasks):
         queries = find_queries(call, tiles, task // splits)
         if is_in_bounds(call, queries, SHORT_TILE_TOKENS):

@@ -145,6 +145,14 @@ def element_size(typing: Any, pointer: NumbaType) -> Lowering:
 
 
 @intrinsic
+def unless_bytes(typing: Any, pointer: NumbaType, otherwise: NumbaType) -> Lowering:
+    """`pointer`, or `otherwise` if its elements are single bytes. The two may differ in type."""
+    choice = int(pointer.element.size == 1)
+    signature = (pointer, otherwise)[choice](pointer, otherwise)
+    return signature, lambda context, builder, _, arguments: arguments[choice]
+
+
+@intrinsic
 def prefetch(typing: Any, pointer: NumbaType) -> Lowering:
     """Start loading a cache line. Any address will do: a prefetch never faults."""
 
