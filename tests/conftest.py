@@ -17,7 +17,12 @@ hypothesis.settings.load_profile("seeded")
 gc.set_threshold(100_000)
 
 
-@pytest.hookimpl(tryfirst=True)
+# Parallel runs take whole files in this order. The first compiles kernels that no other needs soon, and
+# the last are short, so that all processes end together.
+FIRST, LAST = "tests/gguf_files/test_types.py", "tests/kernels/"
+
+
+@pytest.hookimpl(wrapper=True)
 def pytest_collection_modifyitems(items):
     for item in items:
         # The conformance kit cannot use a marker that other projects have not registered.
@@ -25,11 +30,13 @@ def pytest_collection_modifyitems(items):
             item.add_marker("gpu")
         if item.get_closest_marker("gpu") and not torch.cuda.is_available():
             item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
+    yield
+    items.sort(key=lambda item: (item.nodeid.startswith(LAST) - item.nodeid.startswith(FIRST), item.path))
 
 
 @pytest.fixture(autouse=True)
 def quick_collections():
-    """Each engine collects garbage as it closes. Walking all that earlier tests left would take a second."""
+    """Each engine collects garbage as it closes. Walking all that earlier tests left takes half a second."""
     gc.collect()
     gc.freeze()
 
@@ -57,16 +64,11 @@ def cpu_llm(tiny):
         yield engine
 
 
-@pytest.fixture(scope="session")
-def nursery():
-    yield from shared_nursery()
-
-
-@pytest.fixture(scope="module")
-def quick_workers(nursery):
+@pytest.fixture(scope="session", autouse=True)
+def quick_workers():
     """Workers are real processes, but the imports are done once for all engines."""
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("engine.parallel.launch.Nursery", lambda folder: nursery)
+    with shared_nursery() as nursery, pytest.MonkeyPatch.context() as patch:
+        patch.setattr("engine.parallel.launch.Nursery", lambda folder, imports: nursery)
         yield
 
 

@@ -14,7 +14,6 @@ from tests.support.reference import assert_idle, assert_matches
 from tests.support.server import is_gone, wait_until
 from tests.support.tiny import generate, open_engine, random_prompts, scored, tokens_of
 
-pytestmark = pytest.mark.usefixtures("quick_workers")
 GROWING = scored(20, logprobs=5, output_kind=RequestOutputKind.CUMULATIVE)
 
 

@@ -24,7 +24,6 @@ from tests.support.processes import layout
 from tests.support.reference import assert_idle, assert_matches
 from tests.support.tiny import GRAPHS, TinyModel, generate, open_engine, random_prompts, scored, tokens_of
 
-pytestmark = pytest.mark.usefixtures("quick_workers")
 NO_TEXT = {"skip_tokenizer_init": True}
 
 

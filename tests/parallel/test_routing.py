@@ -8,7 +8,7 @@ from tests.support.tiny import generate, open_engine, random_prompts, scored
 
 
 @pytest.fixture(scope="module")
-def replicated(tiny, quick_workers):
+def replicated(tiny):
     with open_engine(tiny.path, **layout(dp=2), max_num_seqs=4) as llm:
         yield llm
 

@@ -14,6 +14,7 @@ from engine.loading.core_plugin import create_host
 from engine.loading.planner import draw_up
 from engine.parallel import crew
 from engine.parallel.launch import Launch
+from engine.parallel.nursery import Nursery
 from tests.support.hub import mock_hub
 from tests.support.plugins import faulty, hazard
 from tests.support.processes import ranks_of, workers_of
@@ -41,7 +42,10 @@ def test_plugin_objects_cannot_cross(tiny):
         open_engine(tiny.path, plugins=[faulty], **SEPARATE)
 
 
-def test_a_killed_worker_is_replaced_and_closing_does_not_wait_for_one_that_loads(tiny, tmp_path):
+def test_a_killed_worker_is_replaced_and_closing_does_not_wait_for_one_that_loads(
+    tiny, tmp_path, monkeypatch
+):
+    monkeypatch.setattr("engine.parallel.launch.Nursery", Nursery)
     before = set(psutil.Process().children())
     options = {"plugins": [hazard.__name__], "orders": str(tmp_path), "async_scheduling": True}
     with ThreadPoolExecutor(1) as pool, open_engine(tiny.path, **SEPARATE, **options) as llm:
@@ -66,7 +70,7 @@ def test_a_killed_worker_is_replaced_and_closing_does_not_wait_for_one_that_load
     assert set(psutil.Process().children()) <= before
 
 
-def test_a_worker_that_freezes_while_loading_is_noticed(tiny, tmp_path, monkeypatch, quick_workers):
+def test_a_worker_that_freezes_while_loading_is_noticed(tiny, tmp_path, monkeypatch):
     monkeypatch.setattr(crew, "_LEAST_LOADING_PAUSE_SECONDS", 0)
     hazard.leave_order(tmp_path, "hold")
     options = {"plugins": [hazard.__name__], "orders": str(tmp_path), "worker_timeout": 1}

@@ -1,17 +1,19 @@
 """Workers' processes."""
 
 import os
-from contextlib import closing, suppress
+from contextlib import closing, contextmanager, suppress
 from types import SimpleNamespace
 
 import psutil
 
+from engine.parallel.launch import NUMBA_IMPORTS
 from engine.parallel.nursery import Nursery
 
 
+@contextmanager
 def shared_nursery():
     """One that outlasts the engines that use it."""
-    with closing(Nursery(os.path.realpath("."))) as nursery:
+    with closing(Nursery(os.path.realpath("."), NUMBA_IMPORTS)) as nursery:
         yield SimpleNamespace(start=nursery.start, close=lambda: None)
 
 

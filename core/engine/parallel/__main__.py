@@ -1,4 +1,4 @@
-"""The program of a `Nursery`. Its argument is the descriptor of its end of a socket pair."""
+"""The program of a `Nursery`. Its arguments are its end of a socket pair, and further modules to import."""
 
 import fcntl
 import gc
@@ -37,7 +37,7 @@ def _import_worker() -> Callable[[socket.socket], None]:
     gc.disable()
     from engine.parallel.service import preload, serve
 
-    preload()
+    preload(*sys.argv[2:])
     gc.freeze()
     gc.enable()
     os.environ[switch] = usual

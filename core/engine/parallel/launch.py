@@ -16,6 +16,8 @@ from engine.plugin import Rank
 from engine.plugin.discovery import is_importable
 
 _GPU_TIMEOUT_SECONDS, _CPU_TIMEOUT_SECONDS = 120, 900
+# Most of what a small model's worker would otherwise do before it is ready.
+NUMBA_IMPORTS = ("engine.kernels.cpu.preloading",)
 
 
 @dataclass(frozen=True)
@@ -47,8 +49,8 @@ class Venue(Protocol):
 
 
 class ThisMachine:
-    def __init__(self) -> None:
-        self._nursery = Nursery(os.path.realpath("."))
+    def __init__(self, kernels: str) -> None:
+        self._nursery = Nursery(os.path.realpath("."), NUMBA_IMPORTS if kernels == "numba" else ())
 
     def start(self, rank: Rank, keeps_waiting: Callable[[], bool]) -> tuple[socket.socket, Process]:
         ours, theirs = socket.socketpair()
@@ -91,7 +93,7 @@ class Launch:
             devices = [each.plan.device for each in blueprints if each.plan.rank.replica == seat.rank.replica]
             shares_card = not (on_cpu or on_ray) and len(set(devices)) < len(devices)
             self.orders[seat.rank] = Orders(values, names, num_threads, seat, shares_card)
-        self.venue: Venue = _join_ray(first, num_threads) if on_ray else ThisMachine()
+        self.venue: Venue = _join_ray(first, num_threads) if on_ray else ThisMachine(first.plan.kernels)
 
     def name_replica(self, replica: int) -> str:
         return f"replica {replica}" if self.layout.num_ranks > 1 else "the worker"

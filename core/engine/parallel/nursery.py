@@ -12,7 +12,7 @@ import sys
 import threading
 import time
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 
 import psutil
@@ -28,9 +28,9 @@ _IMPORT_SECONDS, _REAP_SECONDS, _WATCH_SECONDS = 600, 5, 0.1
 class Nursery:
     """Its workers are all alike, whatever the program changes later. Closing it ends them."""
 
-    def __init__(self, folder: str) -> None:
+    def __init__(self, folder: str, imports: Sequence[str] = ()) -> None:
         self._environment = os.environ | {"PYTHONPATH": os.pathsep.join(path or "." for path in sys.path)}
-        self._folder, self._lock = folder, threading.Lock()
+        self._folder, self._imports, self._lock = folder, imports, threading.Lock()
         self._parents: list[_Parent] = []
 
     def start(self, connection: socket.socket, keeps_waiting: Callable[[], bool]) -> "Child":
@@ -38,7 +38,7 @@ class Nursery:
         with self._lock:
             # The workers of one that has died go on.
             if not (self._parents and self._parents[-1].is_alive()):
-                self._parents.append(_Parent(self._environment, self._folder))
+                self._parents.append(_Parent(self._environment, self._folder, self._imports))
             parent = self._parents[-1]
         if (pid := parent.ask(FORK, [connection.fileno()], _IMPORT_SECONDS, keeps_waiting)) is None:
             raise WorkerError("The process that starts workers has died or hung. Any lines above say why.")
@@ -80,14 +80,14 @@ class Child:
 
 
 class _Parent:
-    def __init__(self, environment: dict[str, str], folder: str) -> None:
+    def __init__(self, environment: dict[str, str], folder: str, imports: Sequence[str]) -> None:
         self._control, theirs = socket.socketpair()
         with theirs:
             # A default timeout set by the program would have made the sockets non-blocking.
             self._control.setblocking(True)
             theirs.setblocking(True)
             self._process = subprocess.Popen(
-                [sys.executable, "-P", "-m", "engine.parallel", str(theirs.fileno())],
+                [sys.executable, "-P", "-m", "engine.parallel", str(theirs.fileno()), *imports],
                 # It and its workers leave when this pipe closes, which it does however the front ends.
                 stdin=subprocess.PIPE,
                 pass_fds=[theirs.fileno()],

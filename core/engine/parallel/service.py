@@ -23,8 +23,8 @@ from engine.runtime.team import Team
 _LATE_IMPORTS = ("transformers.models.llama.configuration_llama", "engine.models.decoder")
 
 
-def preload() -> None:
-    for name in _LATE_IMPORTS:
+def preload(*others: str) -> None:
+    for name in (*_LATE_IMPORTS, *others):
         importlib.import_module(name)
 
 
