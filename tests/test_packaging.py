@@ -53,16 +53,17 @@ def from_git(checkout):
 @pytest.mark.parametrize("source", [from_folder, from_wheel, from_git])
 def test_an_installed_engine_runs_outside_the_checkout(source, checkout, tiny, tmp_path):
     site = tmp_path / "site"
-    offline = ["--no-deps", "--no-index", "--no-build-isolation"]
+    offline = ["--no-deps", "--no-index", "--no-build-isolation", "--no-compile"]
     call(sys.executable, "-m", "pip", "install", *offline, "--target", site, source(checkout))
     shutil.rmtree(checkout)
     assert (site / "engine" / "py.typed").exists()
     assert list(site.glob("engine-*.dist-info/licenses/LICENSE"))
 
     elsewhere = {"cwd": tmp_path, "env": os.environ | {"PYTHONPATH": python_path_with(site)}}
-    for package in ("engine", *(path.name for path in ROOT.glob("plugins/*/engine_*"))):
-        origin = call(sys.executable, "-c", f"import {package}; print({package}.__file__)", **elsewhere)
-        assert origin.startswith(str(site))
+    packages = ["engine", *(path.name for path in ROOT.glob("plugins/*/engine_*"))]
+    script = "".join(f"import {package}; print({package}.__file__)\n" for package in packages)
+    origins = call(sys.executable, "-c", script, **elsewhere).splitlines()
+    assert origins == [str(site / package / "__init__.py") for package in packages]
     for source_file in [*ROOT.glob("core/**/*.cu*"), *ROOT.glob("plugins/**/*.cu*")]:
         assert list(site.rglob(source_file.name))
     flags = ["--device", "cpu", "--kernels", "torch", "--json", "--ignore-eos", "--max-tokens", "3"]

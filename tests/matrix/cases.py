@@ -1,6 +1,7 @@
 """Engines that between them show every cell of the matrix, made from the installed plugins' declarations."""
 
 import itertools
+from collections import Counter
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -151,14 +152,12 @@ def pair_off(device, families, cases, others, choices):
 
     A choice is a dtype and features. They are taken in order, and the last is repeated.
     """
-    taken, pairs = (
-        {(case.model, case.format) for case in others},
-        list(itertools.product(families, of_kind("format"))),
-    )
+    taken = {(case.model, case.format) for case in others}
+    pairs = list(itertools.product(families, of_kind("format")))
     for dtype, *features in itertools.chain(choices, itertools.repeat(choices[-1])):
-        used = {part for case in cases for part in (case.model, case.format)}
-        pair = min(pairs, key=lambda pair: (len(used.intersection(pair)), pair in taken))
-        if used.issuperset(pair):
+        uses = Counter(part for case in cases for part in (case.model, case.format))
+        pair = min(pairs, key=lambda pair: (sum(uses[part] for part in pair), pair in taken))
+        if all(uses[part] for part in pair):
             break
         cases = [*cases, Case(device, PARTS[dtype], *pair, named(*features))]
     return cases
@@ -211,4 +210,6 @@ def cases_for(device):
         return device.name == (devices[0] if devices else "cuda" if PARTS["cuda_graphs"] in cell else "cpu")
 
     cases = full_product(device) if device.name in ("cpu", "cuda") else []
-    return cover(device, cases and cases + parallel_cases(device, cases), is_wanted)
+    cases = cover(device, cases and cases + parallel_cases(device, cases), is_wanted)
+    # Or each rank would compile the same kernels.
+    return sorted(cases, key=lambda case: case.num_ranks > 1)

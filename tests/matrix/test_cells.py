@@ -51,7 +51,7 @@ def samples(tmp_path_factory):
         for case in CASES
     ],
 )
-def test_logits_match_the_reference(case, samples, monkeypatch, quick_workers):
+def test_logits_match_the_reference(case, samples, monkeypatch):
     sample, base = samples.get(case.format.name, case.model.name)
     if case.device.name == "cuda<8.0":
         # A newer card then takes the older ones' paths.
