@@ -14,7 +14,7 @@ from engine.loading import dense
 from engine.loading.core_plugin import create_host
 from engine.loading.pipeline import load_model
 from engine.loading.planner import draw_up
-from engine.plugin import bit_fields
+from engine.plugin import bit_fields, fp8
 from engine_gguf import spec
 
 LAYERS = 4
@@ -53,6 +53,8 @@ class LiveBytes(TorchDispatchMode):
         {"quant_method": "gptq", "desc_act": True, "bits": 3},
         {"quant_method": "aqlm", "num_codebooks": 2, "nbits_per_codebook": 8},
         {"quant_method": "gguf"},
+        {"quant_method": "compressed-tensors"},
+        {"quant_method": "fp8", "weight_block_size": [128, 128]},
     ],
     ids=lambda entries: entries["quant_method"],
 )
@@ -63,6 +65,7 @@ def test_peak_memory(family, quantization, offloaded_gib, device, tmp_path, monk
     # These layers are some 60 times smaller than a real model's, and so are the pieces that are unpacked.
     monkeypatch.setitem(bit_fields._FIELDS_AT_ONCE, device, 1 << 15)
     monkeypatch.setitem(spec._REPACKED_BYTES, device, 1 << 14)
+    monkeypatch.setattr(fp8, "_PIECE_VALUES", 1 << 15)
     monkeypatch.setattr(dense, "_CONVERTED_VALUES", 1 << 16)
     config = {"model_type": family, "num_hidden_layers": LAYERS, "quantization_config": quantization}
     (tmp_path / "config.json").write_text(json.dumps(config | SIZES | MODELS[family]))

@@ -84,7 +84,7 @@ def random_model(model_type: str = "llama", **config: Any) -> PreTrainedModel:
             parameter.normal_(float(is_gain and parameter.any()), spread)
             # Gemma 4 leaves the scaling of scores to this norm.
             if model_type.startswith("gemma4") and "k_norm" in name:
-                parameter /= len(parameter) ** 0.5
+                parameter.div_(len(parameter) ** 0.5)
         for name, buffer in model.named_buffers():
             if name.endswith("layer_scalar"):
                 buffer.copy_(torch.randint(8, 20, buffer.shape) / 16)

@@ -35,8 +35,9 @@ class Entries(BaseModel):
     @model_validator(mode="before")
     @classmethod
     def _drop_nulls(cls, entries: object) -> object:
-        is_dict = isinstance(entries, dict)
-        return {name: each for name, each in entries.items() if each is not None} if is_dict else entries
+        if not isinstance(entries, dict):
+            return entries
+        return {name: each for name, each in entries.items() if each is not None}
 
 
 class Grid(Entries):

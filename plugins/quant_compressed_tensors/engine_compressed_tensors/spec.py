@@ -27,7 +27,9 @@ class IntegerSpec(IntSpec):
         shape = (1,) if self._has_one_scale else _count_blocks(module, grid)
         codes = _find_codes(module, checkpoint, grid.num_bits)
         has_zeros = not grid.symmetric or _stored(module, checkpoint, "weight_zero_point")
-        has_index = grid.is_shuffled or _stored(module, checkpoint, "weight_g_idx")
+        index = None
+        if grid.is_shuffled or _stored(module, checkpoint, "weight_g_idx"):
+            index = expect_group_index(module, checkpoint, "weight_g_idx", group_size)
         source = IntSource(
             codes=codes,
             zeros=_find_zeros(module, checkpoint, shape, codes.bits) if has_zeros else None,
@@ -35,9 +37,7 @@ class IntegerSpec(IntSpec):
                 f"{module.name}.weight_scale", shape, dummy=lambda noise: noise / 2 ** (codes.bits - 1)
             ),
             group_size=group_size,
-            group_index=expect_group_index(module, checkpoint, "weight_g_idx", group_size)
-            if has_index
-            else None,
+            group_index=index,
             is_shuffled=grid.is_shuffled,
         )
         super().__init__(module, checkpoint, source)
