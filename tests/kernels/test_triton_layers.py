@@ -5,6 +5,7 @@ from functools import partial
 
 import pytest
 import torch
+from torch.nn import functional
 
 from engine.kernels import Rotation, load_kernels, reference
 from tests.kernels.batches import (
@@ -173,16 +174,14 @@ def test_attention_with_large_heads(triton_on_card, heads):
 
 def attend_in_shared_pages(kernel_set, qkv, frequencies, cache, layout):
     """The output and pages of a layer that has the middle of each page, then of one that has all of it."""
-    kernels, results, heads = load_kernels(kernel_set), [], cache.keys.shape[1]
-    shared = torch.stack([cache.keys, cache.values]).repeat(1, 1, 3, 1, 1)
-    alone = shared.clone()
-    own_pages = alone[:, :, heads:-heads].contiguous()
-    for keys, values in shared[:, :, heads:-heads], own_pages:
+    kernels, results, shape = load_kernels(kernel_set), [], cache.keys.shape[1:]
+    own_pages = torch.stack([cache.keys, cache.values])
+    shared = functional.pad(own_pages.flatten(2), (16, 32), value=torch.nan)
+    for keys, values in shared[:, :, 16:-32].unflatten(2, shape), own_pages:
         own = replace(cache, keys=keys, values=values)
         q = kernels.rope_and_cache(*split_heads(qkv, own), None, Rotation(frequencies), own, layout)
         results.append(kernels.attention(q, own, layout, 0.2, None, None))
-    alone[:, :, heads:-heads] = own_pages
-    return results[0], shared, results[1], alone
+    return results[0], shared, results[1], functional.pad(own_pages.flatten(2), (16, 32), value=torch.nan)
 
 
 def check_shared_pages(run, dtype):

@@ -69,6 +69,8 @@ def attend_kernel(
     queries = tl.load(q + offsets, is_live & in_head, 0.0)
     PER_WORD: tl.constexpr = 1 if MANTISSA is None else 2
     WORDS: tl.constexpr = HEAD_SIZE // PER_WORD
+    # Offsets are summed in whole rows if they can be, which saves a 64-bit product for each.
+    UNIT: tl.constexpr = WORDS if BLOCK_STRIDE % WORDS == 0 else 1
     words = tl.arange(0, FEATURES // PER_WORD)[None, :]
     if MANTISSA is not None:
         if queries.dtype == tl.bfloat16:
@@ -85,7 +87,8 @@ def attend_kernel(
     for first_key in range(start, end, KEYS):
         block, upcoming = upcoming.to(tl.int64), _look_up(table, first_key + KEYS, end, BLOCK_SIZE, KEYS)
         seen = first_key + tl.arange(0, KEYS)
-        slots = block * BLOCK_STRIDE + (kv_head * BLOCK_SIZE + seen.to(tl.uint32) % BLOCK_SIZE) * WORDS
+        rows = kv_head * BLOCK_SIZE + seen.to(tl.uint32) % BLOCK_SIZE
+        slots = (block * (BLOCK_STRIDE // UNIT) + rows * (WORDS // UNIT)) * UNIT
         is_written = (seen < end)[:, None] & (words < WORDS)
         k = tl.load(keys + slots[:, None] + words, is_written, 0)
         v = tl.load(values + slots[:, None] + words, is_written, 0)
