@@ -111,7 +111,7 @@ def test_a_peft_adapter_on_q_and_k(converted, tmp_path, device):
         assert_mixed_batch_matches(llm, base, *adapters)
 
 
-def test_value_heads_that_share_blocks(converted, tmp_path, device, quick_workers):
+def test_value_heads_that_share_blocks(converted, tmp_path, device):
     """out_proj's columns cannot be put back in order, but adapters and shards must not notice."""
     source = converted["drafting qwen3_5"]
     sample = sample_of(quantize(source / "F32.gguf", "Q4_K_M"), source)

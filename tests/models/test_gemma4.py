@@ -105,7 +105,7 @@ def test_adapters_with_offload(gemma, adapters, device):
         assert_mixed_batch_matches(llm, gemma.model, *adapters, prompts=PROMPTS)
 
 
-def test_adapters_in_two_parts_and_two_stages(gemma, adapters, device, quick_workers):
+def test_adapters_in_two_parts_and_two_stages(gemma, adapters, device):
     options = {"tensor_parallel_size": 2, "pipeline_parallel_size": 2, **SMALL}
     with open_with_lora(gemma.path, device="cpu" if device == "cpu" else "cuda:0,0,0,0", **options) as llm:
         assert_mixed_batch_matches(llm, gemma.model, *adapters, prompts=PROMPTS)

@@ -47,7 +47,7 @@ def check(reference):
     return check
 
 
-def test_three_kv_heads_on_two_ranks(check, quick_workers):
+def test_three_kv_heads_on_two_ranks(check):
     with LLM(MODEL, device="cpu", dtype="float32", tensor_parallel_size=2, max_model_len=99) as llm:
         check(generate(llm, PROMPTS, PARAMS))
 
