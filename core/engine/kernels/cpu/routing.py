@@ -33,12 +33,14 @@ def route(logits: Tensor, top_k: int, renormalize: bool, layout: TokenLayout) ->
     return SortedRouting(experts, shares, num_experts, order, bounds)
 
 
-def mix_experts(outputs: Tensor, routing: Routing) -> Tensor:
+def mix_experts(outputs: Tensor, routing: Routing, gains: Tensor | None = None) -> Tensor:
     (tokens, top_k), (_, size) = routing.shares.shape, outputs.shape
     sources = address(outputs, FLOAT, (tokens * top_k, size)), address(routing.shares, FLOAT)
     out = outputs.new_empty(tokens, size)
     workers = min(count_workers(outputs.numel(), _VALUES_PER_WORKER), tokens or 1)
-    _mix(workers, out.data_ptr(), *sources, tokens, top_k, size)
+    factors = 0 if gains is None else address(gains, FLOAT, (routing.num_experts,))
+    experts = address(routing.experts, INT, (tokens, top_k))
+    _mix(workers, out.data_ptr(), *sources, experts, factors, gains is not None, tokens, top_k, size)
     return out
 
 
@@ -122,11 +124,21 @@ def _route(
 
 @Kernel
 def _mix(
-    worker: Worker, out: Floats, outputs: Floats, shares: Floats, tokens: int, top_k: int, size: int
+    worker: Worker,
+    out: Floats,
+    outputs: Floats,
+    shares: Floats,
+    experts: Ints,
+    gains: Floats,
+    has_gains: int,
+    tokens: int,
+    top_k: int,
+    size: int,
 ) -> None:
     for token in claim(worker, tokens):
         for at in range(0, size, LANES):
             total = splat(0.0)
             for pair in range(token * top_k, (token + 1) * top_k):
-                total = fma(load_part(outputs + pair * size + at, size - at, 0.0), shares[pair], total)
+                share = shares[pair] * gains[max(experts[pair], 0)] if has_gains else shares[pair]
+                total = fma(load_part(outputs + pair * size + at, size - at, 0.0), share, total)
             store_part(out + token * size + at, size - at, total)

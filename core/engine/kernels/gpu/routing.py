@@ -57,11 +57,19 @@ def sort_pairs(routing: Routing) -> SortedRouting:
     return SortedRouting(experts, routing.shares, num_experts, order, bounds)
 
 
-def mix_experts(outputs: Tensor, routing: Routing) -> Tensor:
+def mix_experts(outputs: Tensor, routing: Routing, gains: Tensor | None = None) -> Tensor:
     (tokens, top_k), width = routing.shares.shape, outputs.shape[1]
     out = outputs.new_empty((tokens, width))
     _mix_kernel[(tokens, ceil_div(width, _MIX_BLOCK))](
-        outputs.contiguous(), routing.shares, out, top_k, width, _MIX_BLOCK, **card_of(out.device).options
+        outputs.contiguous(),
+        routing.shares,
+        routing.experts,
+        gains,
+        out,
+        top_k,
+        width,
+        _MIX_BLOCK,
+        **card_of(out.device).options,
     )
     return out
 
@@ -140,6 +148,8 @@ def _sort_kernel(
 def _mix_kernel(
     outputs: tl.tensor,
     shares: tl.tensor,
+    experts: tl.tensor,
+    gains: tl.tensor,
     out: tl.tensor,
     TOP_K: tl.constexpr,
     WIDTH: tl.constexpr,
@@ -153,5 +163,8 @@ def _mix_kernel(
     sums = tl.zeros([BLOCK], tl.float32)
     for place in tl.range(TOP_K, loop_unroll_factor=8):
         pair = token * TOP_K + place
-        sums += tl.load(outputs + pair * WIDTH + features, inside).to(tl.float32) * tl.load(shares + pair)
+        share = tl.load(shares + pair)
+        if gains is not None:
+            share *= tl.load(gains + tl.maximum(tl.load(experts + pair), 0))
+        sums += tl.load(outputs + pair * WIDTH + features, inside).to(tl.float32) * share
     tl.store(out + token * WIDTH + features, sums, inside)
