@@ -87,8 +87,8 @@ def attend_kernel(
     for first_key in range(start, end, KEYS):
         block, upcoming = upcoming.to(tl.int64), _look_up(table, first_key + KEYS, end, BLOCK_SIZE, KEYS)
         seen = first_key + tl.arange(0, KEYS)
-        rows = kv_head * BLOCK_SIZE + seen.to(tl.uint32) % BLOCK_SIZE
-        slots = (block * (BLOCK_STRIDE // UNIT) + rows * (WORDS // UNIT)) * UNIT
+        head_start = block * (BLOCK_STRIDE // UNIT) + kv_head * (BLOCK_SIZE * WORDS // UNIT)
+        slots = (head_start + seen.to(tl.uint32) % BLOCK_SIZE * (WORDS // UNIT)) * UNIT
         is_written = (seen < end)[:, None] & (words < WORDS)
         k = tl.load(keys + slots[:, None] + words, is_written, 0)
         v = tl.load(values + slots[:, None] + words, is_written, 0)
