@@ -36,11 +36,11 @@ class Experts:
         self._down = site({down: hidden_size}, width, merged=merged_down)
         self._activation = expert.activation
 
-    def __call__(self, x: Tensor, routing: Routing, batch: Batch) -> Tensor:
-        """This rank's part of the mixture."""
+    def __call__(self, x: Tensor, routing: Routing, batch: Batch, gains: Tensor | None = None) -> Tensor:
+        """This rank's part of the mixture, with each expert's output times its gain."""
         kernels, routed = batch.kernels, replace(batch, routing=routing)
         activated = kernels.gated_activation(self._gate_up(x, routed), self._activation)
-        return kernels.mix_experts(self._down(activated, routed), routing)
+        return kernels.mix_experts(self._down(activated, routed), routing, gains)
 
 
 class MixtureOfExperts:

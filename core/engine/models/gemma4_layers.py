@@ -1,7 +1,5 @@
 """What only some Gemma 4 models have: the small ones an input for each layer, and one of them experts."""
 
-from dataclasses import replace
-
 import torch
 from torch import Tensor
 from transformers import PreTrainedConfig
@@ -84,7 +82,5 @@ class ExpertsBesideMLP:
         kernels, dense = batch.kernels, self._mlp(hidden, batch)
         logits = self._router(kernels.rms_norm(hidden, self._router_gains.value, self._eps), batch)
         routing = kernels.route(logits, self._top_k, True, batch.layout)
-        # A padding row's expert, -1, picks a gain too, but its share is zero.
-        routing = replace(routing, shares=routing.shares * self._expert_gains.value[routing.experts])
-        mixed = batch.peers.sum(self._experts(self._before(hidden, batch), routing, batch))
-        return self._after.onto(dense, mixed, batch)
+        mixed = self._experts(self._before(hidden, batch), routing, batch, self._expert_gains.value)
+        return self._after.onto(dense, batch.peers.sum(mixed), batch)
