@@ -1,12 +1,13 @@
 """The Triton delta rule at real sizes, in a graph, and at offsets beyond 32 bits."""
 
 from functools import partial
+from importlib import import_module
 
 import pytest
 import torch
 
 from engine.kernels import load_kernels
-from tests.kernels.delta_steps import Heads, advance, make_step
+from tests.kernels.delta_steps import Heads, Step, advance, make_step
 from tests.kernels.test_delta_rule import MIXED_RUNS, Subject, assert_identical, check
 from tests.kernels.test_triton_on_card import on_card, require_memory
 
@@ -19,6 +20,18 @@ REAL = Heads(16, 48, 128, 128)
 def test_real_sizes(triton_on_card, heads):
     subject = Subject(partial(triton_on_card.call, advance, "triton"), triton_on_card.dtype)
     check(subject, heads, make_step(heads, [*MIXED_RUNS, (200, 1, 10)], subject.dtype, padding=3))
+
+
+def test_the_launches_of_a_smaller_card(monkeypatch):
+    from engine.kernels.gpu.launch import Card
+
+    small = Card(multiprocessors=82, is_large=False, overlaps_launches=False)
+    monkeypatch.setattr(import_module("engine.kernels.gpu.delta_rule"), "card_of", lambda device: small)
+    heads, dtype = Heads(1, 2, 128, 128), torch.bfloat16
+    subject = Subject(
+        lambda *step: [part.cpu() for part in advance("triton", *Step(*step).to("cuda"))], dtype
+    )
+    check(subject, heads, make_step(heads, [*MIXED_RUNS, (200, 1, 10)], dtype, padding=3))
 
 
 def test_a_long_run_behind_hundreds_of_short_ones(triton_on_card):

@@ -19,20 +19,18 @@ from engine.kernels.gpu.launch import await_inputs, card_of, ceil_div, ceil_powe
 from engine.kernels.layout import LONG_TILE_TOKENS, TokenLayout
 from engine.kernels.recurrence import DeltaRule, DeltaSizes, StateCache
 
-_STEP = 32, 2
-_CONVOLVE = 16, 4
-_SOLVE = None
-_SCAN = 64, 4, 3
+_STEP_COLUMNS, _CONVOLVED_ROWS, _FINISH_BLOCK = 32, 8, 512
+# Programs that start after the projection has finished would only wait for memory twice.
+_MOST_EARLY_TOKENS = 2
 # A graph has room for far more long runs than a step has, and even an idle program of the scan takes time.
 _RUNS_ABREAST = 8
-_FINISH = 512, 4
 
 
 def delta_rule(qkvz: Tensor, ba: Tensor, rule: DeltaRule, cache: StateCache, layout: TokenLayout) -> Tensor:
     sizes, tokens, num_runs = DeltaSizes.of(rule, cache), len(qkvz), len(cache.runs)
     options = card_of(qkvz.device).options
     read = qkvz.new_empty((tokens, sizes.value_heads * sizes.value_size), dtype=torch.float32)
-    columns = min(_STEP[0], _padded(sizes.value_size))
+    columns = min(_STEP_COLUMNS, _padded(sizes.value_size))
     step_kernel[ceil_div(sizes.value_size, columns), sizes.value_heads, num_runs](
         qkvz,
         ba,
@@ -45,14 +43,15 @@ def delta_rule(qkvz: Tensor, ba: Tensor, rule: DeltaRule, cache: StateCache, lay
         _as_constants(sizes),
         FEATURES=_padded(sizes.key_size),
         COLUMNS=columns,
-        num_warps=_STEP[1],
+        READS_EARLY=tokens <= _MOST_EARLY_TOKENS,
+        num_warps=2,
         num_stages=1,
         **options,
     )
     if len(layout.long_tiles):
         _read_long_runs(qkvz, ba, read, rule, cache, layout.long_tiles)
 
-    out, block = torch.empty_like(read, dtype=qkvz.dtype), max(_FINISH[0], _padded(sizes.value_size))
+    out, block = torch.empty_like(read, dtype=qkvz.dtype), max(_FINISH_BLOCK, _padded(sizes.value_size))
     heads = block // _padded(sizes.value_size)
     programs = num_runs * ceil_div(sizes.channels, block) + tokens * ceil_div(sizes.value_heads, heads)
     _finish_kernel[(programs,)](
@@ -69,7 +68,6 @@ def delta_rule(qkvz: Tensor, ba: Tensor, rule: DeltaRule, cache: StateCache, lay
         _as_constants(sizes),
         BLOCK=block,
         HEADS=heads,
-        num_warps=_FINISH[1],
         **options,
     )
     return out
@@ -83,7 +81,7 @@ def _read_long_runs(
     is_float32 = qkvz.dtype == torch.float32
     # Where keys repeat, a tile's updates cancel each other, and bfloat16 would leave little but their errors.
     qkv = qkvz.new_empty((len(qkvz), sizes.channels), dtype=torch.float32 if is_float32 else torch.float16)
-    convolve_kernel[2 * sizes.key_heads + heads, LONG_TILE_TOKENS // _CONVOLVE[0], len(tiles)](
+    convolve_kernel[2 * sizes.key_heads + heads, LONG_TILE_TOKENS // _CONVOLVED_ROWS, len(tiles)](
         qkvz,
         qkv,
         rule.convolution,
@@ -91,13 +89,15 @@ def _read_long_runs(
         cache.runs,
         tiles,
         constants,
-        ROWS=_CONVOLVE[0],
+        ROWS=_CONVOLVED_ROWS,
         FEATURES=max(features, _padded(sizes.value_size)),
-        num_warps=_CONVOLVE[1],
+        num_warps=2,
         **card.options,
     )
     mixers = qkv.new_empty((len(qkvz), heads, 2, LONG_TILE_TOKENS))
     decays = read.new_empty((len(qkvz), heads, 2))
+    # Without tensor cores a product takes many registers, of which the compiler would grant few.
+    most_registers = 255 if is_float32 else None
     solve_kernel[heads, len(tiles)](
         qkv,
         ba,
@@ -109,10 +109,10 @@ def _read_long_runs(
         constants,
         FEATURES=16 if is_float32 else features,
         num_warps=8 if is_float32 else 4,
-        maxnreg=255 if is_float32 else _SOLVE,
+        maxnreg=most_registers,
         **card.options,
     )
-    columns, warps, stages = (16, 8, 1) if is_float32 else _SCAN if card.is_large else (32, 4, 2)
+    columns, warps, stages = (16, 8, 1) if is_float32 else (64, 4, 3) if card.is_large else (32, 4, 2)
     columns = min(columns, _padded(sizes.value_size))
     scan_kernel[ceil_div(sizes.value_size, columns), heads, min(len(tiles), _RUNS_ABREAST)](
         qkv,
@@ -127,7 +127,7 @@ def _read_long_runs(
         COLUMNS=columns,
         num_warps=warps,
         num_stages=stages,
-        maxnreg=255 if is_float32 else None,
+        maxnreg=most_registers,
         **card.options,
     )
 

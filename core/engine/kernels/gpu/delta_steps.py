@@ -35,6 +35,7 @@ def step_kernel(
     sizes: tl.tuple,
     FEATURES: tl.constexpr,
     COLUMNS: tl.constexpr,
+    READS_EARLY: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
     start_next(OVERLAP)
@@ -44,39 +45,29 @@ def step_kernel(
         await_inputs(OVERLAP)
         return
 
-    # Only an earlier step writes states, so they are read while the projection before this kernel finishes.
+    # Only an earlier step writes states, so they can be read while the projection before this kernel runs.
+    await_inputs(OVERLAP and not READS_EARLY)
     features, columns = tl.arange(0, FEATURES), tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)
     in_key, in_value = features < sizes.key_size, columns < sizes.value_size
     cells, inside = (head, features[:, None], columns[None, :]), in_key[:, None] & in_value[None, :]
     memory = tl.load(locate_memory(memories, source, *cells, sizes), inside & (source >= 0), 0.0)
     decay_rate, step_bias = tl.exp(tl.load(log_decay_rates + head)), tl.load(step_biases + head)
     q_start, k_start, v_start = locate_head(head, sizes)
-    queries, keys, values = (
-        (q_start + features, in_key),
-        (k_start + features, in_key),
-        (v_start + columns, in_value),
-    )
     history = qkvz + first_row * sizes.width, recent_inputs, source, weights
     for token in range(count):
         row, is_live = first_row + token, token < count
-        q, q_tap = (
-            convolve_earlier(*history, token, is_live, *queries, sizes, True),
-            load_tap(weights, 0, *queries, sizes),
-        )
-        k, k_tap = (
-            convolve_earlier(*history, token, is_live, *keys, sizes, True),
-            load_tap(weights, 0, *keys, sizes),
-        )
-        v, v_tap = (
-            convolve_earlier(*history, token, is_live, *values, sizes, True),
-            load_tap(weights, 0, *values, sizes),
-        )
-        await_inputs(OVERLAP)
+        q = convolve_earlier(*history, token, is_live, q_start + features, in_key, sizes, True)
+        k = convolve_earlier(*history, token, is_live, k_start + features, in_key, sizes, True)
+        v = convolve_earlier(*history, token, is_live, v_start + columns, in_value, sizes, True)
+        q_tap = load_tap(weights, 0, q_start + features, in_key, sizes)
+        k_tap = load_tap(weights, 0, k_start + features, in_key, sizes)
+        v_tap = load_tap(weights, 0, v_start + columns, in_value, sizes)
+        await_inputs(OVERLAP and READS_EARLY)
 
         inputs = qkvz + row * sizes.width
-        q = silu(q + q_tap * tl.load(inputs + queries[0], in_key, 0.0))
-        k = silu(k + k_tap * tl.load(inputs + keys[0], in_key, 0.0))
-        v = silu(v + v_tap * tl.load(inputs + values[0], in_value, 0.0))
+        q = silu(q + q_tap * tl.load(inputs + q_start + features, in_key, 0.0))
+        k = silu(k + k_tap * tl.load(inputs + k_start + features, in_key, 0.0))
+        v = silu(v + v_tap * tl.load(inputs + v_start + columns, in_value, 0.0))
         rate, log_decay = load_gates(ba, decay_rate, step_bias, row, is_live, head, sizes)
         q, k = to_unit_length(q)[:, None], to_unit_length(k)[:, None]
         memory *= tl.exp(log_decay)
