@@ -121,7 +121,8 @@ def write_sample(
     (model or random_model()).save_pretrained(sample.reference)
     dense = {name: tensor.clone() for name, tensor in load_file(sample.reference / _WEIGHTS).items()}
     apart = dict(_take_experts_apart(dense))
-    stored, has_packed_experts = {name: tensor.clone() for name, tensor in apart.items()}, False
+    stored = {name: tensor if name in dense else tensor.clone() for name, tensor in apart.items()}
+    has_packed_experts = False
     for name, tensor in apart.items():
         module = name.removesuffix(".weight")
         if tensor.dim() == 2 and module != name and (packed := pack(module, tensor.clone())):
