@@ -62,8 +62,8 @@ def _load_sites(blueprint: Blueprint, store: WeightStore | None, peers: Peers) -
     share, target, placement = blueprint.share, blueprint.target, blueprint.placement
     for vector, spans in share.vectors.items():
         whole = blueprint.checkpoint.read(vector.info.name, target.device).float()
-        own = torch.cat([whole[span.start : span.stop] for span in spans])
-        vector.slot.value = (own + vector.plus) * vector.times
+        part = torch.cat([whole[span.start : span.stop] for span in spans])
+        vector.slot.value = (part + vector.plus) * vector.times
     for tensor, slot in blueprint.skeleton.constants:
         slot.value = tensor.to(target.device)
 
