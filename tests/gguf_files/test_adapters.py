@@ -6,6 +6,7 @@ import shutil
 import gguf
 import numpy as np
 import pytest
+import torch
 
 from engine import LoRARequest, RequestError
 from engine.testing.adapters import read_adapter
@@ -53,6 +54,11 @@ def converted(tmp_path_factory):
             adapter = tuned(
                 folder, base.model, **({"target_modules": EVERYTHING} if family == "llama" else {})
             )
+        if family == "gemma4":
+            # Of a layer that reads another's keys.
+            unused = "base_model.model.model.language_model.layers.3.self_attn.k_proj.lora_{}.weight"
+            factors = {unused.format("A"): torch.ones(5, 96), unused.format("B"): torch.ones(24, 5)}
+            edit_tensors(folder, factors.__or__)
         pairs[family] = base, Tuned(LoRARequest(family, 1, root / "f32.gguf"), adapter.model)
         jobs.append([folder, "--base", base.path, "--outtype", "f32", "--outfile", root / "f32.gguf"])
     root = pairs["llama"][0].path.parent

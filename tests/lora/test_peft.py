@@ -8,6 +8,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
+from engine import RequestError
 from engine.testing.adapters import read_adapter
 from tests.lora.helpers import (
     ATTENTION,
@@ -137,6 +138,43 @@ def test_experts_as_parameters(name, moe, tmp_path):
 def test_experts_as_modules(moe, tmp_path):
     engine, model = moe
     assert_mixed_batch_matches(engine, model, adapt_each_expert(tmp_path, model))
+
+
+def layouts(**by_parameter):
+    parameters = {name: {"lora_B_layout": layout} for name, layout in by_parameter.items()}
+    return {"unsloth_fused_expert_lora": {"parameters": parameters}}
+
+
+@pytest.mark.parametrize(
+    ("entries", "regrouped", "has_axis"),
+    [
+        ({"auto_mapping": {"unsloth_fixed": True}}, "experts", False),
+        ({"auto_mapping": {"unsloth_fixed": True}, "lora_B_layout": "rank_major"}, "nothing", False),
+        ({"auto_mapping": {"unsloth_fixed": True, "lora_B_layout": "rank_major"}}, "nothing", False),
+        ({"lora_B_layout": "grouped_by_expert"}, "experts", True),
+        (layouts(gate_up_proj="grouped_by_expert", down_proj="rank_major"), "experts.base_layer", False),
+    ],
+)
+def test_experts_as_unsloth_orders_them(entries, regrouped, has_axis, moe, tmp_path):
+    def regroup(tensors):
+        for name in [name for name in tensors if regrouped in name and "lora_B" in name]:
+            by_expert = tensors[name].unflatten(1, (5, -1)).mT.contiguous()
+            tensors[name] = by_expert if has_axis else by_expert.flatten(1)
+        return tensors
+
+    engine, model = moe
+    adapter = tuned(tmp_path / "a", model, target_modules=[], target_parameters=EXPERTS)
+    edit_tensors(adapter.folder, regroup)
+    edit_config(adapter.folder, **entries)
+    assert_mixed_batch_matches(engine, model, adapter)
+
+
+def test_experts_in_an_order_that_differs_by_layer(moe, tmp_path):
+    engine, model = moe
+    adapter = tuned(tmp_path / "a", model, target_modules=[], target_parameters=EXPERTS)
+    edit_config(adapter.folder, **layouts(down_proj="mixed"))
+    with pytest.raises(RequestError, match="lora_B_layout is 'mixed'"):
+        assert_mixed_batch_matches(engine, model, adapter)
 
 
 @pytest.mark.parametrize("version", ["0.19.0", None])

@@ -34,6 +34,8 @@ def read_adapter(header: Header, outline: Outline) -> Adapter:
     for stored in header.tensors:
         match = _FACTOR.fullmatch(stored.name)
         pieces = names.pieces(match["stem"]) if match else []
+        if pieces and all(outline.never_uses(f"{piece.module}.") for piece in pieces):
+            continue
         if match and pieces and all(outline.find(piece.module) for piece in pieces):
             factors[match["stem"]][match["side"]] = stored
         else:

@@ -9,6 +9,7 @@ from pydantic import BaseModel, ConfigDict, PositiveInt, ValidationError
 
 from engine.plugin import CheckpointError, UnsupportedError, abridge
 from engine.plugin.options import explain
+from engine_lora.peft import unsloth
 
 T = TypeVar("T")
 CONFIG = "adapter_config.json"
@@ -19,7 +20,7 @@ _HARMLESS = {
     *("bias", "ensure_weight_tying", "modules_to_tie"),
     *("astra_config", "corda_config", "eva_config", "loftq_config", "lora_ga_config", "velora_config"),
     *("fan_in_fan_out", "lora_dropout", "megatron_config", "megatron_core", "merge_weights"),
-    *("init_lora_weights", "peft_type", "qalora_group_size"),
+    *("init_lora_weights", "peft_type", "qalora_group_size", unsloth.LAYOUT),
 }
 _TRAINERS_NOTES = "unsloth_"
 # The others, such as PiSSA, move part of the base weights into the adapter.
@@ -40,6 +41,8 @@ class PeftConfig(BaseModel):
     modules_to_save: list[str] = []
     target_parameters: list[str] = []
     peft_version: str = ""
+    ups_by_expert: frozenset[str] = frozenset()
+    """No entry, but the merged parameters whose lora_B has each expert's columns together."""
 
     @classmethod
     def read(cls, entries: Mapping[str, Any]) -> Self:
@@ -60,8 +63,9 @@ class PeftConfig(BaseModel):
                 f"Its {CONFIG} sets {abridge(unknown)}, which is not supported. Merge the adapter into the "
                 "model, or remove what does not affect its output."
             )
+        given = {name: value for name, value in entries.items() if value is not None}
         try:
-            return cls.model_validate({name: value for name, value in entries.items() if value is not None})
+            return cls.model_validate(given | {"ups_by_expert": unsloth.parameters_by_expert(entries)})
         except ValidationError as error:
             raise CheckpointError(f"Its {CONFIG} is damaged. {explain(error)} Mend or replace it.") from None
 

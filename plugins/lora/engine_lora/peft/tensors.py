@@ -42,6 +42,9 @@ def interpret(tensors: Mapping[str, Tensor], config: PeftConfig, outline: Outlin
             for role, matrices in ("base", bases), ("wrapped", saved), ("saved", saved):
                 matrices |= {module: parts[role]} if role in parts else {}
         if parts.keys() - _WHOLE_MATRICES:
+            if config.ups_by_expert and not module and "up" in parts and parts["up"].dim() == 3:
+                # Unsloth gives the experts an axis, so that PEFT does not misread them.
+                parts["up"] = parts["up"].flatten(1)
             _check_complete(name, parts, config)
             found = (
                 [(module, _update(name, parts, config))] if module else _split(name, parts, config, outline)
@@ -132,6 +135,8 @@ def _split(
             continue
         rank, scale = config.rank_and_scale(f"{name.removesuffix('.base_layer')}.{parameter}")
         _check_rank(name, parts, rank * len(experts))
+        if parameter in config.ups_by_expert:
+            up = up.unflatten(1, (-1, rank)).mT.flatten(1)
         # Both as [experts, rank, features].
         downs, ups = down.unflatten(0, (-1, rank)), up.unflatten(1, (rank, -1)).permute(2, 1, 0).contiguous()
         if found != shape or (found == shape[::-1] and config.transposes_experts):
