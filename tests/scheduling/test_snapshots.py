@@ -4,7 +4,7 @@ import pytest
 
 from tests.scheduling.simulation import Simulation, cache_groups
 
-END = 99
+THINK, END = 98, 99
 CHAT = {"message_end_ids": frozenset({END})}
 
 
@@ -26,6 +26,30 @@ def test_each_turn_starts_after_the_last_one_s_question_though_the_reply_was_rew
         cached.append(simulation.cached_tokens([*history, 4, 5, 6], num_new=30, **CHAT))
         history += [4, *message(20 + turn, 19)]
     assert cached == [0, 40, 80, 120, 160]
+
+
+@pytest.mark.parametrize("num_plain_turns", [0, 3])
+def test_a_tool_loop_keeps_the_snapshot_before_it_and_those_of_others(num_plain_turns):
+    """As Qwen3.5's template does, a loop keeps its reasoning until the user speaks again."""
+    simulation, cue = simulate(num_states=6), [4, THINK, 6]
+    system, idle = message(3), [*message(3), *message(50)]
+
+    def ask(history):
+        return simulation.cached_tokens([*history, *cue], **CHAT)
+
+    ask(idle)
+    history = [*system, *message(10)]
+    for turn in range(num_plain_turns):
+        ask(history)
+        history += [4, *message(20 + turn, 19), *message(11 + turn)]
+    ask(history)
+    loop = history
+    for call in range(8):
+        cached, loop = len(loop), [*loop, 4, THINK, *message(30 + call, 8), *message(40 + call, 10)]
+        assert ask(loop) == cached
+    assert ask([*history, 4, *message(30, 9), *message(19)]) == len(history)
+    assert ask([*idle, 4, *message(51, 9), *message(52)]) == len(idle)
+    assert ask([*system, *message(60)]) == len(system)
 
 
 def test_one_spare_slot_goes_to_the_last_message():

@@ -74,11 +74,11 @@ class Fitter:
         )
 
     def _fit(self, draft: Plan, free_bytes: int, may_grow: bool) -> Fit:
+        if draft.num_states:
+            # States bound the sequences, and a state is far larger than the logits that a sequence needs.
+            lean = replace(self._reserve(replace(draft, max_num_seqs=1)), max_num_seqs=draft.max_num_seqs)
+            draft = replace(draft, max_num_seqs=self._place(lean, free_bytes).plan.max_num_seqs)
         usual = self._place(self._reserve(draft), free_bytes).plan
-        if 2 * usual.max_num_seqs < draft.max_num_seqs:
-            # There are states for only a few sequences. What the others' logits would take may double those.
-            draft = replace(draft, max_num_seqs=2 * usual.max_num_seqs)
-            usual = self._place(self._reserve(draft), free_bytes).plan
         link_bytes = usual.offload.token_link_bytes if usual.offload else 0
         draft = replace(draft, is_link_bound=link_bytes > _LINK_BOUND_SHARE * draft.weight_bytes)
         if may_grow and self._wants_more_tokens(usual):

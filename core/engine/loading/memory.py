@@ -63,7 +63,7 @@ def size_kv_cache(
         )
     if plan.cache_bytes > spare_bytes:
         error = _explain_shortfall(plan, budget_bytes, setting, advise())
-        if least_states(plan, options) > 1:
+        if least_states(plan, options) > 1 and "num_state_slots" not in error:
             error += ", or lower num_state_slots"
         if free_bytes + DRIVER_BYTES < min(share, 1 - _CROWDED_SHARE) * total_bytes:
             error += f", or close the programs that hold {format_bytes(total_bytes - free_bytes)} of it"
@@ -115,6 +115,8 @@ def _explain_shortfall(plan: Plan, budget_bytes: int, setting: str | None, advic
     if fitting_blocks > 0:
         num_tokens = fitting_blocks * plan.block_size if setting else _longest_sequence(plan, fitting_blocks)
         fix = f"lower {setting or 'max_model_len'} ({num_tokens} tokens would fit)"
+    elif plan.num_states > 1 and plan.device_bytes - plan.all_state_bytes + plan.state_bytes <= budget_bytes:
+        fix = "lower num_state_slots"
     elif plan.fixed_bytes < budget_bytes:
         fix = "lower max_num_batched_tokens and max_num_seqs"
     else:
@@ -123,12 +125,13 @@ def _explain_shortfall(plan: Plan, budget_bytes: int, setting: str | None, advic
     if plan.reserved and plan.device_weight_bytes < budget_bytes:
         fix += f", or lower the limits of {' and '.join(plan.reserved)}"
     reserved = "".join(f"{format_bytes(nbytes)} for {name}, " for name, nbytes in plan.reserved.items())
+    reserved += f"{format_bytes(plan.all_state_bytes)} for states, " if plan.num_states else ""
     elsewhere = (
         f" and buffers (with {format_bytes(plan.offloaded_bytes)} on the host)" if plan.offload else ""
     )
     fix = ", or ".join([*advice, fix])
     return (
         f"{plan.model} needs {format_bytes(plan.device_weight_bytes)} for weights{elsewhere}, {reserved}"
-        f"{format_bytes(plan.activation_bytes)} for activations and {format_bytes(plan.cache_bytes)} for the "
+        f"{format_bytes(plan.activation_bytes)} for activations and {format_bytes(plan.kv_bytes)} for the "
         f"KV cache, but {format_bytes(max(budget_bytes, 0))} is available on {plan.device}. To run, {fix}"
     )

@@ -2,6 +2,7 @@
 
 from array import array
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from engine.scheduling.block_pool import Block
 from engine.scheduling.cache_group import CacheGroup
@@ -32,6 +33,15 @@ class BlockTable:
         return dropped
 
 
+class Turn(NamedTuple):
+    """What is known of a snapshot near a prompt's end."""
+
+    cue: list[int]
+    """The rest of that prompt."""
+    is_provisional: bool
+    """The prompt kept the cue of the turn before, as a tool loop does. A template may later rewrite both."""
+
+
 @dataclass(eq=False, slots=True)
 class StateTrail:
     """A sequence's slots, in a model whose layers keep states."""
@@ -43,6 +53,10 @@ class StateTrail:
     """The positions ahead at which it would leave a snapshot."""
     snapshots: dict[int, Block]
     """By position, those that a step has yet to write or to read."""
+    turns: dict[int, Turn]
+    """By position. Other stops are for the sake of other conversations."""
+    outgrown: Block | None
+    """The snapshot that it starts from, if its own will take that one's place."""
 
 
 @dataclass(eq=False, slots=True)

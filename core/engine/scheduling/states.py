@@ -2,12 +2,15 @@
 
 Such a state cannot be rewound, so a prefix is reusable only where one was kept. Keeping one copies nothing:
 a chunk ends there, and the next chunk reads that slot and writes another.
+
+Slots are few, so a conversation gives up first the snapshots that it has outgrown. It keeps its latest, and
+the one before a tool loop: templates drop a loop's reasoning once the user speaks again.
 """
 
 from collections.abc import Iterable
 
 from engine.scheduling.block_pool import Block, BlockPool
-from engine.scheduling.sequence import Sequence, StateTrail
+from engine.scheduling.sequence import Sequence, StateTrail, Turn
 
 LEAST_SNAPSHOT_BLOCKS = 4
 """A snapshot takes a slot and a step, so it must save computing this many."""
@@ -20,6 +23,7 @@ class StateKeeper:
     def __init__(self, num_slots: int, block_size: int, takes_snapshots: bool) -> None:
         self.pool = BlockPool(num_slots)
         self._block_size, self._takes_snapshots = block_size, takes_snapshots
+        self._turns: list[Turn | None] = [None] * num_slots
 
     def has_room(self, sequence: Sequence, start: int) -> bool:
         snapshot = self._snapshot_at(sequence, start)
@@ -29,8 +33,14 @@ class StateKeeper:
         """Up to `fork`, an earlier sequence had the same tokens."""
         if snapshot := self._snapshot_at(sequence, start):
             self.pool.share(snapshot)
-        stops = self._choose_stops(sequence, start, fork) if self._takes_snapshots else []
-        sequence.trail = StateTrail(snapshot, self._allocate(), stops, {start: snapshot} if snapshot else {})
+        stops = self._choose_stops(sequence, start, fork) if self._takes_snapshots else {}
+        tokens, before = sequence.token_ids, self._turns[snapshot.pages[0]] if snapshot else None
+        keeps_cue = before is not None and tokens[start : start + len(before.cue)] == before.cue
+        # A prompt's last token may merge with what follows it.
+        turns = {stop: Turn(tokens[stop:-1], keeps_cue) for stop, is_own in stops.items() if is_own}
+        outgrown = snapshot if before and (before.is_provisional or not keeps_cue) else None
+        held = {start: snapshot} if snapshot else {}
+        sequence.trail = StateTrail(snapshot, self._allocate(), list(stops), held, turns, outgrown)
 
     def advance(self, trail: StateTrail, end: int) -> tuple[int, int, int]:
         """Where a chunk that could reach `end` does end, the slot that it reads, and the one it writes."""
@@ -45,18 +55,22 @@ class StateKeeper:
 
     def record(self, sequence: Sequence, trail: StateTrail, num_written_tokens: int) -> None:
         for position in [each for each in trail.snapshots if each < num_written_tokens]:
-            self.pool.release(trail.snapshots.pop(position))
+            passed = trail.snapshots.pop(position)
+            has_successor = bool(trail.snapshots or trail.stops)
+            self.pool.release(passed, expendable=passed is trail.outgrown and has_successor)
         if snapshot := trail.snapshots.get(num_written_tokens):
+            self._turns[snapshot.pages[0]] = trail.turns.get(num_written_tokens)
             self.pool.publish(snapshot, self._key_at(sequence, num_written_tokens))
 
     def release(self, trail: StateTrail) -> None:
         for block in (*trail.snapshots.values(), trail.target):
             self.pool.release(block)
 
-    def _choose_stops(self, sequence: Sequence, start: int, fork: int) -> list[int]:
-        """Other conversations share the first message, and this one's next turn all but the reply.
+    def _choose_stops(self, sequence: Sequence, start: int, fork: int) -> dict[int, bool]:
+        """Positions, and whether each is of use to this conversation alone.
 
-        Templates rewrite a reply, dropping its reasoning for one, and so no snapshot is taken within it.
+        Others share the first message, and this one's next turn all but the reply. Templates rewrite a
+        reply, dropping its reasoning for one, and so no snapshot is taken within it.
         """
         tokens, size = sequence.token_ids, self._block_size
 
@@ -67,11 +81,11 @@ class StateKeeper:
         last, least = len(tokens) - 1, LEAST_SNAPSHOT_BLOCKS * size
         first_end = find_message_end(range(least - 1, last))
         last_end = find_message_end(reversed(range(start, last)))
-        stops = [start]
-        for position in sorted(each // size * size for each in (first_end, fork, last_end, last)):
+        shared, stops = [first_end // size * size, fork], [start]
+        for position in sorted([*shared, last_end // size * size, last // size * size]):
             if position >= stops[-1] + least:
                 stops.append(position)
-        return stops[1:]
+        return {stop: stop not in shared for stop in stops[1:]}
 
     def _snapshot_at(self, sequence: Sequence, position: int) -> Block | None:
         return self.pool.find(self._key_at(sequence, position)) if position else None
