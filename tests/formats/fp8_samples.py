@@ -9,6 +9,7 @@ from torch.nn import functional
 from transformers.integrations.finegrained_fp8 import Fp8Dequantize, Fp8Quantize
 
 from engine.testing import Packed, Sample, write_sample
+from tests.formats.samples import is_projection
 from tests.support.configs import rewrite_config
 from tests.support.tensors import change_tensors, read_tensors
 
@@ -49,17 +50,11 @@ def _generator(matrix):
     return torch.Generator().manual_seed(int(matrix.view(torch.int32)[0, 0]))
 
 
-def _is_projection(name):
-    return name.endswith(("_proj", "_qkv", "_z", ".w1", ".w2", ".w3")) and not (
-        "vision" in name or "visual" in name
-    )
-
-
-def sample_of(folder, pack, config, model=None, is_chosen=_is_projection):
+def sample_of(folder, pack, config, model=None, is_chosen=is_projection):
     return write_sample(folder, lambda name, matrix: pack(matrix) if is_chosen(name) else None, config, model)
 
 
-def fp8_sample(folder, model=None, block=(32, 64), scale_type=torch.float32, is_chosen=_is_projection):
+def fp8_sample(folder, model=None, block=(32, 64), scale_type=torch.float32, is_chosen=is_projection):
     config = {
         "quant_method": "fp8",
         "activation_scheme": "dynamic",

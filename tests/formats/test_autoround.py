@@ -2,9 +2,10 @@ import json
 from dataclasses import replace
 
 import pytest
+import torch
 
 from engine import CheckpointError, UnsupportedError
-from engine.testing import random_model, write_sample
+from engine.testing import Packed, random_model, write_sample
 from tests.formats.helpers import (
     EAGER,
     amend,
@@ -40,6 +41,21 @@ def sample(tmp_path_factory):
 def test_weights_equal_auto_rounds(packing, bits, group_size, sym, tmp_path):
     variant = {"packing": packing, "bits": bits, "group_size": group_size, "sym": sym}
     assert len(assert_weights_equal("autoround", autoround_sample(tmp_path, one_layer(), **variant))) == 7
+
+
+def test_a_last_group_that_is_padded(tmp_path):
+    """The export without a model stores whole groups."""
+
+    def pack(name, matrix):
+        if not name.endswith("down_proj"):
+            return None
+        padding = -matrix.shape[1] % 64
+        assert padding
+        tensors, restored = pack_auto_round(torch.nn.functional.pad(matrix, (0, padding)), group_size=64)
+        return Packed(tensors, restored[:, :-padding])
+
+    sample = write_sample(tmp_path, pack, autoround_config(group_size=64), one_layer())
+    assert len(assert_weights_equal("autoround", sample)) == 1
 
 
 def test_rules_by_name_and_by_pattern_a_packed_head_and_experts(device, tmp_path):

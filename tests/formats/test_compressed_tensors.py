@@ -1,7 +1,9 @@
 import copy
+import itertools
 from dataclasses import replace
 
 import pytest
+import torch
 
 from engine import CheckpointError, UnsupportedError
 from engine.plugin import Shard
@@ -19,6 +21,7 @@ from tests.formats.helpers import (
 from tests.formats.makers import compressed_tensors, pack_compressed
 from tests.formats.samples import W4A16, compressed_config, compressed_sample, is_projection, model_of
 from tests.support.configs import plan_of, rewrite_config
+from tests.support.tensors import change_tensors
 
 NAME = "compressed-tensors"
 W8A16 = {"num_bits": 8, "strategy": "channel"}
@@ -213,3 +216,22 @@ def one_group(weights=W4A16, targets=("Linear",), **entries):
 def test_other_variants_are_refused_by_name(entries, reason, sample, no_weights_read):
     with pytest.raises(UnsupportedError, match=f"variant of {NAME} .*{reason}.* Use an export in"):
         plan_of(sample.model, **amend(**entries))
+
+
+def test_experts_that_were_packed_merged(tmp_path):
+    merged = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}
+
+    def merge(tensors):
+        kept = {name: tensor for name, tensor in tensors.items() if ".experts." not in name}
+        layers = {name.partition(".experts.")[0] for name in tensors.keys() - kept.keys()}
+        for layer, whole, part in itertools.product(layers, merged, ("packed", "scale")):
+            names = (
+                [f"{layer}.experts.{e}.{each}.weight_{part}" for each in merged[whole]] for e in range(5)
+            )
+            experts = [torch.cat([tensors[name] for name in own]) for own in names]
+            kept[f"{layer}.experts.{whole}_{part}"] = torch.stack(experts)
+        return kept
+
+    sample = compressed_sample(tmp_path, model_of("gemma4"), lambda name: ".experts." in name)
+    change_tensors(sample.model, merge)
+    assert NAME in assert_logits_match(sample, **EAGER).formats

@@ -11,7 +11,9 @@ import pytest
 from engine import CheckpointError, UnsupportedError
 from engine.bench.limits import Limits
 from engine.cli.main import main
+from engine.testing import write_sample
 from tests.formats.helpers import assert_logits_match
+from tests.formats.makers import pack_gptq
 from tests.formats.samples import SAMPLES
 from tests.support.configs import plan_of, rewrite_config
 from tests.support.tensors import WEIGHTS, change_tensors, read_tensors
@@ -122,3 +124,15 @@ def test_listing_the_plugins_imports_no_torch():
         [sys.executable, "-c", script], check=True, capture_output=True, text=True
     ).stdout
     assert {line.split()[0] for line in listing.splitlines() if " ready " in line} >= {*SAMPLES, "rounded"}
+
+
+@pytest.mark.parametrize("asked", ["fp8", "bitsandbytes"])
+def test_what_another_format_left_dense_is_not_quantized_on_load(asked, tmp_path):
+    def pack(name, matrix):
+        return pack_gptq(matrix) if name.endswith("q_proj") else None
+
+    sample = write_sample(tmp_path, pack)
+    (sample.model / "quantize_config.json").write_text('{"bits": 4, "group_size": 32, "sym": false}')
+    assert "gptq" in plan_of(sample.model).formats
+    with pytest.raises(UnsupportedError, match="they are dense and gptq"):
+        plan_of(sample.model, quantization=asked)

@@ -31,8 +31,11 @@ def find_named_formats(host: PluginHost, checkpoint: Checkpoint, options: CoreOp
 def check_formats_found(named: set[str], found: Collection[Format], checkpoint: Checkpoint) -> None:
     names = {each.name for each in found}
     if named and not named & names:
-        is_stated = stated_quantization(checkpoint).get("quant_method")
-        fix = "If that is right, pass hf_overrides={'quantization_config': None}." if is_stated else _DETECT
+        stated, fix = stated_quantization(checkpoint), _DETECT
+        if stated.get("quant_method"):
+            fix = "If that is right, pass hf_overrides={'quantization_config': None}."
+        elif stated:
+            fix = "A quantization_config describes stored weights. To quantize on load, give none."
         raise UnsupportedError(
             f"No weight of {checkpoint.name} is in the {' or '.join(sorted(named))} format; they are "
             f"{' and '.join(sorted(names))}. {fix}"

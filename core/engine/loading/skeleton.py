@@ -18,6 +18,8 @@ from engine.plugin.sites import SiteKind
 
 # Old exports saved these buffers, which follow from the config.
 _HARMLESS_SUFFIXES = ("rotary_emb.inv_freq", "rotary_emb.cos_cached", "rotary_emb.sin_cached")
+# Calibrated for an 8-bit cache, whatever the weights' format. Ours has no scales.
+_HARMLESS_SUFFIXES += ".k_scale", ".v_scale"
 
 
 @dataclass(frozen=True, eq=False)
@@ -121,6 +123,11 @@ class Skeleton:
         merged: str | None = None,
     ) -> Apply:
         shape = count, sum(map(count_features, rows.values())), count_features(columns)
+        if f"{merged}.absmax" in self._checkpoint.tensors:
+            raise UnsupportedError(
+                f"{self._checkpoint.name} has all experts of {merged} quantized as one matrix, which is not "
+                "supported. Use the dense checkpoint, with bnb_4bit_quantize_experts=True."
+            )
         # Whichever format claims the parts checks their dtype.
         stored = self._checkpoint.tensors.get(merged or "")
         source, modules = (

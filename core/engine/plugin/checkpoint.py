@@ -58,6 +58,14 @@ class Checkpoint(ABC):
         """What follows the last dot in the tensors' names, such as `weight`."""
         return frozenset(name.rpartition(".")[2] for name in self.tensors)
 
+    @cached_property
+    def has_packed_tensors(self) -> bool:
+        """Whether any could hold a quantized weight's codes. Dense models keep only masks and positions."""
+        import torch
+
+        dtypes = {info.dtype for info in self.tensors.values()} - {torch.bool, torch.int64}
+        return any(dtype.itemsize == 1 or not dtype.is_floating_point for dtype in dtypes)
+
     def expect(
         self,
         name: str,

@@ -51,14 +51,7 @@ class Fp8Weight(TunedWeight[Fp8Layout]):
 
     def join(self, others: Sequence[Weight]) -> Weight | None:
         """Exact, as no scale is shared beyond a tile of rows."""
-        for other in others:
-            if not (
-                isinstance(other, Fp8Weight) and replace(other.layout, rows=self.layout.rows) == self.layout
-            ):
-                return None
-        store = self.target.kernels.store_weight
-        joined = {name: store(*(part.tensors[name] for part in (self, *others))) for name in self.tensors}
-        return Fp8Weight(joined, self.target, replace(self.layout, rows=len(joined["codes"])))
+        return self.join_alike(others)
 
 
 class BlockScaledSpec(WeightSpec):

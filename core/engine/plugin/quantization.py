@@ -18,7 +18,7 @@ _known: WeakKeyDictionary[Checkpoint, dict[type, object]] = WeakKeyDictionary()
 _stated: WeakKeyDictionary[Checkpoint, dict[str, Any]] = WeakKeyDictionary()
 # What multimodal checkpoints, transformers 5 in memory, and text-only checkpoints call the same text model.
 _NESTINGS = (
-    ("language_model.model.", "model.language_model.", "model."),
+    ("language_model.model.", f"model.{3 * 'language_model.'}", "model.language_model.", "model."),
     ("language_model.lm_head", "lm_head"),
 )
 # As in transform_config.config_groups.u.apply.0.location.
@@ -48,6 +48,15 @@ def stated_quantization(checkpoint: Checkpoint) -> dict[str, Any]:
         found = getattr(checkpoint.config, "quantization_config", None)
         stated = _stated[checkpoint] = found if isinstance(found, dict) else {}
     return stated
+
+
+def quantizes_on_load(weight_format: Format, checkpoint: Checkpoint, settings: Settings) -> bool:
+    """Whether the format was asked for, of a checkpoint that is in none."""
+    return (
+        weight_format.goes_by(settings.core.quantization)
+        and not stated_quantization(checkpoint)
+        and (checkpoint.is_dummy or not checkpoint.has_packed_tensors)
+    )
 
 
 def names_of(module: Module) -> list[str]:

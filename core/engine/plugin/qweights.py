@@ -45,7 +45,10 @@ class GptqLayoutSpec(IntSpec):
         codes = PackedMatrix(f"{name}.qweight", bits, "columns", is_transposed=True)
         unpack_zeros = _unpack_v1_zeros if is_v1 else unpack_fields
         zeros = PackedMatrix(f"{name}.qzeros", bits, "rows", is_transposed=True, unpack=unpack_zeros)
-        checkpoint.expect(codes.name, (count_words(columns, bits), rows), torch.int32)
+        # AutoRound may pad the last group.
+        padded, stored = (count_words(groups * group_size, bits), rows), checkpoint.tensors.get(codes.name)
+        shape = padded if stored and stored.shape == padded else (count_words(columns, bits), rows)
+        checkpoint.expect(codes.name, shape, torch.int32)
         checkpoint.expect(zeros.name, (groups, count_words(rows, bits)), torch.int32)
         scales = checkpoint.expect(
             f"{name}.scales", (groups, rows), dummy=lambda noise: noise / 2 ** (bits - 1)

@@ -1,11 +1,11 @@
 """A weight whose format has kernels of its own for each kernel set."""
 
 import importlib
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import cache
 from types import ModuleType
-from typing import ClassVar, Generic, TypeVar, cast
+from typing import Any, ClassVar, Generic, TypeVar, cast
 
 from torch import Tensor
 
@@ -33,6 +33,16 @@ class TunedWeight(Weight, Generic[LayoutT]):
 
     def apply(self, x: Tensor) -> Tensor:
         return cast(Tensor, self.kernels.linear(x, self.layout, self.tensors, self.target.exact))
+
+    def join_alike(self, others: Sequence[Weight]) -> Weight | None:
+        """`join`, if the layout is a dataclass with `rows`, and the tensors' first axes go with those."""
+        layouts: list[Any] = [each.layout for each in (self, *others) if isinstance(each, type(self))]
+        if len(layouts) <= len(others) or len({replace(each, rows=0) for each in layouts}) > 1:
+            return None
+        store = self.target.kernels.store_weight
+        tensors = {name: store(*(part.tensors[name] for part in (self, *others))) for name in self.tensors}
+        layout = replace(layouts[0], rows=sum(each.rows for each in layouts))
+        return replace(self, tensors=tensors, layout=layout)
 
     def apply_stack(self, stack: ExpertStack, x: Tensor, routing: Routing) -> Tensor:
         linear = self.kernels.grouped_linear

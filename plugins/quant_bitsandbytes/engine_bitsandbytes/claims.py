@@ -4,7 +4,7 @@ import logging
 from functools import cache
 
 from engine.plugin import Checkpoint, Module, Settings, WeightSpec
-from engine.plugin.quantization import stated_quantization
+from engine.plugin.quantization import quantizes_on_load, stated_quantization
 from engine_bitsandbytes.config import BITSANDBYTES, BitsAndBytesConfig, BitsAndBytesOptions
 from engine_bitsandbytes.dummy import DummySpec
 from engine_bitsandbytes.on_load import QuantizingSpec
@@ -22,7 +22,7 @@ def claim(module: Module, checkpoint: Checkpoint, settings: Settings) -> WeightS
         return StoredSpec(module, checkpoint, config)
 
     options = settings[BitsAndBytesOptions]
-    if not (BITSANDBYTES.goes_by(settings.core.quantization) and _is_linear_layer(module)):
+    if not (quantizes_on_load(BITSANDBYTES, checkpoint, settings) and _is_linear_layer(module)):
         return None
     if module.expert is not None and not options.bnb_4bit_quantize_experts:
         _warn_of_dense_experts(checkpoint.name)

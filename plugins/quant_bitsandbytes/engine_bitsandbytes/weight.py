@@ -1,7 +1,7 @@
 """A matrix of 4-bit codes in memory."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import cast
 
 from torch import Tensor
@@ -30,9 +30,4 @@ class TableWeight(TunedWeight[Layout]):
         return cast(Tensor, lookup(token_ids, self.layout, self.tensors, self.target.compute_dtype))
 
     def join(self, others: Sequence[Weight]) -> Weight | None:
-        layout, store = self.layout, self.target.kernels.store_weight
-        for other in others:
-            if not isinstance(other, TableWeight) or replace(other.layout, rows=layout.rows) != layout:
-                return None
-        tensors = {name: store(*(part.tensors[name] for part in (self, *others))) for name in self.tensors}
-        return TableWeight(tensors, self.target, replace(layout, rows=len(tensors["codes"])))
+        return self.join_alike(others)

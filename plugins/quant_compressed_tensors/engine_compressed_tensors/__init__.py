@@ -29,9 +29,10 @@ def engine_amend_config(entries: Mapping[str, Any]) -> Mapping[str, Any] | None:
 
 @hookimpl
 def engine_load_weight(module: Module, checkpoint: Checkpoint, settings: Settings) -> WeightSpec | None:
-    from engine_compressed_tensors.spec import claim, ignore_calibration
+    from engine_compressed_tensors.spec import carve_expert, claim, ignore_calibration
 
     if COMPRESSED_TENSORS.goes_by(stated_quantization(checkpoint).get("quant_method")):
+        carve_expert(module, checkpoint)
         ignore_calibration(module, checkpoint)
     config = CompressedTensorsConfig.for_module(module, checkpoint, settings)
     return claim(module, checkpoint, config) if config else None

@@ -60,6 +60,23 @@ def claim(module: Module, checkpoint: Checkpoint, config: CompressedTensorsConfi
     return IntegerSpec(module, checkpoint, grid)
 
 
+def carve_expert(module: Module, checkpoint: Checkpoint) -> None:
+    """Some files pack transformers 5's merged experts, as `experts.gate_up_proj_packed` and `_scale`."""
+    if module.expert is None:
+        return
+    experts, _, projection = module.name.rsplit(".", 2)
+    merged = f"{experts}.{'down_proj' if projection == 'down_proj' else 'gate_up_proj'}"
+    if f"{merged}_packed" not in checkpoint.tensors:
+        return
+    first_row = module.rows if projection == "up_proj" else 0
+    for part in "packed", "scale", "shape":
+        if stored := checkpoint.tensors.get(f"{merged}_{part}"):
+            checkpoint.expect(stored.name, stored.shape, stored.dtype)
+            if part != "shape" and len(stored.shape) == 3 and module.expert < stored.shape[0]:
+                index = module.expert, slice(first_row, first_row + module.rows)
+                checkpoint.carve(stored, index, f"{module.name}.weight_{part}")
+
+
 def ignore_calibration(module: Module, checkpoint: Checkpoint) -> None:
     """Accounts for what would round activations and the cache, which dense modules may have too."""
     ignore_activation_scales(module, checkpoint)

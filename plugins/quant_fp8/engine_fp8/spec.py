@@ -5,7 +5,7 @@ from torch import Tensor
 
 from engine.plugin import Checkpoint, Module, Settings, Shard
 from engine.plugin.fp8 import E4M3, PER_CHANNEL, Block, BlockScaledSpec, Fp8Spec
-from engine.plugin.quantization import stated_quantization
+from engine.plugin.quantization import quantizes_on_load
 from engine_fp8.config import FP8, Fp8Config
 
 # Despite its name, it multiplies as the other does.
@@ -45,10 +45,10 @@ def is_to_be_quantized(module: Module, checkpoint: Checkpoint, settings: Setting
     """What an FP8 checkpoint has left dense stays so."""
     stored = checkpoint.tensors.get(f"{module.name}.weight")
     return (
-        str(settings.core.quantization).lower() == FP8.name
+        quantizes_on_load(FP8, checkpoint, settings)
+        # Its aliases name ways to store it.
+        and str(settings.core.quantization).lower() == FP8.name
         and module.kind == "linear"
         and stored is not None
         and stored.dtype.is_floating_point
-        and not stated_quantization(checkpoint)
-        and checkpoint.last_names.isdisjoint(Fp8Config.tensor_names)
     )
