@@ -178,6 +178,10 @@ def test_chat(cpu_llm, tmp_path):
             [{"role": "user", "content": [{"type": "image_url", "image_url": {}}]}],
             "'image_url' is not supported",
         ),
+        (
+            [{"role": "user", "content": [{"type": "image", "image": "a.png", "text": ""}]}],
+            "'image' is not supported",
+        ),
         ([{"role": "bad", "content": ""}], "no such role"),
         ([{"role": "user"}], "no 'content'"),
         (["hi"], "should be a dict"),
@@ -186,6 +190,15 @@ def test_chat(cpu_llm, tmp_path):
     ):
         with pytest.raises(RequestError, match=message):
             prompt(messages)
+
+
+def test_tokens_that_the_publisher_suppresses_come_only_if_allowed(tiny, tmp_path):
+    folder = shutil.copytree(tiny.path, tmp_path / "model")
+    (folder / "generation_config.json").write_text(json.dumps({"suppress_tokens": [7, 10**6]}))
+    params = [scored(2, logit_bias={7: 100, 8: 50}), scored(2, allowed_token_ids=[7])]
+    with open_engine(folder) as llm:
+        outputs = generate(llm, random_prompts(4, 4), params)
+    assert [output.outputs[0].token_ids for output in outputs] == [[8, 8], [7, 7]]
 
 
 def test_the_models_defaults_and_template_can_be_replaced(tiny, tmp_path):

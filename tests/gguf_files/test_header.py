@@ -8,7 +8,7 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from engine import CheckpointError, EngineError, PluginError, UnsupportedError
+from engine import CheckpointError, EngineError, PluginError, SamplingParams, UnsupportedError
 from engine.testing import random_model
 from engine_gguf.container import header
 from engine_gguf.container.files import LocalFile
@@ -154,6 +154,13 @@ def test_sampling_defaults_come_from_the_file(draft, tmp_path):
     with open_engine(draft.save(tmp_path / "model.gguf"), skip_tokenizer_init=True) as llm:
         defaults = llm.get_default_sampling_params()
     assert (defaults.temperature, defaults.top_k) == (0.6, 20)
+
+
+def test_suppressed_tokens_come_from_the_file(draft, tmp_path):
+    draft.metadata |= {"tokenizer.ggml.suppress_tokens": [7, 9]}
+    params = SamplingParams(temperature=0, max_tokens=2, logit_bias={7: 100, 8: 50})
+    with open_engine(draft.save(tmp_path / "model.gguf"), skip_tokenizer_init=True) as llm:
+        assert llm.generate([[1, 2]], params, use_tqdm=False)[0].outputs[0].token_ids == [8, 8]
 
 
 _NUMBERS = st.sampled_from([0, 1, 2, 255, 2**16, 2**20, 2**31, 2**32 - 1, 2**63]) | st.integers(0, 300)

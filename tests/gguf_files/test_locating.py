@@ -88,6 +88,7 @@ FILES = [
         "imatrix.gguf",
         "._m-F16.gguf",
         "mtp-m-Q6_K.gguf",
+        "MTP/m-Q6_K-MTP.gguf",
         "m-fp32.gguf",
         "m-Q3_K_M.gguf",
         "m-Q3_K_M-00001-of-00002.gguf",

@@ -7,6 +7,8 @@ import pytest
 import torch
 
 from engine import CheckpointError, LoRARequest, UnsupportedError
+from engine.loading.dense import DenseSpec
+from engine.plugin import Plan
 from tests.lora.helpers import (
     PROJECTIONS,
     Tuned,
@@ -116,6 +118,29 @@ def test_the_per_layer_embedding_is_the_first_to_be_offloaded(gemma):
     assert plan_of(gemma.path, cpu_offload_gb=(nbytes + 1) / 2**30).offloaded_bytes == nbytes
 
 
+def test_an_embedding_that_the_device_could_not_hold_is_loaded_on_the_host(tmp_path, device, monkeypatch):
+    tiny, kernel_sets = tiny_family(tmp_path, "gemma4_text", hidden_size_per_layer_input=64), {}
+    load = DenseSpec.load
+
+    def watch(spec, shard, target):
+        kernel_sets[len(shard.rows), len(shard.columns)] = target.kernel_set
+        return load(spec, shard, target)
+
+    shape = tiny.model.model.embed_tokens_per_layer.weight.shape
+    monkeypatch.setattr(DenseSpec, "load", watch)
+    monkeypatch.setattr(Plan, "device_bytes", shape.numel() * 4)
+    with open_guarded(tiny.path, device) as llm:
+        assert_matches(tiny.model, generate(llm, PROMPTS, scored()))
+    assert kernel_sets.pop(shape) == "torch" and "torch" not in kernel_sets.values()
+
+
+@pytest.mark.parametrize("scaling", [None, {"rope_type": "linear", "factor": 1.0}])
+def test_overrides_that_switch_scaling_off_keep_the_proportional_rope(scaling, tmp_path):
+    tiny = tiny_family(tmp_path, "gemma4_text")
+    with open_engine(tiny.path, hf_overrides={"text_config": {"rope_scaling": scaling}}) as llm:
+        assert_matches(tiny.model, generate(llm, PROMPTS, scored()))
+
+
 @pytest.mark.parametrize(
     ("options", "error", "message"),
     [
@@ -125,6 +150,7 @@ def test_the_per_layer_embedding_is_the_first_to_be_offloaded(gemma):
             "no earlier full_attention layer has keys for layer 1",
         ),
         ({"top_k_experts": 6}, CheckpointError, "top_k_experts=6. It should be from 1 to 5"),
+        ({"top_k_experts": None}, CheckpointError, "top_k_experts=None"),
         ({"vocab_size_per_layer_input": 300}, UnsupportedError, "leaves out some of its 331 tokens"),
         ({"use_bidirectional_attention": "all"}, UnsupportedError, "use_bidirectional_attention"),
         ({"per_layer_config": {"1": {"rms_norm_eps": 0.1}}}, UnsupportedError, "sets rms_norm_eps"),

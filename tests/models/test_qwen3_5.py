@@ -2,6 +2,7 @@
 
 import json
 import logging
+import shutil
 
 import pytest
 import torch
@@ -10,9 +11,11 @@ from engine import EngineError
 from engine.bench.shapes import SHAPES
 from engine.loading.core_plugin import create_host
 from engine.loading.planner import draw_up
+from engine.scheduling.states import StateKeeper
 from tests.support.families import tiny_family
 from tests.support.processes import layout
 from tests.support.reference import assert_idle, assert_matches, poison_pool, scheduler_of
+from tests.support.tensors import change_tensors
 from tests.support.tiny import GRAPHS, generate, open_engine, random_prompts, scored
 from tests.support.tokenizers import END_OF_TURN
 
@@ -61,15 +64,25 @@ def test_turns_resume_from_snapshots_at_the_ends_of_messages(tiny, device):
         assert cold.num_cached_tokens == 0
 
 
-@pytest.mark.parametrize("num_state_slots", [3, 12])
-def test_preempted_sequences_resume_or_start_again(tiny, num_state_slots, device):
+@pytest.mark.parametrize(("num_state_slots", "caches"), [(3, True), (12, True), (12, False)])
+def test_preempted_sequences_resume_or_start_again(tiny, num_state_slots, caches, device, monkeypatch):
+    admit, restarts = StateKeeper.admit, []
+
+    def watch(keeper, sequence, start, fork):
+        if sequence.num_cached_tokens is not None:
+            restarts.append(start)
+        admit(keeper, sequence, start, fork)
+
+    monkeypatch.setattr(StateKeeper, "admit", watch)
     prompts = [SYSTEM + each for each in random_prompts(1, 6, 19, 2, 11)]
     options = SMALL_BLOCKS | {"num_gpu_blocks_override": 28, "num_state_slots": num_state_slots}
+    options |= {"enable_prefix_caching": caches}
     with open_engine(tiny.path, device=device, async_scheduling=True, **options) as llm:
         poison_pool(llm)
         assert_matches(tiny.model, generate(llm, prompts, scored(40)))
-        assert scheduler_of(llm).num_preemptions
+        assert scheduler_of(llm).num_preemptions == len(restarts) > 0
         assert_idle(llm)
+    assert any(restarts) == caches
 
 
 @pytest.mark.usefixtures("quick_workers")
@@ -88,6 +101,20 @@ def test_a_text_only_config_with_a_multimodal_model_s_tensors(tiny, tmp_path, ca
     with caplog.at_level(logging.WARNING), open_engine(tmp_path, skip_tokenizer_init=True) as llm:
         assert_matches(tiny.model, generate(llm, [SYSTEM], scored()))
     assert caplog.text.count("Skipping model.visual: only the text model runs.") == 1
+
+
+@pytest.mark.parametrize("depth", [1, 3])
+def test_the_names_that_transformers_5_5_saved(depth, tiny, tmp_path, caplog):
+    def renamed(name):
+        name = name.replace("language_model.", "language_model." * depth)
+        return name.replace("model.visual", "model.language_model.visual")
+
+    folder = shutil.copytree(tiny.path, tmp_path / "model")
+    change_tensors(folder, lambda tensors: {renamed(name): each for name, each in tensors.items()})
+    with open_engine(folder, num_state_slots=2) as llm:
+        assert_matches(tiny.model, generate(llm, [SYSTEM], scored()))
+    assert "Skipping model.language_model.visual:" in caplog.text
+    assert "With num_state_slots=2, a conversation's turns compute it again" in caplog.text
 
 
 @pytest.fixture
@@ -113,10 +140,18 @@ def test_states_share_the_cache_s_memory(plan_27b):
     assert 0 <= 2**30 - plan_27b(kv_cache_memory_bytes="1GiB").cache_bytes < plan.block_bytes
 
 
+def test_no_memory_goes_to_sequences_that_have_no_state(plan_27b):
+    usual = plan_27b()
+    assert plan_27b(max_model_len=usual.max_model_len).max_num_seqs == usual.max_num_seqs
+    assert plan_27b(num_state_slots=20).max_num_seqs == 20
+    assert plan_27b(gpu_memory="21.2GiB").num_states
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"num_state_slots": 500}, "lower num_state_slots"),
+        ({"num_state_slots": 500}, "GiB for states, .* To run, .*lower num_state_slots"),
+        ({"hf_overrides": {"linear_num_key_heads": 0}}, "linear_num_key_heads=0. It should be"),
         ({"kv_cache_memory_bytes": "100MiB"}, "beside 149.62 MiB of states"),
         ({"hf_overrides": {"linear_num_key_heads": 5}}, "cannot share its 5 key heads"),
         ({"hf_overrides": {"layer_types": ["linear_attention"] * 64}}, "No layer .* has a KV cache"),

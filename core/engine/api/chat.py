@@ -11,6 +11,7 @@ from engine.plugin.options import user_path
 
 Message: TypeAlias = Mapping[str, Any]
 Conversation: TypeAlias = Sequence[Message]
+_TEXT_PARTS = None, "text", "input_text", "output_text"
 
 
 def read_template(template: str) -> str:
@@ -89,7 +90,7 @@ def _flatten(message: object) -> dict[str, Any]:
 def _text_of(part: object) -> str:
     if isinstance(part, str):
         return part
-    if isinstance(part, Mapping) and isinstance(text := part.get("text"), str):
-        return text
     kind = part.get("type") if isinstance(part, Mapping) else type(part).__name__
+    if isinstance(part, Mapping) and kind in _TEXT_PARTS and isinstance(text := part.get("text"), str):
+        return text
     raise RequestError(f"Message content of type {kind!r} is not supported: this engine takes text only.")

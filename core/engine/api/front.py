@@ -15,7 +15,7 @@ from engine.api import chat
 from engine.api.admission import Admission
 from engine.api.codec import Codec
 from engine.api.gatekeepers import Gatekeepers
-from engine.api.generation_config import find_eos_ids, read_defaults, read_published
+from engine.api.generation_config import find_eos_ids, find_suppressed_ids, read_defaults, read_published
 from engine.api.interrupts import interrupts_deferred
 from engine.api.ledger import Deliveries
 from engine.api.loop import Loop
@@ -26,6 +26,7 @@ from engine.api.request import News, Request
 from engine.api.turns import Turns
 from engine.errors import EngineError, OptionError, WorkerError, first_line
 from engine.loading.blueprint import Blueprint
+from engine.loading.capabilities import PREFIX_CACHING
 from engine.loading.core_plugin import create_host
 from engine.loading.planner import draw_up_ranks, plan_of
 from engine.loading.tokenizers import load_tokenizer
@@ -37,6 +38,8 @@ from engine.plugin import Plan, RequestHandler, Settings
 from engine.plugin.host import PluginHost
 
 logger = logging.getLogger(__name__)
+# The snapshot that it starts from, the one that it leaves, and its own.
+_STATES_OF_A_CHAT = 3
 _PROBE_PAUSE_SECONDS = 0.002
 CLOSED = "This engine has been closed. Create a new one."
 
@@ -60,7 +63,8 @@ class Front:
         tokenizer = _load_tokenizer(blueprint)
         published = read_published(blueprint.checkpoint)
         eos_ids = find_eos_ids(published, blueprint.checkpoint.config, tokenizer, vocab_size)
-        vocabulary = Vocabulary(vocab_size, eos_ids, None if tokenizer is None else Codec(tokenizer))
+        codec = None if tokenizer is None else Codec(tokenizer)
+        vocabulary = Vocabulary(vocab_size, eos_ids, codec, find_suppressed_ids(published, vocab_size))
         defaults = read_defaults(published, options)
         planned = plan_of(blueprints)
         handlers = [_request_handlers(blueprint, planned) for _ in range(options.data_parallel_size)]
@@ -229,6 +233,11 @@ def _announce(blueprint: Blueprint, plan: Plan) -> None:
     for reason in dict.fromkeys(plan.fallbacks.values()):
         names = [name for name, own in plan.fallbacks.items() if own == reason]
         logger.warning("%s %s off, because %s.", " and ".join(names), "are" if names[1:] else "is", reason)
+    if PREFIX_CACHING.name in plan.features and 0 < plan.num_states < _STATES_OF_A_CHAT:
+        logger.warning(
+            "With num_state_slots=%d, a conversation's turns compute it again. Set %d or more.",
+            *(plan.num_states, _STATES_OF_A_CHAT),
+        )
     if skipped := blueprint.skeleton.skipped:
         logger.warning("Skipping %s: only the text model runs.", " and ".join(skipped))
     if plan.dtype == "float16" and blueprint.architecture.overflows_float16:

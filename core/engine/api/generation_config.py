@@ -1,4 +1,4 @@
-"""What a model's publisher says about generating: its end-of-sequence tokens and sampling defaults."""
+"""What a model's publisher says about generating: tokens that end or never come, and sampling defaults."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -41,6 +41,14 @@ def find_eos_ids(
         getattr(config.get_text_config(), "eos_token_id", None),
         getattr(tokenizer, "eos_token_id", None),
     ]
+    return _token_ids(sources, vocab_size)
+
+
+def find_suppressed_ids(published: Mapping[str, Any], vocab_size: int) -> frozenset[int]:
+    return _token_ids([published.get("suppress_tokens")], vocab_size)
+
+
+def _token_ids(sources: list[Any], vocab_size: int) -> frozenset[int]:
     ids = [id_ for source in sources for id_ in (source if isinstance(source, list | tuple) else [source])]
     return frozenset(id_ for id_ in ids if isinstance(id_, int) and 0 <= id_ < vocab_size)
 

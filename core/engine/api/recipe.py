@@ -19,6 +19,8 @@ class Vocabulary:
     size: int
     eos_ids: frozenset[int]
     codec: Codec | None
+    suppressed_ids: frozenset[int] = frozenset()
+    """The publisher says that these must not be generated."""
 
 
 class Recipe:
@@ -71,6 +73,8 @@ class Recipe:
         self.early_bans = array("i", vocabulary.eos_ids | self.stop_ids if params.min_tokens else ())
         self.bans_after = _tokenize_bad_words(params.bad_words, vocabulary)
         """The tokens that would complete a bad word, by the tokens that come before them in it."""
+        if vocabulary.suppressed_ids and not self.allowed_ids:
+            self.bans_after.setdefault((), array("i")).extend(vocabulary.suppressed_ids)
         self.ban_context_lengths = sorted({len(context) for context in self.bans_after})
         if self.allowed_ids and not set(self.allowed_ids).difference(
             self.early_bans, self.bans_after.get((), ())

@@ -19,7 +19,12 @@ _OUTER = ("architectures", "model_type", *_EITHER_LEVEL)
 # Stored entries that would win over an override, each with those overrides.
 _SUPERSEDED = {
     "dtype": {"torch_dtype"},
-    "layer_types": {"max_window_layers", "sliding_window_pattern", "use_sliding_window"},
+    "layer_types": {
+        "full_attention_interval",
+        "max_window_layers",
+        "sliding_window_pattern",
+        "use_sliding_window",
+    },
     "num_local_experts": {"num_experts"},
     "num_experts": {"num_local_experts"},
     "per_layer_config": {"global_head_dim", "num_global_key_value_heads"},
@@ -31,6 +36,11 @@ _COUNTS = (
     "head_dim",
     "hidden_size",
     "intermediate_size",
+    "linear_conv_kernel_dim",
+    "linear_key_head_dim",
+    "linear_num_key_heads",
+    "linear_num_value_heads",
+    "linear_value_head_dim",
     "max_position_embeddings",
     "moe_intermediate_size",
     "num_attention_heads",
@@ -55,13 +65,16 @@ def read_config(checkpoint: Checkpoint, host: PluginHost, overrides: Mapping[str
             stored |= amendment
     # transformers fills in the dicts that it is given, and the caller may use these again.
     overrides = for_text = copy.deepcopy(dict(overrides))
+    if not isinstance(nested := overrides.pop(_TEXT, {}), dict):
+        raise OptionError(f"In hf_overrides, {_TEXT} should be a dict of entries.")
     if isinstance(text := stored.get(_TEXT), dict):
-        if not isinstance(nested := overrides.pop(_TEXT, {}), dict):
-            raise OptionError(f"In hf_overrides, {_TEXT} should be a dict of entries.")
         for_text = {name: value for name, value in overrides.items() if name not in _OUTER} | nested
         text = stored[_TEXT] = _override(text, for_text)
         overrides = {name: overrides[name] for name in overrides.keys() & {*_OUTER, *stored}}
         stored = {name: text[name] for name in _EITHER_LEVEL if text.get(name)} | stored
+    else:
+        # Model cards give one setting for a multimodal checkpoint and for its text model's GGUF file.
+        overrides |= nested
     entries = _override(stored, overrides)
     if (class_names := entries.get("architectures")) is not None:
         entries["architectures"] = list(

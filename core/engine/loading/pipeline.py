@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing
+from dataclasses import replace
 from functools import partial
 from typing import TypeVar
 
@@ -107,6 +108,11 @@ def _load_weights(
     blueprint: Blueprint, declared: DeclaredSite, site: SiteOutline, store: WeightStore | None
 ) -> tuple[Weight, ...]:
     spec_of = partial(blueprint.skeleton.spec_of, declared)
+    # Repacking holds it twice. Gemma 4's second embedding is larger than the rest of a small card's share.
+    if store and site.kind == "embedding" and 2 * site.nbytes > blueprint.plan.device_bytes:
+        (whole,) = site.segments
+        weight = spec_of(whole.module).load(whole.shard, blueprint.target.on_host())
+        return (replace(_move(weight, store), target=blueprint.target),)
 
     def load_and_join(segments: list[Segment]) -> dict[int, Weight]:
         parts = {each.offset: spec_of(each.module).load(each.shard, blueprint.target) for each in segments}

@@ -60,6 +60,9 @@ def _updated(old: dict[str, Any], new: dict[str, Any]) -> dict[str, Any]:
     """Parameters that name a type replace the scaling. Others amend it."""
     if "type" in new:
         new.setdefault("rope_type", new.pop("type"))
+    # This type decides which features turn, and its factor is a linear scaling.
+    if old.get("rope_type") == "proportional" and new.get("rope_type") in ("default", "linear"):
+        new["rope_type"] = "proportional"
     return {name: value for name, value in old.items() if name in _TOP_LEVEL or "rope_type" not in new} | new
 
 

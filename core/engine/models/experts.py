@@ -68,5 +68,5 @@ class MixtureOfExperts:
 
 
 def check_top_k(key: str, top_k: int, num_experts: int) -> None:
-    if not 1 <= top_k <= num_experts:
+    if not 1 <= (top_k or 0) <= (num_experts or 0):
         raise CheckpointError(f"The config has {key}={top_k}. It should be from 1 to {num_experts}.")

@@ -18,8 +18,9 @@ def _family(
 ) -> Architecture:
     def build(config: PreTrainedConfig, builder: ModelBuilder) -> Model:
         for part in unused:
-            builder.skip(part)
-            builder.skip(f"model.{part}")
+            # transformers 5.4 and 5.5 saved Qwen3.5's tower inside its text model.
+            for nesting in "", "model.", "model.language_model.":
+                builder.skip(nesting + part)
         model: Model = pkgutil.resolve_name(f"engine.models.{source}")(config, builder)
         return model
 
@@ -40,7 +41,7 @@ def _multimodal(
     class_names = (stem + end for stem in class_stems for end in ("ForConditionalGeneration", "ForCausalLM"))
     spellings = (
         *facts.get("spellings", ()),
-        (r"^(model\.language_model|language_model\.model)\.", "model."),
+        (r"^(model(\.language_model)+|language_model\.model)\.", "model."),
         (rf"^language_model\.(?=lm_head)|^model\.(?=({'|'.join(unused)})\.)", ""),
     )
     facts |= {"other_names": tuple(other_names), "spellings": spellings, "unused": unused}

@@ -7,7 +7,12 @@ from transformers import PreTrainedConfig
 from engine.plugin import ModelBuilder
 
 # Bodies, each with its head. Gemma 3's published files nest them one way, and transformers 5 another.
-_NESTED = {"model.language_model": "lm_head", "language_model.model": "language_model.lm_head"}
+_NESTED = {
+    # As transformers 5.4 and 5.5 saved Qwen3.5.
+    "model.language_model.language_model.language_model": "lm_head",
+    "model.language_model": "lm_head",
+    "language_model.model": "language_model.lm_head",
+}
 
 
 class TextPart(NamedTuple):

@@ -188,6 +188,10 @@ class FormatSuite(ABC):
             rows = torch.tensor([module.rows - 1, 0], dtype=torch.int32)
             found = moved.lookup(rows).to(subject.target.device)
             subject.check(found, subject.matrix(module)[rows], f"lookup() of {module.name} on the host")
+            if module.kind == "embedding":
+                loaded = subject.specs[module].load(module.whole, subject.target.on_host())
+                found = replace(loaded, target=subject.target).copy_to_device().lookup(rows.to(found.device))
+                subject.check(found, subject.matrix(module)[rows], f"{module.name}, loaded on the host,")
 
     def test_it_ignores_torchs_defaults(self, subject: Subject) -> None:
         module = next(iter(subject.specs))

@@ -59,7 +59,8 @@ def make_config(contents: Contents) -> Config:
 
 
 def make_generation_config(metadata: Mapping[str, Any]) -> Config:
-    return {ours: metadata.get(f"general.sampling.{theirs}") for theirs, ours in _SAMPLING.items()}
+    sampling = {ours: metadata.get(f"general.sampling.{theirs}") for theirs, ours in _SAMPLING.items()}
+    return sampling | {"suppress_tokens": metadata.get("tokenizer.ggml.suppress_tokens")}
 
 
 def _llama(contents: Contents, rope: Config) -> Config:

@@ -10,7 +10,7 @@ logger = logging.getLogger(__name__)
 SPLIT_NAME = re.compile(r"(?P<stem>.*)-(?P<number>\d{5})(?P<rest>-of-(?P<count>\d{5})\.gguf)", re.IGNORECASE)
 # Hidden files, draft models, vision projectors and importance matrices.
 _NO_MODEL = re.compile(
-    r"(^|/)(\.|(mtp|dflash|dspark|eagle3)-)|mmproj[^/]*$|(^|[/.])imatrix([_.-]\w+)?\.gguf$", re.IGNORECASE
+    r"(^|/)(\.|(mtp|dflash|dspark|eagle3)[-/])|mmproj[^/]*$|(^|[/.])imatrix([_.-]\w+)?\.gguf$", re.IGNORECASE
 )
 _DEFAULT_TAGS = ("Q4_K_M", "Q8_0")  # llama.cpp's
 _MOST_LISTED = 40
