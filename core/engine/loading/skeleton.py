@@ -17,9 +17,9 @@ from engine.plugin.host import PluginHost
 from engine.plugin.sites import SiteKind
 
 # Old exports saved these buffers, which follow from the config.
-_HARMLESS_SUFFIXES = ("rotary_emb.inv_freq", "rotary_emb.cos_cached", "rotary_emb.sin_cached")
+_ROPE_BUFFERS = "rotary_emb.inv_freq", "rotary_emb.cos_cached", "rotary_emb.sin_cached"
 # Calibrated for an 8-bit cache, whatever the weights' format. Ours has no scales.
-_HARMLESS_SUFFIXES += ".k_scale", ".v_scale"
+_CACHE_SCALES = ".k_scale", ".v_scale"
 
 
 @dataclass(frozen=True, eq=False)
@@ -206,7 +206,7 @@ class Skeleton:
         if unused := [
             name
             for name in self._checkpoint.unexpected()
-            if not (name.endswith(_HARMLESS_SUFFIXES) or name.startswith(skipped))
+            if not (name.endswith(_ROPE_BUFFERS + _CACHE_SCALES) or name.startswith(skipped))
         ]:
             raise CheckpointError(
                 f"{self._checkpoint.name} has tensors that its config does not account for: "
