@@ -40,7 +40,7 @@ def test_every_16_bit_weight_is_read_exactly(dtype, depth):
 
 
 def test_only_inexact_batches_go_to_onednn(monkeypatch):
-    monkeypatch.setattr(cpu.dense, "_ONEDNN_IS_FASTER", True)
+    monkeypatch.setattr(cpu.dense, "MULTIPLIES_BFLOAT16", True)
     x, weight = torch.randn(40, 64), (torch.randn(24, 64) / 8).bfloat16()
     rounded = (x.bfloat16().double() @ weight.double().T).float()
     assert_close(cpu.linear(x, weight, False), rounded, atol=1e-6, rtol=2**-8)

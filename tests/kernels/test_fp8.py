@@ -81,6 +81,17 @@ class TestOnCpu:
         assert_close(kernels.grouped_linear(x, layout, tensors, slots, routing, False), expected, x.dtype)
 
 
+@pytest.mark.parametrize("shape", SHAPES, ids=str)
+def test_only_inexact_batches_are_widened(monkeypatch, shape):
+    monkeypatch.setattr(cpu, "MULTIPLIES_BFLOAT16", True)
+    monkeypatch.setattr("engine.kernels.cpu.widened._SLAB_WEIGHTS", 20_000)
+    layout, tensors, matrix = random_fp8(*shape)
+    x = activations(100, layout.columns, torch.float32)
+    rounded = x.bfloat16().double() @ matrix.bfloat16().double().T
+    torch.testing.assert_close(cpu.linear(x, layout, tensors, False).double(), rounded, atol=1e-5, rtol=2**-8)
+    assert_close(cpu.linear(x, layout, tensors, True), x.double() @ matrix.double().T, x.dtype)
+
+
 def check_linear(kernels, tokens, shape):
     layout, tensors, matrix = random_fp8(*shape)
     x = activations(tokens, layout.columns, kernels.dtype)

@@ -19,13 +19,12 @@ from engine.kernels.operands import Routing
 
 _FEW_TOKENS = (TILE_COLUMNS - 1) * TILE_ROWS
 _ONEDNN_TOKENS = 32
-_ONEDNN_IS_FASTER = MULTIPLIES_BFLOAT16 and torch.backends.mkldnn.is_available()
 
 
 def linear(x: Tensor, weight: Tensor, exact: bool) -> Tensor:
     (rows, columns), stored = weight.shape, weight.dtype
     decoder = _Dense(address(weight, stored), rows, columns)
-    if _ONEDNN_IS_FASTER and not exact and stored is torch.bfloat16 and len(x) >= _ONEDNN_TOKENS:
+    if MULTIPLIES_BFLOAT16 and not exact and stored is torch.bfloat16 and len(x) >= _ONEDNN_TOKENS:
         address(x, FLOAT, (len(x), columns))
         return functional.linear(x.bfloat16(), weight).float()
     return decoded_linear(x, decoder, (rows, columns), stored)

@@ -1,4 +1,4 @@
-"""Linear layers and experts in FP8. Activations are never rounded."""
+"""Linear layers and experts in FP8."""
 
 from typing import Any, NamedTuple
 
@@ -14,18 +14,24 @@ from engine.kernels.cpu.halves import widen_float16
 from engine.kernels.cpu.matmul import decoded_linear
 from engine.kernels.cpu.panels import ROWS_AHEAD, Panel, multiply_decoded
 from engine.kernels.cpu.pointers import Bytes, Floats, prefetch, read
+from engine.kernels.cpu.target import MULTIPLIES_BFLOAT16
 from engine.kernels.cpu.tensors import FLOAT, address
 from engine.kernels.cpu.vectors import Vector, VectorType, add_lanes, fma, load, splat, store
+from engine.kernels.cpu.widened import widened_linear
 from engine.kernels.fp8 import HALF_MASK, HALF_RATIO, STRIP, Fp8Layout
 from engine.kernels.integers import RUN_WORDS, Tensors
 from engine.kernels.operands import Routing
 
 _RUN = 2 * RUN_WORDS  # columns
 _BYTES_AHEAD = 4096
+_WIDENED_TOKENS = 96
 
 
 def linear(x: Tensor, layout: Fp8Layout, tensors: Tensors, exact: bool) -> Tensor:
-    return decoded_linear(x, _decoder_of(layout, tensors), (layout.rows, layout.columns), FLOAT)
+    decoder, shape = _decoder_of(layout, tensors), (layout.rows, layout.columns)
+    if MULTIPLIES_BFLOAT16 and not exact and len(x) >= _WIDENED_TOKENS:
+        return widened_linear(x, decoder, shape)
+    return decoded_linear(x, decoder, shape, FLOAT)
 
 
 def grouped_linear(

@@ -1,5 +1,6 @@
 """What the processor that Numba compiles for can do."""
 
+import torch
 from numba.core.registry import cpu_target
 
 _triple, _, _flags = cpu_target.target_context.codegen().magic_tuple()
@@ -11,5 +12,5 @@ REGISTERS = 32 if IS_ARM or "avx512f" in FEATURES else 16
 CONVERTS_FLOAT16 = IS_ARM or "f16c" in FEATURES
 HAS_AVX2 = "avx2" in FEATURES
 HAS_VNNI = ("avx512vnni" if LANES == 16 else "avxvnni") in FEATURES  # at the width of a register
-MULTIPLIES_BFLOAT16 = not FEATURES.isdisjoint({"amx-bf16", "avx512bf16"})
+MULTIPLIES_BFLOAT16 = bool(FEATURES & {"amx-bf16", "avx512bf16"}) and torch.backends.mkldnn.is_available()
 CACHE_LINE = 64
