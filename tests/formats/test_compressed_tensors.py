@@ -132,6 +132,21 @@ def test_a_folder_that_the_library_saved_with_scales_for_activations_and_the_cac
     assert len(assert_weights_equal(NAME, sample)) == 7
 
 
+@pytest.mark.parametrize("symmetric", [True, False])
+def test_a_lone_scale_may_have_no_axis(symmetric, tmp_path):
+    weights = {"strategy": "tensor", "symmetric": symmetric}
+    sample = compressed_sample(tmp_path, one_layer(), storage="int-quantized", weights=weights)
+    change_tensors(sample.model, lambda tensors: {name: each.squeeze() for name, each in tensors.items()})
+    assert len(assert_weights_equal(NAME, sample)) == 7
+
+
+def test_bytes_without_a_config_are_told_to_get_one(tmp_path):
+    sample = compressed_sample(tmp_path, one_layer(), storage="float-quantized", weights=FP8)
+    rewrite_config(sample.model, lambda config: config.pop("quantization_config"))
+    with pytest.raises(CheckpointError, match=r"float8_e4m3fn, but .* has a quantization_config"):
+        plan_of(sample.model)
+
+
 def test_an_old_file_has_another_name_for_its_config_and_zeros_that_are_not_packed(tmp_path):
     def pack(name, matrix):
         if not is_projection(name):

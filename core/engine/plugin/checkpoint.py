@@ -16,6 +16,10 @@ if TYPE_CHECKING:
     from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
 Index: TypeAlias = tuple[int | slice, ...]
+_NAME_THE_FORMAT = (
+    "Check that the plugin for its format is installed, "
+    "and that the config has a quantization_config with a quant_method."
+)
 
 
 @dataclass(frozen=True)
@@ -83,9 +87,11 @@ class Checkpoint(ABC):
             raise CheckpointError(f"{self.name} has no tensor {name}. {self._advise_on_missing(name)}")
         is_plain_float = info.dtype.is_floating_point and info.dtype.itemsize >= 2
         if info.shape != shape or not (info.dtype == dtype if dtype else is_plain_float):
+            looks_quantized = not (dtype or is_plain_float) and name.endswith(".weight")
+            fix = _NAME_THE_FORMAT if looks_quantized else "Check that config and weights belong together."
             raise CheckpointError(
                 f"Tensor {name} of {self.name} is {list(info.shape)} of {info.dtype}, but its config calls "
-                f"for {list(shape)} of {dtype or 'floats'}. Check that config and weights belong together."
+                f"for {list(shape)} of {dtype or 'floats'}. {fix}"
             )
         self._expected.add(name)
         return info
@@ -131,10 +137,7 @@ class Checkpoint(ABC):
         ]
         if part != "weight" or not others:
             return "Download or export the model again."
-        return (
-            f"In its place it has {abridge(others)}, which no plugin reads. Check that the plugin for its "
-            "format is installed, and that the config has a quantization_config with a quant_method."
-        )
+        return f"In its place it has {abridge(others)}, which no plugin reads. {_NAME_THE_FORMAT}"
 
     @abstractmethod
     def list_tensors(self) -> dict[str, TensorInfo]:

@@ -24,7 +24,9 @@ class IntegerSpec(IntSpec):
 
     def __init__(self, module: Module, checkpoint: Checkpoint, grid: Grid) -> None:
         self._has_one_scale, group_size = grid.block[0] < 0, grid.block[1]
-        shape = (1,) if self._has_one_scale else _count_blocks(module, grid)
+        shape = _count_blocks(module, grid)
+        if self._has_one_scale:
+            shape = () if (lone := _stored(module, checkpoint, "weight_scale")) and not lone.shape else (1,)
         codes = _find_codes(module, checkpoint, grid.num_bits)
         has_zeros = not grid.symmetric or _stored(module, checkpoint, "weight_zero_point")
         index = None
@@ -116,7 +118,7 @@ def _find_zeros(
 ) -> PackedMatrix | SignedMatrix:
     name = f"{module.name}.weight_zero_point"
     # Old files do not pack their zeros, and none packs a lone one.
-    if len(shape) == 1 or ((stored := checkpoint.tensors.get(name)) and stored.dtype == torch.int8):
+    if len(shape) < 2 or ((stored := checkpoint.tensors.get(name)) and stored.dtype == torch.int8):
         checkpoint.expect(name, shape, torch.int8, dummy=torch.zeros_like)
         return SignedMatrix(name, bits)
     checkpoint.expect(name, (count_words(module.rows, bits), shape[1]), torch.int32)
