@@ -1,9 +1,13 @@
 """`kv_cache_dtype`, against transformers with a cache that rounds what it is given."""
 
+from functools import partial
+
 import pytest
 import torch
 from transformers import DynamicCache
 
+from engine import OptionError
+from tests.support.configs import plan_of
 from tests.support.reference import assert_idle, poison_pool, reference_logits, reported_logprobs
 from tests.support.tiny import GRAPHS, TinyModel, generate, open_engine, random_prompts, scored
 
@@ -74,3 +78,10 @@ def test_the_same_memory_holds_twice_the_tokens(tiny):
             blocks[name] = llm.plan.num_blocks
     assert {blocks[name] for name in TYPES} == {2 * blocks["auto"]}
     assert len(sizes) == 1
+
+
+def test_a_cache_of_16_bits_has_the_models_dtype(tiny):
+    plan = partial(plan_of, tiny.path, dtype="float16")
+    assert plan(kv_cache_dtype="float16") == plan()
+    with pytest.raises(OptionError, match=r"which is float16\. .* or set dtype='bfloat16' too"):
+        plan(kv_cache_dtype="bfloat16")

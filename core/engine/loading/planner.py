@@ -93,7 +93,7 @@ def draw_up_ranks(
     division = Division(skeleton, first.target, options, max_model_len)
     whole = Outline(architecture, checkpoint.config, tuple(division.whole.values()), first.target)
     whole = replace(whole, unused=tuple(skeleton.unused))
-    kv_dtype = _KV_DTYPES.get(options.kv_cache_dtype, first.components[1].name)
+    kv_dtype = _kv_dtype(options, first.components[1].name)
     common = Plan(
         model=checkpoint.name,
         architecture=architecture.name,
@@ -197,6 +197,16 @@ def _stale_after(skeleton: Skeleton) -> int | None:
             f"The layers change their RoPE at different lengths, {lengths}. Give them all the same one."
         )
     return lengths[0] if lengths else None
+
+
+def _kv_dtype(options: CoreOptions, dtype: str) -> str:
+    asked = options.kv_cache_dtype
+    if asked not in ("auto", dtype, *_KV_DTYPES):
+        raise OptionError(
+            f"kv_cache_dtype is {asked!r}, but a cache of 16 bits has the model's dtype, which is {dtype}. "
+            f"Leave it at 'auto', or set dtype={asked!r} too."
+        )
+    return _KV_DTYPES.get(asked, dtype)
 
 
 def _batch_limits(options: CoreOptions, seat: Seat) -> tuple[int, int]:

@@ -82,7 +82,9 @@ class CoreOptions(Options):
     """The KV cache's size in blocks, on any device."""
     block_size: int = Field(16, gt=0, le=1024)
     """Tokens in a block of the KV cache."""
-    kv_cache_dtype: Annotated[Literal["auto", "fp8", "fp8_e4m3", "fp8_e5m2"], AnyCase] = "auto"
+    kv_cache_dtype: Annotated[
+        Literal["auto", "bfloat16", "float16", "fp8", "fp8_e4m3", "fp8_e5m2"], AnyCase
+    ] = "auto"
     """The KV cache has the model's dtype, or 8 bits. fp8 is fp8_e4m3."""
     num_state_slots: PositiveInt | None = None
     """For models with linear attention: states for running sequences and snapshots. Unset, by memory."""
