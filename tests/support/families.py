@@ -70,6 +70,9 @@ def _configs(head_size):
         "linear_key_head_dim": 16,
         "linear_value_head_dim": 32,
         "mtp_num_hidden_layers": 1,
+        # What a head reads can all but cancel, and its norm then magnifies rounding. With the usual 1e-6,
+        # transformers' own logprobs in float32 are up to 2e-4 from those in float64.
+        "rms_norm_eps": 1e-3,
         "rope_parameters": _rope(
             rope_type="default", partial_rotary_factor=0.25, mrope_section=[1, 1, 1], mrope_interleaved=True
         ),
