@@ -5,10 +5,9 @@ from torch import Tensor
 
 from engine.kernels.cpu.decoders import Decoder
 from engine.kernels.cpu.launch import Kernel
-from engine.kernels.cpu.panels import CHUNK
+from engine.kernels.cpu.panels import CHUNK, decode_row
 from engine.kernels.cpu.pointers import Floats, Ints, pointer_to
 from engine.kernels.cpu.tensors import FLOAT, INT, address
-from engine.kernels.cpu.vector_math import copy
 from engine.kernels.cpu.workers import Worker, claim, count_workers, reject
 
 _WEIGHTS_PER_WORKER = 1 << 15
@@ -43,8 +42,4 @@ def _look_up(
         if not 0 <= row < rows:
             reject(worker)
             return
-        for first in range(0, columns, CHUNK):
-            # Through scratch, since a decoder may write past the end of a row.
-            count = min(CHUNK, columns - first)
-            decoder.decode(worker.scratch, 0, row, first, count)
-            copy(out + token * columns + first, worker.scratch, count)
+        decode_row(decoder, out + token * columns, row, columns, worker.scratch)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from engine.kernels.cpu.codegen import inlined, routine
 from engine.kernels.cpu.decoders import Decoder, decoder_method
-from engine.kernels.cpu.pointers import Floats
+from engine.kernels.cpu.pointers import Floats, Pointer
 from engine.kernels.cpu.products import (
     ROW_PADDING,
     TILE_COLUMNS,
@@ -54,6 +54,15 @@ def decode(self: Decoder, out: Floats, slot: int, row: int, first: int, count: i
 @decoder_method(optional=True)
 def multiply(self: Decoder, panel: Panel) -> None:
     multiply_decoded(self, panel)
+
+
+@inlined
+def decode_row(decoder: Decoder, out: Pointer, row: int, columns: int, scratch: Floats) -> None:
+    """Through `CHUNK` floats of scratch, since a decoder may write past the end of a row."""
+    for first in range(0, columns, CHUNK):
+        count = min(CHUNK, columns - first)
+        decoder.decode(scratch, 0, row, first, count)
+        copy(out + first, scratch, count)
 
 
 @inlined

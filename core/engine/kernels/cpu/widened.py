@@ -5,10 +5,9 @@ from torch.nn import functional
 
 from engine.kernels.cpu.decoders import Decoder
 from engine.kernels.cpu.launch import Kernel
-from engine.kernels.cpu.panels import CHUNK, PRODUCTS_PER_WORKER
+from engine.kernels.cpu.panels import CHUNK, PRODUCTS_PER_WORKER, decode_row
 from engine.kernels.cpu.pointers import Stored
 from engine.kernels.cpu.tensors import FLOAT, address
-from engine.kernels.cpu.vector_math import copy
 from engine.kernels.cpu.workers import Worker, claim, count_workers
 
 _SLAB_WEIGHTS = 1 << 22  # which stay in the last-level cache until they are multiplied
@@ -39,7 +38,4 @@ def widened_linear(x: Tensor, decoder: Decoder, shape: tuple[int, int]) -> Tenso
 def _widen(worker: Worker, out: Stored, first_row: int, rows: int, columns: int, decoder: Decoder) -> None:
     for task in claim(worker, -(-rows // _TASK_ROWS)):
         for row in range(task * _TASK_ROWS, min((task + 1) * _TASK_ROWS, rows)):
-            for first in range(0, columns, CHUNK):
-                count = min(CHUNK, columns - first)
-                decoder.decode(worker.scratch, 0, first_row + row, first, count)
-                copy(out + row * columns + first, worker.scratch, count)
+            decode_row(decoder, out + row * columns, first_row + row, columns, worker.scratch)
