@@ -65,7 +65,7 @@ def test_triton_multiplies(triton_16_bit, case, tokens):
     assert_close(result, x.double() @ matrix.double().T, x.dtype)
 
 
-def test_a_first_product_makes_its_tables_without_reading_a_tensor():
+def test_making_the_tables_calls_nothing_that_the_kit_takes_for_a_wait():
     with Waits() as waits:
         byte_tables("nf4", torch.bfloat16)
         decoder_of.__wrapped__(Layout("nf4", 16, 64, 64), torch.float32)
