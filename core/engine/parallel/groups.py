@@ -25,8 +25,10 @@ Gather: TypeAlias = Callable[[Any], Sequence[Any]]
 _LOOPBACK = "127.0.0.1"
 # The front watches every rank. A stream's reader may leave ranks waiting for as long as it likes.
 _FOR_EVER = timedelta(days=20)
+# A watchdog that rethrows a GPU's fault aborts the rank, perhaps before it has reported the cause.
 _WITHOUT_WATCHDOGS = {
-    f"TORCH_NCCL_{name}": "0" for name in ("ASYNC_ERROR_HANDLING", "ENABLE_MONITORING", "DUMP_ON_TIMEOUT")
+    f"TORCH_NCCL_{name}": "0"
+    for name in ("ASYNC_ERROR_HANDLING", "ENABLE_MONITORING", "DUMP_ON_TIMEOUT", "RETHROW_CUDA_ERRORS")
 }
 # Up to this size, gloo's own sum loses more time in its rounds than gathering does in its bytes.
 _MOST_GATHERED_BYTES = 256 * 2**10
