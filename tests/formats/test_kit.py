@@ -9,6 +9,7 @@ import torch
 
 from engine.plugin import Format, Weight, WeightSpec, traits
 from engine.testing import FormatSuite, Packed, write_sample
+from engine.testing.probes import Waits
 from engine.testing.subject import Place, Subject
 from tests.support.plugins.inline import plugin
 
@@ -271,3 +272,13 @@ def test_a_declined_trait_must_be_honoured_by_the_engine(check, sample, monkeypa
     monkeypatch.setattr("engine.plugin.capabilities.find_conflicts", lambda components: iter(()))
     with pytest.raises((AssertionError, pytest.fail.Exception)):
         run(check, sample, {"traits": ()})
+
+
+@pytest.mark.gpu
+def test_reading_a_constant_on_the_host_is_no_wait_for_a_gpu():
+    constant, x = torch.ones(3), torch.ones(3, device="cuda")
+    with Waits(x.device) as waits:
+        constant.tolist()
+        x.sum().item()
+        torch.nonzero(input=x)
+    assert waits.calls == ["item", "nonzero"]

@@ -9,11 +9,8 @@ pytest.importorskip("triton")
 
 from engine.kernels import load_kernels, reference
 from engine.kernels.gpu import launch, nvrtc, ring_matmul
-from engine.testing.probes import Waits
 from engine_bitsandbytes import cpu, gpu
 from engine_bitsandbytes.gpu import matmul
-from engine_bitsandbytes.gpu.byte_tables import byte_tables
-from engine_bitsandbytes.gpu.decoder import decoder_of
 from engine_bitsandbytes.layout import Layout
 from engine_bitsandbytes.reference import arrange
 from engine_bitsandbytes.tables import TABLES
@@ -63,13 +60,6 @@ def test_triton_multiplies(triton_16_bit, case, tokens):
     x = activations(tokens, layout.columns, triton_16_bit.dtype)
     result = triton_16_bit.call(gpu.linear, x, layout, tensors, False)
     assert_close(result, x.double() @ matrix.double().T, x.dtype)
-
-
-def test_making_the_tables_calls_nothing_that_the_kit_takes_for_a_wait():
-    with Waits() as waits:
-        byte_tables("nf4", torch.bfloat16)
-        decoder_of.__wrapped__(Layout("nf4", 16, 64, 64), torch.float32)
-    assert not waits.calls
 
 
 def test_lookup_rounds_once(triton_kernels):

@@ -297,7 +297,7 @@ class FormatSuite(ABC):
         for module, weight in subject.examples():
             x = subject.inputs(2, module.columns)
             rows = torch.zeros(2, dtype=torch.int32, device=x.device)
-            with Waits() as waits:
+            with Waits(x.device) as waits:
                 weight.apply(x)
                 weight.lookup(rows)
             assert not waits.calls, f"Using {module.name} waits for the device."

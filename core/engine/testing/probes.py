@@ -68,17 +68,19 @@ class Temporaries(TorchDispatchMode):
 
 
 class Waits(TorchFunctionMode):
-    """Lists the calls that on a GPU would wait for a result."""
+    """Lists the calls on the device's tensors that, if it is a GPU, wait for a result."""
 
-    def __init__(self) -> None:
+    def __init__(self, device: torch.device) -> None:
         super().__init__()
+        self._device_type = device.type
         self.calls: list[str] = []
 
     def __torch_function__(self, function: Any, classes: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = getattr(function, "__name__", "")
         has_mask = name == "__getitem__" and any(index.dtype == torch.bool for index in _tensors(args[1]))
         finds_places = name == "where" and len(args) == 1 and not kwargs
-        if has_mask or finds_places or name in _READING | _COMPARING | _SHAPED_BY_VALUES:
+        reads = has_mask or finds_places or name in _READING | _COMPARING | _SHAPED_BY_VALUES
+        if reads and any(each.device.type == self._device_type for each in _tensors((args, kwargs))):
             self.calls.append(name)
         return function(*args, **(kwargs or {}))
 

@@ -1,6 +1,5 @@
 """The layout for the toolkit's Triton kernels: any card, any type, any number of tokens."""
 
-import struct
 from functools import cache
 
 import torch
@@ -19,7 +18,8 @@ def decoder_of(layout: Layout, dtype: torch.dtype) -> TileDecoder:
     """It reads the codes and the scales, in that order. For float32 it rounds nothing."""
     is_exact = dtype == torch.float32 or bool(IS_INTERPRETED)
     if is_exact:
-        table = struct.unpack("16i", struct.pack("16f", *TABLES[layout.quant_type]))
+        values = torch.tensor(TABLES[layout.quant_type], dtype=torch.float32, device="cpu")
+        table = tuple(values.view(torch.int32).tolist())
     else:
         table = byte_tables(layout.quant_type, torch.float16)
     return TileDecoder(_decode, layout.rows, (layout.rows, layout.columns, layout.span, is_exact, table))
