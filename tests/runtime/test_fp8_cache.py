@@ -80,8 +80,9 @@ def test_the_same_memory_holds_twice_the_tokens(tiny):
     assert len(sizes) == 1
 
 
-def test_a_cache_of_16_bits_has_the_models_dtype(tiny):
-    plan = partial(plan_of, tiny.path, dtype="float16")
-    assert plan(kv_cache_dtype="float16") == plan()
+def test_an_unquantized_cache_has_the_models_dtype(tiny):
+    plan = partial(plan_of, tiny.path)
+    for dtype in "Float16", "half", "float32", torch.bfloat16:
+        assert plan(dtype=dtype, kv_cache_dtype=dtype) == plan(dtype=dtype)
     with pytest.raises(OptionError, match=r"which is float16\. .* or set dtype='bfloat16' too"):
-        plan(kv_cache_dtype="bfloat16")
+        plan(dtype="float16", kv_cache_dtype="bfloat16")

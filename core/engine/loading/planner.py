@@ -203,8 +203,8 @@ def _kv_dtype(options: CoreOptions, dtype: str) -> str:
     asked = options.kv_cache_dtype
     if asked not in ("auto", dtype, *_KV_DTYPES):
         raise OptionError(
-            f"kv_cache_dtype is {asked!r}, but a cache of 16 bits has the model's dtype, which is {dtype}. "
-            f"Leave it at 'auto', or set dtype={asked!r} too."
+            f"kv_cache_dtype is {asked!r}, but an unquantized cache has the model's dtype, which is "
+            f"{dtype}. Leave it at 'auto', or set dtype={asked!r} too."
         )
     return _KV_DTYPES.get(asked, dtype)
 

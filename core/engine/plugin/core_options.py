@@ -83,7 +83,8 @@ class CoreOptions(Options):
     block_size: int = Field(16, gt=0, le=1024)
     """Tokens in a block of the KV cache."""
     kv_cache_dtype: Annotated[
-        Literal["auto", "bfloat16", "float16", "fp8", "fp8_e4m3", "fp8_e5m2"], AnyCase
+        Literal["auto", "bfloat16", "float16", "float32", "fp8", "fp8_e4m3", "fp8_e5m2"],
+        BeforeValidator(_dtype_name),
     ] = "auto"
     """The KV cache has the model's dtype, or 8 bits. fp8 is fp8_e4m3."""
     num_state_slots: PositiveInt | None = None
