@@ -1,5 +1,7 @@
 """What the processor that Numba compiles for can do."""
 
+import os
+
 import torch
 from numba.core.registry import cpu_target
 
@@ -14,3 +16,9 @@ HAS_AVX2 = "avx2" in FEATURES
 HAS_VNNI = ("avx512vnni" if LANES == 16 else "avxvnni") in FEATURES  # at the width of a register
 MULTIPLIES_BFLOAT16 = bool(FEATURES & {"amx-bf16", "avx512bf16"}) and torch.backends.mkldnn.is_available()
 CACHE_LINE = 64
+
+# oneDNN and torch each keep kernels for 1,024 shapes, at almost 1 MB a shape. Each step size is a new one,
+# and making its kernel again takes only a millisecond.
+if MULTIPLIES_BFLOAT16:
+    for _name in "ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY":
+        os.environ.setdefault(_name, "128")
