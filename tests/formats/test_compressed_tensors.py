@@ -132,11 +132,15 @@ def test_a_folder_that_the_library_saved_with_scales_for_activations_and_the_cac
     assert len(assert_weights_equal(NAME, sample)) == 7
 
 
-@pytest.mark.parametrize("symmetric", [True, False])
-def test_a_lone_scale_may_have_no_axis(symmetric, tmp_path):
-    weights = {"strategy": "tensor", "symmetric": symmetric}
+@pytest.mark.parametrize(("scale", "zero"), [((), None), ((), (1,)), ((1,), ()), ((1, 1), (1, 1))], ids=str)
+def test_a_lone_scale_or_zero_may_have_any_axes(scale, zero, tmp_path):
+    def reshape(tensors):
+        shapes = {"weight_scale": scale, "weight_zero_point": zero}
+        return {name: t.reshape(shapes.get(name.rpartition(".")[2], t.shape)) for name, t in tensors.items()}
+
+    weights = {"strategy": "tensor", "symmetric": zero is None}
     sample = compressed_sample(tmp_path, one_layer(), storage="int-quantized", weights=weights)
-    change_tensors(sample.model, lambda tensors: {name: each.squeeze() for name, each in tensors.items()})
+    change_tensors(sample.model, reshape)
     assert len(assert_weights_equal(NAME, sample)) == 7
 
 
@@ -144,6 +148,15 @@ def test_bytes_without_a_config_are_told_to_get_one(tmp_path):
     sample = compressed_sample(tmp_path, one_layer(), storage="float-quantized", weights=FP8)
     rewrite_config(sample.model, lambda config: config.pop("quantization_config"))
     with pytest.raises(CheckpointError, match=r"float8_e4m3fn, but .* has a quantization_config"):
+        plan_of(sample.model)
+
+
+def test_bytes_without_their_scale_are_told_to_get_that(tmp_path):
+    sample = compressed_sample(tmp_path, one_layer(), storage="float-quantized", weights=FP8)
+    change_tensors(
+        sample.model, lambda kept: {n: t for n, t in kept.items() if "q_proj.weight_scale" not in n}
+    )
+    with pytest.raises(CheckpointError, match=r"q_proj\.weight .* Check that its scales are there"):
         plan_of(sample.model)
 
 

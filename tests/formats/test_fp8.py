@@ -9,6 +9,7 @@ import torch
 from engine import CheckpointError, UnsupportedError
 from engine.plugin import Shard, fp8
 from engine.testing import Packed, random_model
+from engine.testing.subject import Place, Subject
 from tests.formats.fp8_samples import (
     dense_sample_for_fp8,
     fp8_sample,
@@ -90,6 +91,18 @@ def test_variants_and_their_shards_dequantize_as_their_makers_do(variant, model,
     (down,) = (module for module in subject.specs if module.name.endswith("down_proj"))
     for shard in Shard(range(16, 96), range(64, 300)), Shard(range(5, 37), range(128, 224)):
         assert subject.load(down, shard).dequantize().equal(subject.matrix(down, shard))
+
+
+def test_a_float16_model_is_never_multiplied_in_bfloat16(sample, monkeypatch):
+    monkeypatch.setattr("engine.kernels.cpu.fp8.MULTIPLIES_BFLOAT16", True)
+    errors = {}
+    for dtype in "float16", "bfloat16":
+        subject = Subject("fp8", sample, Place("cpu", "numba", dtype))
+        module = next(iter(subject.specs))
+        x = subject.inputs(100, module.columns)
+        expected = x @ subject_of("fp8", sample).matrix(module).T
+        errors[dtype] = (subject.load(module).apply(x) - expected).norm() / expected.norm()
+    assert errors["float16"] < 1e-5 < 1e-3 < errors["bfloat16"] < 1e-2
 
 
 def test_projections_with_scales_of_their_own_join_exactly(model, tmp_path):

@@ -20,6 +20,7 @@ _NAME_THE_FORMAT = (
     "Check that the plugin for its format is installed, "
     "and that the config has a quantization_config with a quant_method."
 )
+_FIND_THE_SCALES = "Check that its scales are there, and that the quantization_config covers its module."
 
 
 @dataclass(frozen=True)
@@ -87,14 +88,23 @@ class Checkpoint(ABC):
             raise CheckpointError(f"{self.name} has no tensor {name}. {self._advise_on_missing(name)}")
         is_plain_float = info.dtype.is_floating_point and info.dtype.itemsize >= 2
         if info.shape != shape or not (info.dtype == dtype if dtype else is_plain_float):
-            looks_quantized = not (dtype or is_plain_float) and name.endswith(".weight")
-            fix = _NAME_THE_FORMAT if looks_quantized else "Check that config and weights belong together."
+            fix = "Check that config and weights belong together."
+            if not (dtype or is_plain_float) and name.endswith(".weight"):
+                has_format = getattr(self.config, "quantization_config", None)
+                fix = _FIND_THE_SCALES if has_format else _NAME_THE_FORMAT
             raise CheckpointError(
                 f"Tensor {name} of {self.name} is {list(info.shape)} of {info.dtype}, but its config calls "
-                f"for {list(shape)} of {dtype or 'floats'}. {fix}"
+                f"for {list(shape)} of {dtype or 'floats of 16 bits or more'}. {fix}"
             )
         self._expected.add(name)
         return info
+
+    def match_axes(self, name: str, shape: tuple[int, ...]) -> tuple[int, ...]:
+        """`shape`, or the tensor's own if they differ only in axes of one, as writers of scales do."""
+        stored = self.tensors.get(name)
+        if stored and [size for size in stored.shape if size != 1] == [size for size in shape if size != 1]:
+            return stored.shape
+        return shape
 
     def carve(self, source: TensorInfo, index: Index, name: str) -> None:
         """Offer `source[index]` as a tensor of its own. Each slice has a start, and no step."""

@@ -4,7 +4,7 @@ import math
 from abc import abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import ClassVar, NamedTuple
+from typing import ClassVar, NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -42,6 +42,11 @@ class Fp8Weight(TunedWeight[Fp8Layout]):
         "triton": "engine.kernels.gpu.fp8",
         "numba": "engine.kernels.cpu.fp8",
     }
+
+    def apply(self, x: Tensor) -> Tensor:
+        # The only rounding that its kernels know is to bfloat16, which is too coarse for a float16 model.
+        exact = self.target.dtype != torch.bfloat16
+        return cast(Tensor, self.kernels.linear(x, self.layout, self.tensors, exact))
 
     def dequantize(self) -> Tensor:
         return dequantize(self.layout, self.tensors).to(self.target.compute_dtype)
@@ -176,11 +181,7 @@ def _find_block(stated: Block | None, num_scales: int | None, rows: int) -> Bloc
 def _expect_loosely(
     checkpoint: Checkpoint, name: str, shape: tuple[int, ...], dtype: torch.dtype | None = None
 ) -> TensorInfo:
-    """Writers of scales differ in where they keep axes of one."""
-    stored = checkpoint.tensors.get(name)
-    if stored and [size for size in stored.shape if size != 1] == [size for size in shape if size != 1]:
-        shape = stored.shape
-    return checkpoint.expect(name, shape, dtype, dummy=_dummy_scales)
+    return checkpoint.expect(name, checkpoint.match_axes(name, shape), dtype, dummy=_dummy_scales)
 
 
 def _dummy_values(noise: Tensor) -> Tensor:

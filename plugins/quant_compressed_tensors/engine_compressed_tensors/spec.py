@@ -24,9 +24,9 @@ class IntegerSpec(IntSpec):
 
     def __init__(self, module: Module, checkpoint: Checkpoint, grid: Grid) -> None:
         self._has_one_scale, group_size = grid.block[0] < 0, grid.block[1]
-        shape = _count_blocks(module, grid)
+        scales, shape = f"{module.name}.weight_scale", _count_blocks(module, grid)
         if self._has_one_scale:
-            shape = () if (lone := _stored(module, checkpoint, "weight_scale")) and not lone.shape else (1,)
+            shape = (1,)
         codes = _find_codes(module, checkpoint, grid.num_bits)
         has_zeros = not grid.symmetric or _stored(module, checkpoint, "weight_zero_point")
         index = None
@@ -36,7 +36,9 @@ class IntegerSpec(IntSpec):
             codes=codes,
             zeros=_find_zeros(module, checkpoint, shape, codes.bits) if has_zeros else None,
             scales=checkpoint.expect(
-                f"{module.name}.weight_scale", shape, dummy=lambda noise: noise / 2 ** (codes.bits - 1)
+                scales,
+                _as_stored(checkpoint, scales, shape),
+                dummy=lambda noise: noise / 2 ** (codes.bits - 1),
             ),
             group_size=group_size,
             group_index=index,
@@ -119,10 +121,15 @@ def _find_zeros(
     name = f"{module.name}.weight_zero_point"
     # Old files do not pack their zeros, and none packs a lone one.
     if len(shape) < 2 or ((stored := checkpoint.tensors.get(name)) and stored.dtype == torch.int8):
-        checkpoint.expect(name, shape, torch.int8, dummy=torch.zeros_like)
+        checkpoint.expect(name, _as_stored(checkpoint, name, shape), torch.int8, dummy=torch.zeros_like)
         return SignedMatrix(name, bits)
     checkpoint.expect(name, (count_words(module.rows, bits), shape[1]), torch.int32)
     return PackedMatrix(name, bits, "rows", is_transposed=False)
+
+
+def _as_stored(checkpoint: Checkpoint, name: str, shape: tuple[int, ...]) -> tuple[int, ...]:
+    """A lone scale or zero may have any number of axes."""
+    return checkpoint.match_axes(name, shape) if shape == (1,) else shape
 
 
 def _count_blocks(module: Module, grid: Grid) -> tuple[int, ...]:
