@@ -24,9 +24,8 @@ class IntegerSpec(IntSpec):
 
     def __init__(self, module: Module, checkpoint: Checkpoint, grid: Grid) -> None:
         self._has_one_scale, group_size = grid.block[0] < 0, grid.block[1]
-        scales, shape = f"{module.name}.weight_scale", _count_blocks(module, grid)
-        if self._has_one_scale:
-            shape = (1,)
+        scales = f"{module.name}.weight_scale"
+        shape = (1,) if self._has_one_scale else _count_blocks(module, grid)
         codes = _find_codes(module, checkpoint, grid.num_bits)
         has_zeros = not grid.symmetric or _stored(module, checkpoint, "weight_zero_point")
         index = None
@@ -120,7 +119,7 @@ def _find_zeros(
 ) -> PackedMatrix | SignedMatrix:
     name = f"{module.name}.weight_zero_point"
     # Old files do not pack their zeros, and none packs a lone one.
-    if len(shape) < 2 or ((stored := checkpoint.tensors.get(name)) and stored.dtype == torch.int8):
+    if len(shape) == 1 or ((stored := checkpoint.tensors.get(name)) and stored.dtype == torch.int8):
         checkpoint.expect(name, _as_stored(checkpoint, name, shape), torch.int8, dummy=torch.zeros_like)
         return SignedMatrix(name, bits)
     checkpoint.expect(name, (count_words(module.rows, bits), shape[1]), torch.int32)
