@@ -7,7 +7,8 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
 from engine.parsers.json_calls import call_from_object, read_json
-from engine.parsers.json_grammar import write_named_arguments
+from engine.parsers.json_grammar import write_open_call
+from engine.parsers.lark import Rules
 from engine.plugin.parsers import Tool, ToolCall, ToolParser, template_text
 
 if TYPE_CHECKING:
@@ -31,10 +32,7 @@ class HermesParser(ToolParser):
         return [call_from_object(read_json(text.removeprefix(_OPENER).removesuffix(_CLOSER)))]
 
     def write_grammar(self, tools: Sequence[Tool], is_parallel: bool) -> str:
-        return "\n".join(
-            [
-                r'start: call ("\n" call)*' if is_parallel else "start: call",
-                rf'call: {self.literal(_OPENER)} "\n" named "}}\n" {self.literal(_CLOSER)}',
-                f"named: {write_named_arguments(tools, 'arguments')}",
-            ]
-        )
+        rules = Rules()
+        body = write_open_call(tools, "arguments")
+        call = rules.rule(rf'{self.literal(_OPENER)} "\n" {body} "}}\n" {self.literal(_CLOSER)}')
+        return rules.finish(rf'{call} ("\n" {call})*' if is_parallel else call)

@@ -18,7 +18,7 @@ def read_json_at(text: str, start: int) -> tuple[Any, int]:
 
 
 def read_json(text: str) -> Any:
-    value, end = read_json_at(text := text.strip(), 0)
+    value, end = read_json_at(text := text.strip(" \t\r\n"), 0)
     if end < len(text):
         raise ValueError("Text follows the JSON.")
     return value

@@ -1,0 +1,48 @@
+"""Llama 3.1 to 3.3: `{"name": "f", "parameters": {...}}`, as the whole answer or after `<|python_tag|>`."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING
+
+from engine.parsers.json_calls import call_from_object, read_json_at
+from engine.parsers.json_grammar import write_open_call
+from engine.parsers.lark import Rules
+from engine.plugin.parsers import Tool, ToolCall, ToolParser, template_text
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
+_TAG = "<|python_tag|>"
+_GAP = re.compile(r"[\s;]*")
+
+
+class Llama3Parser(ToolParser):
+    names = ("llama3_json",)
+    openers = (_TAG,)
+    first_openers = ("{",)
+
+    def __init__(self, tokenizer: PreTrainedTokenizerBase) -> None:
+        super().__init__(tokenizer)
+        # Meta's templates refuse a message with several calls, so the chat could not go on after one.
+        self._takes_several = "only supports single tool-calls" not in template_text(tokenizer)
+
+    @classmethod
+    def suits(cls, tokenizer: PreTrainedTokenizerBase) -> bool:
+        return '{"name": function name, "parameters":' in template_text(tokenizer)
+
+    def parse(self, text: str, tools: Mapping[str, Tool]) -> list[ToolCall]:
+        text, at = text.removeprefix(_TAG).lstrip(), 0
+        calls: list[ToolCall] = []
+        while not calls or at < len(text):
+            call, at = read_json_at(text, at)
+            calls.append(call_from_object(call))
+            at = gap.end() if (gap := _GAP.match(text, at)) else at
+        return calls
+
+    def write_grammar(self, tools: Sequence[Tool], is_parallel: bool) -> str:
+        rules = Rules()
+        call = rules.rule(f'{write_open_call(tools, "parameters")} "}}"')
+        more = f'("; " {call})*' if is_parallel and self._takes_several else ""
+        return rules.finish(f"({self.literal(_TAG)})? {call} {more}")
