@@ -16,6 +16,7 @@ from engine.errors import (
 
 if TYPE_CHECKING:
     from engine.api.async_llm import AsyncLLM
+    from engine.api.grammar.params import StructuredOutputsParams
     from engine.api.llm import LLM
     from engine.api.output_stream import OutputStream
     from engine.api.outputs import CompletionOutput, Logprob, RequestOutput
@@ -46,6 +47,7 @@ __all__ = [
     "RequestOutputKind",
     "SamplingParams",
     "Stats",
+    "StructuredOutputsParams",
     "TextPrompt",
     "TokensPrompt",
     "UnsupportedError",
@@ -66,6 +68,7 @@ _HOMES = {
     "RequestOutputKind": "api.sampling_params",
     "SamplingParams": "api.sampling_params",
     "Stats": "api.stats",
+    "StructuredOutputsParams": "api.grammar.params",
     "TextPrompt": "api.prompts",
     "TokensPrompt": "api.prompts",
 }

@@ -26,7 +26,16 @@ from engine import RequestError, SamplingParams
         ({"allowed_token_ids": []}, "allowed_token_ids"),
         ({"logprob_token_ids": list(range(257))}, "at most 256"),
         ({"logits_processors": [print]}, "logprob_token_ids.*allowed_token_ids"),
-        ({"structured_outputs": {"json": {}}}, "structured_outputs is not supported"),
+        (
+            {"structured_outputs": {"json": {}, "regex": "a"}},
+            "structured_outputs: Exactly one of json, regex",
+        ),
+        ({"structured_outputs": {"json_object": False}}, "structured_outputs: Exactly one of"),
+        ({"structured_outputs": {"choice": []}}, "structured_outputs: List should have at least 1"),
+        ({"structured_outputs": {"json": "{"}}, "structured_outputs: the schema is not JSON"),
+        ({"structured_outputs": {"structural_tag": "a"}}, "structured_outputs: 'structural_tag' is not supp"),
+        ({"structured_outputs": {"choices": ["a"]}}, "Did you mean 'choice'"),
+        ({"guided_decoding": {"json": {}}}, "structured_outputs has taken its place"),
         ({"temprature": 1}, "Did you mean 'temperature'"),
     ],
 )

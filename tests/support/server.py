@@ -46,6 +46,18 @@ def as_flags(options):
             yield from (f"--{name}", *(json.dumps(v) if isinstance(v, dict) else str(v) for v in values))
 
 
+def openai_client(url, key=None):
+    import openai
+
+    return openai.OpenAI(base_url=f"{url}/v1", api_key=key or "none", max_retries=0)
+
+
+def anthropic_client(url, key=None):
+    import anthropic
+
+    return anthropic.Anthropic(base_url=url, api_key=key or "none", max_retries=0)
+
+
 class Answer(NamedTuple):
     status: int
     headers: http.client.HTTPMessage
@@ -101,9 +113,11 @@ class Server:
 
     @cached_property
     def client(self):
-        import openai
+        return openai_client(self.url, self.key)
 
-        return openai.OpenAI(base_url=f"{self.url}/v1", api_key=self.key or "none", max_retries=0)
+    @cached_property
+    def anthropic(self):
+        return anthropic_client(self.url, self.key)
 
     def wait_ready(self):
         self._wait(lambda: self.call("/health").status == 200, seconds=600)

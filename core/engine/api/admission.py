@@ -9,6 +9,7 @@ from typing import TypeAlias
 from engine.api.codec import Codec
 from engine.api.gatekeepers import Gatekeepers
 from engine.api.prompts import ParsedPrompt, check_text, parse_prompt
+from engine.api.reasoning import CUE_CHARACTERS, is_opened
 from engine.api.recipe import Recipe, Vocabulary
 from engine.api.request import Request, Tickets
 from engine.api.sampling_params import RequestOutputKind, SamplingParams
@@ -16,6 +17,8 @@ from engine.errors import RequestError
 from engine.plugin import CoreOptions, Plan
 
 ParamsPerPrompt: TypeAlias = SamplingParams | Sequence[SamplingParams] | None
+TOO_LONG = "This model's maximum context length is"
+"""Clients look for these words."""
 
 
 class Admission:
@@ -78,6 +81,17 @@ class Admission:
         self._check_text_length(check_text(text, "The conversation"))
         return self.codec.encode([text], add_special_tokens=False)[0]
 
+    def may_compile(self, params: ParamsPerPrompt) -> bool:
+        """Whether admitting could take long, for a grammar that is new."""
+        if not isinstance(params, SamplingParams):
+            return isinstance(params, Iterable) and any(
+                getattr(p, "structured_outputs", None) for p in params
+            )
+        grammars = self._vocabulary.grammars
+        # A clone has been checked.
+        constraint = params.structured_outputs and params.clone().structured_outputs
+        return bool(constraint and grammars and not grammars.knows(constraint))
+
     def _check_text_length(self, text: str) -> None:
         """Refuse a huge text without the seconds and the memory that tokenizing all of it would take."""
         limit = self.plan.max_model_len
@@ -134,12 +148,17 @@ class Admission:
             )
             way_out = f", or {limit}"
         return RequestError(
-            f"This model's maximum context length is {plan.max_model_len} tokens, the output included, "
+            f"{TOO_LONG} {plan.max_model_len} tokens, the output included, "
             f"but the prompt has {size}. Shorten it{way_out}."
         )
 
     def _request(self, index: int, prompt: ParsedPrompt, recipe: Recipe, tickets: Tickets) -> Request:
         seed = self._seeds.getrandbits(64) if recipe.params.seed is None else recipe.params.seed
+        if not (parser := self._vocabulary.reasoning):
+            prompt.thinking = None
+        elif recipe.heeds_thinking and prompt.thinking is None:
+            ending = self.codec.decode_whole((prompt.token_ids or [])[-CUE_CHARACTERS:])
+            prompt.thinking = "open" if is_opened(parser, ending) else None
         return Request(str(next(self._ids)), index, prompt, recipe, tickets, seed, self.plan.max_model_len)
 
 

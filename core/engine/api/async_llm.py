@@ -3,7 +3,7 @@
 import asyncio
 import os
 import weakref
-from collections.abc import AsyncGenerator, Iterable, Sequence
+from collections.abc import AsyncGenerator, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from functools import partial
@@ -38,12 +38,13 @@ class AsyncLLM(BaseLLM):
         **options: Any,
     ) -> None:
         expected = None if expected_loras is None else {"lora_request": expected_loras}
-        self._front = Front({"model": model, **options}, plugins, "mp", expected)
+        self._front = Front({"model": model, **options}, plugins, "mp", expected, prepares_grammars=True)
         self._stepper = Stepper(self._front)
         self._close = weakref.finalize(self, self._stepper.close)
         self._calls: weakref.WeakSet[_Call] = weakref.WeakSet()
         # Requests that wait for one download could otherwise take all of asyncio's own.
         self._plugin_threads = ThreadPoolExecutor(thread_name_prefix="engine-admission")
+        self._grammar_threads = ThreadPoolExecutor(thread_name_prefix="engine-grammar")
 
     async def generate(
         self,
@@ -115,6 +116,7 @@ class AsyncLLM(BaseLLM):
     async def _admit(
         self, batch: list[object], params: ParamsPerPrompt, arguments: dict[str, object]
     ) -> list[Request]:
+        params = list(params) if isinstance(params, Iterator) else params
         admit = partial(
             self._front.admission.admit,
             batch,
@@ -122,6 +124,8 @@ class AsyncLLM(BaseLLM):
             default_kind=RequestOutputKind.CUMULATIVE,
             plugin_arguments=arguments,
         )
+        if self._front.admission.may_compile(params):
+            return await asyncio.get_running_loop().run_in_executor(self._grammar_threads, admit)
         if self._front.gatekeepers.may_block(arguments):
             return await asyncio.get_running_loop().run_in_executor(self._plugin_threads, admit)
         size = size_of(batch) * (params.n if isinstance(params, SamplingParams) else 1)

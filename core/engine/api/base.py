@@ -12,7 +12,7 @@ from engine.api.prompts import TokensPrompt
 from engine.api.sampling_params import SamplingParams
 from engine.api.stats import Stats
 from engine.parallel.health import Health
-from engine.plugin import LoRARequest, Plan
+from engine.plugin import LoRARequest, Plan, ReasoningParser
 
 AdapterPerPrompt: TypeAlias = LoRARequest | Sequence[LoRARequest | None] | None
 
@@ -29,6 +29,11 @@ class BaseLLM:
     def codec(self) -> Codec:
         """Text to tokens and back, as this engine does it."""
         return self._front.admission.codec
+
+    @property
+    def reasoning_parser(self) -> ReasoningParser | None:
+        """The markers of the model's thinking, if it has any."""
+        return self._front.reasoning
 
     def get_tokenizer(self) -> PreTrainedTokenizerBase:
         return self.codec.tokenizer

@@ -1,12 +1,17 @@
 """Turns conversations into prompt text, with the tokenizer's chat template."""
 
+import json
 import os
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from typing import Any, TypeAlias
 
 from transformers import PreTrainedTokenizerBase
 
+from engine.api.prompts import ThinkingStage
+from engine.api.reasoning import find_stage
 from engine.errors import OptionError, RequestError, first_line
+from engine.plugin import ReasoningParser
 from engine.plugin.options import user_path
 
 Message: TypeAlias = Mapping[str, Any]
@@ -37,6 +42,19 @@ def as_conversations(messages: Any) -> list[Any]:
     return [items] if not items or isinstance(items[0], str | Mapping) else items
 
 
+def render_turn(
+    tokenizer: PreTrainedTokenizerBase,
+    reasoning: ReasoningParser | None,
+    conversation: Conversation,
+    **arguments: Any,
+) -> tuple[str, ThinkingStage | None]:
+    """The prompt, and where it leaves the reply's thinking."""
+    conversation = list(conversation) if isinstance(conversation, Iterable) else conversation
+    text = render(tokenizer, conversation, **arguments)
+    begun = normalize(conversation[-1])["content"] if arguments.get("continue_final_message") else ""
+    return text, find_stage(reasoning, text, begun) if reasoning else None
+
+
 def render(
     tokenizer: PreTrainedTokenizerBase,
     conversation: Conversation,
@@ -49,7 +67,7 @@ def render(
 ) -> str:
     if chat_template is None and tokenizer.chat_template is None:
         raise RequestError("This model has no chat template. Pass chat_template=, or use plain prompts.")
-    if not isinstance(conversation, Iterable) or not (messages := [_flatten(m) for m in conversation]):
+    if not isinstance(conversation, Iterable) or not (messages := list(map(normalize, conversation))):
         raise RequestError("A conversation should be a list of at least one message.")
     if not isinstance(chat_template_kwargs or {}, Mapping):
         raise RequestError(f"chat_template_kwargs should be a dict, not {chat_template_kwargs!r:.60}.")
@@ -74,8 +92,8 @@ def render(
         raise RequestError(f"The chat template rejected the conversation: {first_line(error)}") from error
 
 
-def _flatten(message: object) -> dict[str, Any]:
-    """A message whose content is a string, as text models' templates expect."""
+def normalize(message: object) -> dict[str, Any]:
+    """A message as text models' templates expect it: content as a string, and arguments as objects."""
     if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
         raise RequestError(f"A message should be a dict with a 'role' and a 'content', not {message!r:.60}.")
     if "content" not in message and "tool_calls" not in message:
@@ -84,7 +102,31 @@ def _flatten(message: object) -> dict[str, Any]:
         raise RequestError("A message's images are not supported: this engine takes text only.")
     content = message.get("content")
     parts = content if isinstance(content, list | tuple) else ["" if content is None else content]
-    return {**message, "content": "\n".join(map(_text_of, parts))}
+    normal = {**message, "content": "\n".join(map(_text_of, parts))}
+    # Some templates take any message that has this key for a call.
+    if calls := normal.pop("tool_calls", None):
+        normal["tool_calls"] = list(
+            map(_normalize_call, calls if isinstance(calls, list | tuple) else [calls])
+        )
+    if isinstance(reasoning := message.get("reasoning"), str) and not message.get("reasoning_content"):
+        normal["reasoning_content"] = reasoning
+    return normal
+
+
+def _normalize_call(call: Any) -> dict[str, Any]:
+    function = call.get("function") if isinstance(call, Mapping) else None
+    if not isinstance(function, Mapping) or not isinstance(function.get("name"), str):
+        raise RequestError(f"A tool call should have a 'function' with a 'name', not {call!r:.60}.")
+    arguments = function.get("arguments") or {}
+    with suppress(ValueError, RecursionError):
+        arguments = json.loads(arguments.strip() or "{}") if isinstance(arguments, str) else arguments
+    if not isinstance(arguments, Mapping):
+        raise RequestError(
+            f"The arguments of a call of {function['name']!r:.60} should be a JSON object, "
+            f"not {function['arguments']!r:.60}."
+        )
+    # Some templates print all of this, so it has only what the model wrote, in that order.
+    return {"type": "function", **call, "function": {"name": function["name"], "arguments": arguments}}
 
 
 def _text_of(part: object) -> str:

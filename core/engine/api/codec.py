@@ -1,10 +1,12 @@
 """Text to tokens and back."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 
 from transformers import PreTrainedTokenizerBase
 from transformers.convert_slow_tokenizer import bytes_to_unicode
+
+from engine.plugin.parsers import find_special_tokens
 
 REPLACEMENT = "\N{REPLACEMENT CHARACTER}"
 _BYTE_TOKEN = re.compile(r"<0x[0-9A-Fa-f]{2}>")
@@ -16,12 +18,11 @@ class Codec:
     def __init__(self, tokenizer: PreTrainedTokenizerBase) -> None:
         self.tokenizer = tokenizer
         self._size = len(tokenizer)
-        added = tokenizer.added_tokens_decoder
-        self._special_ids = {
-            *tokenizer.all_special_ids,
-            *(id_ for id_, token in added.items() if token.special),
-        }
+        self.special_tokens = find_special_tokens(tokenizer)
+        self.special_ids = frozenset(self.special_tokens.values())
+        self._added_ids = self.special_ids | tokenizer.added_tokens_decoder.keys()
         self._token_texts: dict[int, str] = {}
+        self._special_tokens_in: dict[str, frozenset[str]] = {}
         self._are_bytes: dict[int, bool] = {}
         self._decode: Callable[[list[int]], str]
         if backend := getattr(tokenizer, "backend_tokenizer", None):
@@ -57,10 +58,21 @@ class Codec:
                 del ids[0]
         return batch
 
-    def visible(self, token_ids: Sequence[int], skip_special: bool) -> list[int]:
+    def added_ids_starting(self, marker: str) -> list[int]:
+        """Of the tokens that are always read whole, special or not, any that this text starts with."""
+        (token_ids,) = self.encode([marker], add_special_tokens=False)
+        added = [id_ for id_ in token_ids if id_ in self._added_ids]
+        return [id_ for id_ in added[:1] if marker.startswith(self.token_text(id_))]
+
+    def special_tokens_in(self, markers: str) -> frozenset[str]:
+        if markers not in self._special_tokens_in:
+            self._special_tokens_in[markers] = frozenset(filter(markers.__contains__, self.special_tokens))
+        return self._special_tokens_in[markers]
+
+    def visible(self, token_ids: Sequence[int], skip_special: bool, kept: Collection[int] = ()) -> list[int]:
         """The tokens that make text. A model's vocabulary is often padded past its tokenizer's."""
-        hidden = self._special_ids if skip_special else ()
-        return [token_id for token_id in token_ids if token_id < self._size and token_id not in hidden]
+        hidden = self.special_ids if skip_special else ()
+        return [id_ for id_ in token_ids if id_ < self._size and (id_ not in hidden or id_ in kept)]
 
     def decode(self, token_ids: list[int]) -> str:
         """Visible tokens' text, as it reads after other text."""

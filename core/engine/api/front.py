@@ -5,6 +5,7 @@ import time
 import weakref
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from functools import partial
 from typing import Any
@@ -16,11 +17,13 @@ from engine.api.admission import Admission
 from engine.api.codec import Codec
 from engine.api.gatekeepers import Gatekeepers
 from engine.api.generation_config import find_eos_ids, find_suppressed_ids, read_defaults, read_published
+from engine.api.grammar.compiler import Compiler
 from engine.api.interrupts import interrupts_deferred
 from engine.api.ledger import Deliveries
 from engine.api.loop import Loop
 from engine.api.outputs import RequestOutput
 from engine.api.prompts import TokensPrompt
+from engine.api.reasoning import choose_parser
 from engine.api.recipe import Vocabulary
 from engine.api.request import News, Request
 from engine.api.turns import Turns
@@ -51,8 +54,12 @@ class Front:
         plugins: Sequence[object] | None,
         default_backend: str,
         expected_arguments: Mapping[str, Iterable[object]] | None = None,
+        prepares_grammars: bool = False,
     ) -> None:
-        """`expected_arguments` are keywords that requests will bring, each with the values known so far."""
+        """`expected_arguments` are keywords that requests will bring, each with the values known so far.
+
+        Preparing for grammars holds the GIL for a while. At the first request for one, all would wait.
+        """
         plugins = [plugins] if isinstance(plugins, str) else list(plugins or ())
         host = create_host(plugins)
         given = Settings({**_options_for(host, expected_arguments or ()), **values}, host.options)
@@ -64,7 +71,10 @@ class Front:
         published = read_published(blueprint.checkpoint)
         eos_ids = find_eos_ids(published, blueprint.checkpoint.config, tokenizer, vocab_size)
         codec = None if tokenizer is None else Codec(tokenizer)
-        vocabulary = Vocabulary(vocab_size, eos_ids, codec, find_suppressed_ids(published, vocab_size))
+        self.reasoning = choose_parser(options.reasoning_parser, host.list_reasoning_parsers(), tokenizer)
+        grammars = Compiler(codec, vocab_size, eos_ids, self.reasoning) if codec else None
+        suppressed_ids = find_suppressed_ids(published, vocab_size)
+        vocabulary = Vocabulary(vocab_size, eos_ids, codec, suppressed_ids, self.reasoning, grammars)
         defaults = read_defaults(published, options)
         planned = plan_of(blueprints)
         handlers = [_request_handlers(blueprint, planned) for _ in range(options.data_parallel_size)]
@@ -73,7 +83,11 @@ class Front:
             for value in known_values:
                 self.gatekeepers.check({name: value})
 
-        with ExitStack() as cleanup:
+        with ExitStack() as cleanup, ThreadPoolExecutor(1) as aside:
+            if grammars:
+                cleanup.callback(grammars.close)
+                if prepares_grammars:
+                    aside.submit(grammars.prepare)
             self._supervisors = _start_workers(blueprints, plugins, cleanup)
             self._close_workers = weakref.finalize(self, cleanup.pop_all().close)
         self.loop = Loop(self._supervisors, options, vocab_size, handlers)
@@ -87,8 +101,9 @@ class Front:
         return self.loop.plan
 
     def render_chat(self, messages: chat.Conversation, **arguments: Any) -> TokensPrompt:
-        text = chat.render(self.admission.codec.tokenizer, messages, **arguments)
-        return {"prompt": text, "prompt_token_ids": self.admission.tokenize_chat(text)}
+        text, stage = chat.render_turn(self.admission.codec.tokenizer, self.reasoning, messages, **arguments)
+        prompt: TokensPrompt = {"prompt": text, "prompt_token_ids": self.admission.tokenize_chat(text)}
+        return {**prompt, "thinking_stage": stage} if stage else prompt
 
     def run(self, requests: list[Request]) -> Generator[RequestOutput, None, None]:
         """Step until these requests are done, yielding their outputs. Leaving early aborts them."""

@@ -1,7 +1,7 @@
 """Penalties, biases and bans as lists of single logits, so that the worker keeps no state for a request."""
 
 from array import array
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 from numpy.typing import NDArray
@@ -45,8 +45,8 @@ class TokenHistory:
             if length <= num_generated and context in recipe.bans_after:
                 yield recipe.bans_after[context]
 
-    def bans_everything(self, token_ids: list[int]) -> bool:
-        allowed = set(self.recipe.allowed_ids or range(self.recipe.vocab_size))
+    def bans_everything(self, token_ids: list[int], candidates: Iterable[int]) -> bool:
+        allowed = set(self.recipe.allowed_ids or range(self.recipe.vocab_size)).intersection(candidates)
         return not allowed.difference(*self.bans(token_ids))
 
 

@@ -125,6 +125,8 @@ def _join(output: RequestOutput, later: RequestOutput) -> None:
             output.outputs.append(delta)
             continue
         completion.text += delta.text
+        completion.reasoning += delta.reasoning
+        completion.num_reasoning_tokens = delta.num_reasoning_tokens
         completion.token_ids += delta.token_ids
         if completion.logprobs is not None:
             completion.logprobs += delta.logprobs or ()

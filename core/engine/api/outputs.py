@@ -29,6 +29,10 @@ class CompletionOutput:
     finish_reason: FinishReason | None = None
     stop_reason: int | str | None = None
     """The stop string or stop token id, or what the error was. None for an end-of-sequence token."""
+    reasoning: str = ""
+    """The thinking, where `separate_reasoning` has taken it out of `text`."""
+    num_reasoning_tokens: int = 0
+    """So far, with their markers."""
 
     def finished(self) -> bool:
         return self.finish_reason is not None

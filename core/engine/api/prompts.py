@@ -5,9 +5,12 @@ import operator
 from collections.abc import Iterable, Mapping
 from collections.abc import Set as AbstractSet
 from dataclasses import dataclass
-from typing import Any, NotRequired, TypeAlias, TypedDict
+from typing import Any, Literal, NotRequired, TypeAlias, TypedDict, get_args
 
 from engine.errors import RequestError, suggest
+
+ThinkingStage: TypeAlias = Literal["open", "possible"]
+"""The reply goes on with thinking that the prompt has begun, or it may begin some of its own."""
 
 
 class TextPrompt(TypedDict):
@@ -16,6 +19,8 @@ class TextPrompt(TypedDict):
     """Only prompts with the same salt share cached prefixes."""
     add_special_tokens: NotRequired[bool]
     """False for a text that has all it needs, as from a chat template."""
+    thinking_stage: NotRequired[ThinkingStage]
+    """`render_chat` sets it. Unset, only a prompt that ends with the opening marker leads to thinking."""
 
 
 class TokensPrompt(TypedDict):
@@ -23,11 +28,12 @@ class TokensPrompt(TypedDict):
     prompt: NotRequired[str]
     """Passed through to the output."""
     cache_salt: NotRequired[str]
+    thinking_stage: NotRequired[ThinkingStage]
 
 
 Prompt: TypeAlias = str | TextPrompt | TokensPrompt | list[int]
 Prompts: TypeAlias = Prompt | Iterable[Prompt]
-PROMPT_KEYS = ("prompt", "prompt_token_ids", "cache_salt", "add_special_tokens")
+PROMPT_KEYS = ("prompt", "prompt_token_ids", "cache_salt", "add_special_tokens", "thinking_stage")
 
 
 @dataclass(slots=True)
@@ -36,6 +42,7 @@ class ParsedPrompt:
     token_ids: list[int] | None = None
     salt: bytes = b""
     adds_special_tokens: bool = True
+    thinking: ThinkingStage | None = None
 
 
 def as_batch(prompts: object) -> list[object]:
@@ -66,14 +73,17 @@ def parse_prompt(prompt: object) -> ParsedPrompt:
             raise RequestError("Messages are not prompts. Pass them to chat() or render_chat().")
         if key not in PROMPT_KEYS:
             raise RequestError(f"Unknown key {key!r} in a prompt.{suggest(str(key), PROMPT_KEYS)}")
-    text, token_ids, salt, adds_special_tokens = (prompt.get(key) for key in PROMPT_KEYS)
+    text, token_ids, salt, adds_special_tokens, thinking = (prompt.get(key) for key in PROMPT_KEYS)
     if text is None and token_ids is None:
         raise RequestError("A prompt's dict needs 'prompt' or 'prompt_token_ids'.")
+    if thinking not in (None, *get_args(ThinkingStage)):
+        raise RequestError(f"thinking_stage should be 'open' or 'possible', not {thinking!r:.60}.")
     return ParsedPrompt(
         None if text is None else check_text(text, "The prompt"),
         None if token_ids is None else _check_token_ids(token_ids),
         b"" if salt is None else check_text(salt, "cache_salt").encode(),
         adds_special_tokens is None or bool(adds_special_tokens),
+        thinking,
     )
 
 

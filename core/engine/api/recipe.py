@@ -3,12 +3,17 @@
 import struct
 from array import array
 from collections import defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from engine.api.codec import Codec
+from engine.api.grammar.compiler import Compiler
+from engine.api.prompts import ThinkingStage
+from engine.api.reasoning import ReasoningSplitter
 from engine.api.sampling_params import GREEDY_BELOW, RequestOutputKind, SamplingParams
+from engine.api.text_stream import TextStream
+from engine.api.transcript import Transcript
 from engine.errors import RequestError
-from engine.plugin import CoreOptions
+from engine.plugin import CoreOptions, ReasoningParser
 
 # Far past any effect, and safely inside float32.
 _HUGE, _TINY = 1e15, 1e-15
@@ -21,6 +26,8 @@ class Vocabulary:
     codec: Codec | None
     suppressed_ids: frozenset[int] = frozenset()
     """The publisher says that these must not be generated."""
+    reasoning: ReasoningParser | None = None
+    grammars: Compiler | None = None
 
 
 class Recipe:
@@ -32,9 +39,10 @@ class Recipe:
         self.params, self.kind, self.vocab_size = params, kind, vocabulary.size
         self.codec = vocabulary.codec if params.detokenize else None
         _check_token_ids(params, vocabulary.size)
-        if (params.stop or params.bad_words) and vocabulary.codec is None:
+        if (params.stop or params.bad_words or params.structured_outputs) and vocabulary.codec is None:
             raise RequestError(
-                "stop and bad_words need a tokenizer, which skip_tokenizer_init=True leaves out."
+                "stop, bad_words and structured_outputs need a tokenizer, "
+                "which skip_tokenizer_init=True leaves out."
             )
 
         self.eos_ids = frozenset() if params.ignore_eos else vocabulary.eos_ids
@@ -88,6 +96,41 @@ class Recipe:
         self.edits_logits = penalizes or any(
             (self.allowed_ids, self.bias_ids, self.early_bans, self.bans_after)
         )
+
+        constraint, grammars = params.structured_outputs, vocabulary.grammars
+        self.grammar = grammars.compile(constraint) if constraint and grammars else None
+        separates = bool(constraint) if params.separate_reasoning is None else params.separate_reasoning
+        self._reasoning = vocabulary.reasoning if separates else None
+        if self._reasoning and constraint:
+            self._reasoning = replace(self._reasoning, call_opener=None)
+        self._kept_ids, self._marker_tokens = _find_kept_tokens(params, self._reasoning, self.codec)
+        self.heeds_thinking = bool(vocabulary.reasoning and (separates or constraint))
+
+    def start_transcript(self, thinking: ThinkingStage | None) -> Transcript | None:
+        if self.codec is None:
+            return None
+        params, parser = self.params, self._reasoning
+        stream = TextStream(
+            self.codec,
+            params.skip_special_tokens,
+            params.stop,
+            params.include_stop_str_in_output,
+            self._kept_ids,
+        )
+        splitter = ReasoningSplitter(parser, thinking == "open", self._marker_tokens) if parser else None
+        return Transcript(stream, splitter, is_guided=self.grammar is not None)
+
+
+def _find_kept_tokens(
+    params: SamplingParams, reasoning: ReasoningParser | None, codec: Codec | None
+) -> tuple[set[int], set[str]]:
+    """The ids of the special tokens to decode, and the texts of those that only mark the thinking."""
+    if codec is None or not params.skip_special_tokens:
+        return set(), set()
+    special = codec.special_tokens
+    asked = special.keys() & params.keep_special_tokens
+    marking = codec.special_tokens_in(reasoning.opener + reasoning.closer) if reasoning else frozenset()
+    return {special[token] for token in asked | marking}, set(marking - asked)
 
 
 def _check_token_ids(params: SamplingParams, vocab_size: int) -> None:

@@ -5,12 +5,12 @@ from collections.abc import Callable, Iterable, Mapping
 from hashlib import blake2b
 from typing import TypeAlias
 
+from engine.api.grammar.guide import Guide
 from engine.api.logit_edits import TokenHistory
 from engine.api.outputs import CompletionOutput, FinishReason, PositionLogprobs, RequestOutput
 from engine.api.prompts import ParsedPrompt
 from engine.api.recipe import Recipe
 from engine.api.sampling_params import RequestOutputKind
-from engine.api.text_stream import TextStream
 from engine.errors import EngineError
 from engine.plugin import Ticket
 from engine.runtime.messages import FAILED_TOKEN
@@ -20,7 +20,13 @@ News: TypeAlias = RequestOutput | EngineError
 Tickets: TypeAlias = Mapping[str, Ticket]
 """By feature."""
 NOT_FINITE = "The model's logits are not finite. If it overflows float16, use dtype='bfloat16' or 'float32'."
-ALL_BANNED = "bad_words and min_tokens ruled out every allowed token. Allow more, or ban fewer."
+_ALL_BANNED = "bad_words and min_tokens ruled out every allowed token. Allow more, or ban fewer."
+_GRAMMAR_STUCK = "The answer cannot go on under its schema or grammar"
+
+
+def is_callers_fault(stop_reason: object) -> bool:
+    """Of a completion that has ended in an error."""
+    return str(stop_reason).startswith((_ALL_BANNED, _GRAMMAR_STUCK))
 
 
 class Request:
@@ -40,6 +46,7 @@ class Request:
         assert prompt.token_ids is not None
         self.request_id, self.prompt_index, self.recipe = request_id, prompt_index, recipe
         self.prompt_text, self.prompt_token_ids = prompt.text, prompt.token_ids
+        self.thinking = prompt.thinking
         self.prompt_logprobs: list[PositionLogprobs | None] | None = None
         if recipe.num_prompt_logprobs is not None:
             self.prompt_logprobs = [None]
@@ -89,7 +96,7 @@ def _salt_of(tickets: Iterable[Ticket]) -> bytes:
 
 class Choice(Sequence):
     def __init__(self, request: Request, index: int, max_len: int, salt: bytes, seed: int) -> None:
-        recipe, params = request.recipe, request.recipe.params
+        recipe = request.recipe
         self.scores_prompt = index == 0 and recipe.num_prompt_logprobs is not None
         super().__init__(
             list(request.prompt_token_ids),
@@ -108,11 +115,9 @@ class Choice(Sequence):
         self.stop_reason: int | str | None = None
         self.has_news = self.has_run = False
         self.last_token_at: float | None = None
-        self._text = recipe.codec and TextStream(
-            recipe.codec, params.skip_special_tokens, params.stop, params.include_stop_str_in_output
-        )
+        self.guide = Guide(recipe.grammar, request.thinking) if recipe.grammar else None
+        self._text = recipe.start_transcript(request.thinking)
         self._num_decoded = self._num_reported = self.num_prompt_tokens
-        self._num_characters_reported = 0
 
     def take_token(self) -> None:
         """React to the token that the scheduler has just appended."""
@@ -120,16 +125,22 @@ class Choice(Sequence):
         self.has_news = True
         if token_id == FAILED_TOKEN:
             self.token_ids.pop()
-            is_stuck = self.history and self.history.bans_everything(self.token_ids)
-            self.end("error", ALL_BANNED if is_stuck else NOT_FINITE)
+            self.end("error", self._explain_failure())
+        elif self.guide and (error := self._follow(self.guide, token_id)):
+            self.end("error", f"{_GRAMMAR_STUCK}: {error}. Simplify that.")
         elif token_id in recipe.stop_ids:
             self._decode(len(self.token_ids) - (not recipe.params.include_stop_str_in_output))
             self._num_decoded = len(self.token_ids)
             self.end("stop", None if token_id in recipe.eos_ids else token_id)
         elif recipe.params.stop and (stop := self._find_stop()) is not None:
             self.end("stop", stop)
+        elif self.guide and self.guide.is_complete:
+            self.end("stop")
         elif len(self.token_ids) >= self.max_len:
             self.end("length")
+        elif self._text and self._text.may_be_thinking:
+            self._decode(len(self.token_ids))
+            self._text.read()
 
     def add_logprobs(self, logprobs: PositionLogprobs, token_id: int) -> None:
         assert self.logprobs is not None and self.cumulative_logprob is not None
@@ -139,17 +150,16 @@ class Choice(Sequence):
     def end(self, reason: FinishReason, stop_reason: int | str | None = None) -> None:
         self._decode(len(self.token_ids))
         self.finish_reason, self.stop_reason, self.has_news = reason, stop_reason, True
+        self.guide = None
         self.request.num_unfinished -= 1
 
     def take_output(self, is_delta: bool) -> CompletionOutput:
-        first_token, text = self._num_reported, ""
+        first_token, reasoning, text = self._num_reported, "", ""
         if self._text:
             self._decode(len(self.token_ids))
-            end = len(self._text.text) if self.finish_reason else self._text.num_showable()
-            text = self._text.text[self._num_characters_reported : end]
+            reasoning, text = self._text.take(self.finish_reason is not None, is_delta)
         if is_delta:
             self._num_reported = len(self.token_ids)
-            self._num_characters_reported += len(text)
         self.has_news = False
         return CompletionOutput(
             self.index,
@@ -159,7 +169,27 @@ class Choice(Sequence):
             None if self.logprobs is None else self.logprobs[first_token - self.num_prompt_tokens :],
             self.finish_reason,
             self.stop_reason,
+            reasoning,
+            self._text.num_reasoning_tokens if self._text else 0,
         )
+
+    def _follow(self, guide: Guide, token_id: int) -> str | None:
+        guide.advance(token_id)
+        if self._text and self._text.awaits_answer and guide.is_answering:
+            self._decode(len(self.token_ids) - 1)
+            self._text.begin_answer()
+        return guide.error
+
+    def _explain_failure(self) -> str:
+        if not (history := self.history):
+            return NOT_FINITE
+        if history.bans_everything(self.token_ids, range(self.recipe.vocab_size)):
+            return _ALL_BANNED
+        if self.guide and history.bans_everything(self.token_ids, self.guide.list_allowed()):
+            return (
+                f"{_GRAMMAR_STUCK}: allowed_token_ids, bad_words or min_tokens rule out all that would fit."
+            )
+        return NOT_FINITE
 
     def _decode(self, end: int) -> None:
         if self._text and end > self._num_decoded:
@@ -169,4 +199,4 @@ class Choice(Sequence):
     def _find_stop(self) -> str | None:
         self._decode(len(self.token_ids))
         may_stop = len(self.token_ids) - self.num_prompt_tokens > self.recipe.params.min_tokens
-        return self._text.cut_at_stop() if self._text and may_stop else None
+        return self._text.stream.cut_at_stop() if self._text and may_stop else None

@@ -14,6 +14,7 @@ from pydantic import (
     model_validator,
 )
 
+from engine.api.grammar.params import StructuredOutputsParams, refuse_unknown_keys
 from engine.errors import RequestError, suggest
 from engine.plugin.options import FromJson, explain
 
@@ -23,7 +24,7 @@ REFUSED_PARAMETERS = {
         "is not supported: use logprob_token_ids to score given tokens, "
         "or allowed_token_ids to limit the choice"
     ),
-    "structured_outputs": "is not supported: allowed_token_ids can limit the choice of tokens",
+    "guided_decoding": "is not supported: structured_outputs has taken its place",
 }
 
 
@@ -44,6 +45,7 @@ _Phrases = Annotated[
     list[Annotated[str, Field(min_length=1)]], Field(fail_fast=True), BeforeValidator(_as_list)
 ]
 _TokenIds = Annotated[list[NonNegativeInt], Field(fail_fast=True)]
+_Constraint = Annotated[StructuredOutputsParams | None, BeforeValidator(refuse_unknown_keys), FromJson]
 
 
 class SamplingParams(BaseModel):
@@ -89,6 +91,10 @@ class SamplingParams(BaseModel):
     """Make text, as well as token ids."""
     skip_special_tokens: bool = True
     """Leave special tokens out of the text."""
+    keep_special_tokens: _Phrases = Field(default_factory=list)
+    """Special tokens that stay in the text all the same, such as the markers of a tool call."""
+    separate_reasoning: bool | None = None
+    """Give the thinking as `reasoning`, and only the answer as `text`. Unset, with structured_outputs."""
     include_stop_str_in_output: bool = False
     """Keep the stop string or token in the text."""
     logit_bias: Annotated[dict[NonNegativeInt, float], FromJson] | None = None
@@ -97,6 +103,8 @@ class SamplingParams(BaseModel):
     """Draw only these tokens."""
     bad_words: _Phrases = Field(default_factory=list)
     """Words whose tokens are never completed."""
+    structured_outputs: _Constraint = None
+    """What the answer must fit, such as {"choice": ["yes", "no"]}; or json, json_object, regex or grammar."""
     output_kind: RequestOutputKind | None = None
     """What a stream yields. Unset, `LLM.stream` yields deltas and `AsyncLLM` cumulative outputs."""
 

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping
 import numpy as np
 from numpy.typing import NDArray
 
+from engine.api.grammar.guide import build_masks
 from engine.api.logit_edits import EditsBuilder
 from engine.api.outputs import Logprob, PositionLogprobs
 from engine.api.recipe import Recipe
@@ -39,7 +40,7 @@ def build_step(schedule: Schedule[Choice], feature_data: Mapping[str, object]) -
 
 
 class StepInFlight:
-    """Made once the step before has been recorded, so that penalties and bans see every token."""
+    """Made once the step before has been recorded, so that penalties, bans and grammars see every token."""
 
     def __init__(self, schedule: Schedule[Choice], vocab_size: int) -> None:
         self.schedule = schedule
@@ -52,6 +53,7 @@ class StepInFlight:
         self.sampling = Sampling(
             np.array(schedule.sampled_rows, np.int32),
             knobs,
+            build_masks([choice.guide for choice in sampled]),
             _edits(sampled, vocab_size),
             self._sample_scoring(),
             self._prompt_scoring(),

@@ -1,6 +1,6 @@
 """An output's text as its tokens arrive, and the search for stop strings in it."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from engine.api.codec import REPLACEMENT, Codec
 
@@ -11,6 +11,7 @@ class TextStream:
     __slots__ = (
         "_codec",
         "_keeps_stop",
+        "_kept_ids",
         "_num_searched",
         "_num_settled",
         "_skip_special",
@@ -20,9 +21,14 @@ class TextStream:
     )
 
     def __init__(
-        self, codec: Codec, skip_special: bool, stops: Sequence[str] = (), keeps_stop: bool = False
+        self,
+        codec: Codec,
+        skip_special: bool,
+        stops: Sequence[str] = (),
+        keeps_stop: bool = False,
+        kept_ids: Collection[int] = (),
     ) -> None:
-        self._codec, self._skip_special = codec, skip_special
+        self._codec, self._skip_special, self._kept_ids = codec, skip_special, kept_ids
         self._stops, self._keeps_stop = stops, keeps_stop
         self.text = ""
         # Text past this point comes from the unsettled tokens, and more tokens may still change it.
@@ -32,7 +38,7 @@ class TextStream:
 
     def extend(self, token_ids: Sequence[int]) -> None:
         self._num_searched = self._num_settled
-        if not (visible := self._codec.visible(token_ids, self._skip_special)):
+        if not (visible := self._codec.visible(token_ids, self._skip_special, self._kept_ids)):
             return
         self._unsettled += visible
         tail = self._codec.decode(self._unsettled)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import typing
 from collections.abc import Collection, Iterator, Mapping
+from dataclasses import is_dataclass
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -32,18 +33,16 @@ def add_engine_flags(
     for plugin in host.plugins:
         if plugin.info.options:
             add_option_flags(parser, f"options of {plugin.name}", plugin.info.options)
-    add_hidden_flags(parser, IGNORED_OPTIONS, IGNORED_SWITCHES)
+    _add_ignored_flags(parser)
 
 
 def add_option_flags(parser: argparse.ArgumentParser, title: str, declaration: type[BaseModel]) -> None:
     _add_fields(parser.add_argument_group(title), declaration, _OPTION)
 
 
-def add_hidden_flags(
-    parser: argparse.ArgumentParser, names: Collection[str], switches: Collection[str]
-) -> None:
-    for name in names:
-        action: Any = argparse.BooleanOptionalAction if name in switches else "store"
+def _add_ignored_flags(parser: argparse.ArgumentParser) -> None:
+    for name in IGNORED_OPTIONS:
+        action: Any = argparse.BooleanOptionalAction if name in IGNORED_SWITCHES else "store"
         parser.add_argument(
             flag_for(name),
             dest=_OPTION + name,
@@ -131,7 +130,15 @@ def _shape(field: FieldInfo) -> dict[str, Any]:
     parts = list(_parts(field.annotation))
     if bool in parts:
         return {"action": argparse.BooleanOptionalAction}
-    metavar = "JSON" if dict in parts else "N" if int in parts else "X" if float in parts else "TEXT"
+    metavar = (
+        "JSON"
+        if dict in parts or any(map(is_dataclass, parts))
+        else "N"
+        if int in parts
+        else "X"
+        if float in parts
+        else "TEXT"
+    )
     if choices := [part for part in parts if isinstance(part, str)]:
         metavar = f"{{{','.join(choices)}}}"
     return {"metavar": metavar} | ({"action": "extend", "nargs": "+"} if list in parts else {})

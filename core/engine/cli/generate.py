@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from engine.plugin.host import PluginHost
 
 _DEFAULT_MAX_TOKENS = 256
+_THINKING = "reasoning", "num_reasoning_tokens"
 
 
 def configure(parser: argparse.ArgumentParser, host: PluginHost) -> None:
@@ -118,7 +119,10 @@ def _run_batch(
 
 def _record(output: RequestOutput) -> dict[str, Any]:
     fields = asdict(output)
-    choices = [{key: value for key, value in each.items() if value is not None} for each in fields["outputs"]]
+    choices = [
+        {key: value for key, value in each.items() if (value if key in _THINKING else value is not None)}
+        for each in fields["outputs"]
+    ]
     record: dict[str, Any] = {"outputs": choices}
     if output.prompt_logprobs is not None:
         record |= {"prompt_token_ids": output.prompt_token_ids, "prompt_logprobs": fields["prompt_logprobs"]}

@@ -13,7 +13,7 @@ from engine.plugin.host import PluginHost
 _COMMANDS = {
     "generate": ("Complete a prompt, or a file of them", generate.configure),
     "chat": ("Talk with a model", chat.configure),
-    "serve": ("Serve a model through OpenAI's HTTP API", serve.configure),
+    "serve": ("Serve a model through OpenAI's and Anthropic's HTTP APIs", serve.configure),
     "plan": (
         "Show what would run and where memory would go, without loading weights",
         reports.configure_plan,

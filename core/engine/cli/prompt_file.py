@@ -115,6 +115,6 @@ def _from_json(number: int, item: object) -> Entry:
                 entry.prompt if name in PROMPT_KEYS else entry.chat if name in _CHAT_KEYS else entry.sampling
             )
             part[name] = value
-    if bool(entry.prompt.keys() - {"cache_salt"}) == ("messages" in entry.chat):
+    if bool(entry.prompt.keys() & {"prompt", "prompt_token_ids"}) == ("messages" in entry.chat):
         entry.error = entry.error or "The line needs either 'prompt', 'prompt_token_ids' or 'messages'."
     return entry

@@ -10,6 +10,7 @@ from pydantic import ValidationError
 from engine.cli import flags
 from engine.cli.config_file import read_config
 from engine.errors import OptionError, suggest
+from engine.loading.core_plugin import create_host
 from engine.plugin import CoreOptions, Options
 from engine.plugin.core_options import IGNORED_OPTIONS
 from engine.plugin.discovery import is_importable
@@ -19,13 +20,11 @@ from engine.server.options import ServerOptions
 from engine.server.signals import StopRequests
 
 _NEEDED_MODULES = "fastapi", "prometheus_client", "uvicorn"
-_TOOL_OPTIONS = "enable_auto_tool_choice", "tool_call_parser"
 
 
 def configure(parser: argparse.ArgumentParser, host: PluginHost) -> None:
     parser.add_argument("--config", metavar="FILE", help="A YAML file of options. Flags override it.")
     flags.add_option_flags(parser, "server options", ServerOptions)
-    flags.add_hidden_flags(parser, _TOOL_OPTIONS, switches=_TOOL_OPTIONS[:1])
     flags.add_engine_flags(parser, host)
     parser.set_defaults(run=run)
 
@@ -35,9 +34,8 @@ def run(arguments: argparse.Namespace) -> int:
     named = configured.pop("plugins", [])
     plugins = [*map(str, named if isinstance(named, list) else str(named).split(",")), *arguments.plugins]
     values = flags.engine_options(arguments, configured)
-    if given := [name for name in _TOOL_OPTIONS if values.pop(name, None)]:
-        raise OptionError(f"This server does not call tools. Leave out {flags.flag_for(given[0])}.")
-    options = _take_server_options(values, arguments.host)
+    host: PluginHost = create_host(plugins) if named else arguments.host
+    options = _take_server_options(values, host)
     if missing := [module for module in _NEEDED_MODULES if not is_importable(module)]:
         raise OptionError(f"The server needs {', '.join(missing)}: pip install 'engine[serve]'")
 
@@ -46,7 +44,7 @@ def run(arguments: argparse.Namespace) -> int:
     with StopRequests() as stop_requests, suppress(KeyboardInterrupt):
         from engine.server.lifecycle import serve
 
-        serve(options, values, plugins, stop_requests)
+        serve(options, values, plugins, host.list_tool_parsers(), stop_requests)
     return 0
 
 

@@ -9,13 +9,17 @@ from collections.abc import Generator, Iterable
 from engine.errors import OptionError
 from engine.loading.capabilities import CORE_COMPONENTS
 from engine.models.registry import ARCHITECTURES
+from engine.parsers.registry import TOOL_PARSERS
+from engine.parsers.thinking import REASONING_PARSERS
 from engine.plugin import (
     API_VERSION,
     Architecture,
     Checkpoint,
     Module,
     PluginInfo,
+    ReasoningParser,
     Settings,
+    ToolParser,
     WeightSpec,
     hookimpl,
 )
@@ -35,6 +39,16 @@ def engine_plugin_info() -> PluginInfo:
 @hookimpl
 def engine_architectures() -> Iterable[Architecture]:
     return ARCHITECTURES
+
+
+@hookimpl(trylast=True)
+def engine_reasoning_parsers() -> Iterable[ReasoningParser]:
+    return REASONING_PARSERS
+
+
+@hookimpl(trylast=True)
+def engine_tool_parsers() -> Iterable[type[ToolParser]]:
+    return TOOL_PARSERS
 
 
 @hookimpl(trylast=True)

@@ -14,6 +14,7 @@ from engine.plugin.models import Architecture, Model, ModelBuilder, Slot
 from engine.plugin.options import Options
 from engine.plugin.outline import Outline, SiteOutline
 from engine.plugin.parallelism import Parallelism, Rank
+from engine.plugin.parsers import ReasoningParser, Tool, ToolCall, ToolParser
 from engine.plugin.peers import Peers
 from engine.plugin.placement import Placement, Room, Setback, WeightStore
 from engine.plugin.plan import Plan
@@ -55,6 +56,7 @@ __all__ = [
     "PluginInfo",
     "QuantizationConfig",
     "Rank",
+    "ReasoningParser",
     "RequestError",
     "RequestHandler",
     "Requirement",
@@ -74,6 +76,9 @@ __all__ = [
     "Target",
     "TensorInfo",
     "Ticket",
+    "Tool",
+    "ToolCall",
+    "ToolParser",
     "UnsupportedError",
     "Weight",
     "WeightSpec",

@@ -56,6 +56,8 @@ class CoreOptions(Options):
     """Entries that replace those of config.json."""
     chat_template: Text | None = None
     """A Jinja chat template, or a file holding one."""
+    reasoning_parser: Annotated[Text, AnyCase] = "auto"
+    """The markers of the model's thinking: qwen3, gemma4, none and others. "auto" goes by the template."""
     generation_config: Text = "auto"
     """Where default sampling parameters come from: "auto" (the model), "vllm" (nowhere) or a folder."""
     override_generation_config: JsonObject | None = None

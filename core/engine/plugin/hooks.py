@@ -27,6 +27,7 @@ from engine.plugin.handlers import RequestHandler, StepHandler
 from engine.plugin.models import Architecture
 from engine.plugin.options import Options
 from engine.plugin.outline import Outline
+from engine.plugin.parsers import ReasoningParser, ToolParser
 from engine.plugin.placement import Placement, Room
 from engine.plugin.plan import Plan
 from engine.plugin.settings import Settings
@@ -66,6 +67,18 @@ def engine_plugin_info() -> PluginInfo:
 @hookspec
 def engine_architectures() -> Iterable[Architecture]:
     """Both. Add architectures to the model registry."""
+    raise NotImplementedError
+
+
+@hookspec
+def engine_reasoning_parsers() -> Iterable[ReasoningParser]:
+    """Front. Add markers of thinking. They are tried before the built-in ones, by name or by template."""
+    raise NotImplementedError
+
+
+@hookspec
+def engine_tool_parsers() -> Iterable[type[ToolParser]]:
+    """Front. Add forms of tool calls. They are tried before the built-in ones, by name or by template."""
     raise NotImplementedError
 
 

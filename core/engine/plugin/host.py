@@ -17,6 +17,7 @@ from engine.plugin.discovery import discover, is_importable
 from engine.plugin.hooks import API_VERSION, PluginInfo
 from engine.plugin.models import Architecture
 from engine.plugin.options import Options
+from engine.plugin.parsers import ReasoningParser, ToolParser
 
 logger = logging.getLogger(__name__)
 _HOOK_NAMES = [name for name in vars(hooks) if name.startswith("engine_")]
@@ -70,6 +71,14 @@ class PluginHost:
     @property
     def architectures(self) -> list[Architecture]:
         return [architecture for plugin in self.plugins for architecture in plugin.architectures]
+
+    def list_reasoning_parsers(self) -> list[ReasoningParser]:
+        with self.hooks() as call:
+            return [parser for parsers in call.engine_reasoning_parsers() for parser in parsers]
+
+    def list_tool_parsers(self) -> list[type[ToolParser]]:
+        with self.hooks() as call:
+            return [parser for parsers in call.engine_tool_parsers() for parser in parsers]
 
     def provider(self, kind: str, name: str) -> Plugin:
         if plugin := self._providers.get((kind, name)):

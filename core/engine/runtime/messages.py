@@ -68,6 +68,16 @@ class Cells:
 
 
 @dataclass(frozen=True, slots=True)
+class Masks:
+    """The tokens that each sample may draw."""
+
+    bits: Ints
+    """`[masks, words]`. Token `t` is bit `t % 32` of word `t // 32`."""
+    mask_of: Ints
+    """For each sample."""
+
+
+@dataclass(frozen=True, slots=True)
 class Edits:
     """Changes to the logits, applied in this order."""
 
@@ -96,6 +106,7 @@ class Sampling:
     """The step's rows to draw a token from."""
     knobs: NDArray[np.void]
     """One `KNOBS` record per sample."""
+    masks: Masks | None = None
     edits: Edits | None = None
     sample_scoring: Scoring | None = None
     """Its rows count samples, and each one's first token is replaced with the drawn one."""
@@ -103,7 +114,7 @@ class Sampling:
     """Its rows are the step's."""
 
     def __reduce__(self) -> tuple[Any, ...]:
-        others = self.edits, self.sample_scoring, self.prompt_scoring
+        others = self.masks, self.edits, self.sample_scoring, self.prompt_scoring
         return _unpack_sampling, (self.rows.tobytes(), self.knobs.tobytes(), *others)
 
 

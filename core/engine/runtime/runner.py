@@ -29,7 +29,7 @@ class Runner:
     def __init__(
         self, blueprint: Blueprint, handlers: list[StepHandler[Any]], store: WeightStore | None, team: Team
     ) -> None:
-        self.target, self.store = blueprint.target, store
+        self.target, self.store, self.vocab_size = blueprint.target, store, blueprint.model.vocab_size
         self._handlers = handlers
         self.variants = list(itertools.product(*(range(handler.num_variants) for handler in handlers)))
         self._model_forward = load_model(blueprint, store, team.peers)
@@ -37,7 +37,7 @@ class Runner:
         # Enough for the warm-up.
         self.pool = Pool(blueprint, num_blocks=1, num_states=1)
         self._relay = Relay(blueprint, team)
-        self._staging = Staging(blueprint.plan, blueprint.model.vocab_size, self.target.device)
+        self._staging = Staging(blueprint.plan, self.vocab_size, self.target.device)
         self._sampler = Sampler(blueprint.model, self.target, blueprint.settings.core.logprobs_mode)
         self._graphs: dict[Shape, dict[Variant, tuple[Graph, Batch]]] = {}
         self._unsampled: tuple[Tensor, Batch] | None = None

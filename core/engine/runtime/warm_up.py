@@ -8,7 +8,7 @@ from tqdm.auto import tqdm
 
 from engine.kernels.layout import SHORT_RUN_TOKENS, Ints
 from engine.plugin import Plan
-from engine.runtime.messages import KNOBS, Cells, Edits, Sampling, Scoring, Step
+from engine.runtime.messages import KNOBS, Cells, Edits, Masks, Sampling, Scoring, Step
 from engine.runtime.runner import Runner, Variant
 from engine.scheduling.states import NO_STATE
 
@@ -72,11 +72,11 @@ def _rehearse(runner: Runner, plan: Plan, rehearsal: _Rehearsal, variant: Varian
     token_ids, state_slots = np.zeros(sum(lengths), np.int32), np.tile(_FROM_NOTHING, len(lengths))
     runner.forward(Step(token_ids, zeros, runs, runs, pages, table_starts, state_slots), variant)
     for filters in all_filters:
-        runner.sample(_sampling(runs, filters, scored), is_last=filters is all_filters[-1])
+        runner.sample(_sampling(runs, filters, scored, runner.vocab_size), is_last=filters is all_filters[-1])
         runner.collect()
 
 
-def _sampling(runs: Ints, filters: _Filters, scored: bool) -> Sampling:
+def _sampling(runs: Ints, filters: _Filters, scored: bool, vocab_size: int) -> Sampling:
     knobs = np.zeros(len(runs), KNOBS)
     knobs["temperature"], (knobs["min_p"], knobs["top_k"], knobs["top_p"]) = 1, filters
     rows = runs.cumsum(dtype=np.int32) - 1
@@ -84,4 +84,5 @@ def _sampling(runs: Ints, filters: _Filters, scored: bool) -> Sampling:
         return Sampling(rows, knobs)
     cell = Cells(np.zeros(1, np.int64), np.ones(1, np.float32))
     scoring = Scoring(np.arange(len(runs), dtype=np.int32), np.zeros((len(runs), 1), np.int32), num_top=1)
-    return Sampling(rows, knobs, Edits(cell.indices, cell.indices, cell, cell, cell), scoring, scoring)
+    masks = Masks(np.full((len(runs), -(-vocab_size // 32)), -1, np.int32), scoring.rows)
+    return Sampling(rows, knobs, masks, Edits(cell.indices, cell.indices, cell, cell, cell), scoring, scoring)

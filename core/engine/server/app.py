@@ -7,7 +7,7 @@ from engine.server.errors import handle_errors
 from engine.server.guards import add_guards
 from engine.server.metrics import create_registry
 from engine.server.options import ServerOptions
-from engine.server.routes import chat, completions, models, probes, tokens
+from engine.server.routes import chat, completions, messages, models, probes, responses, tokens
 from engine.server.status import Status
 
 
@@ -22,7 +22,7 @@ def create_app(options: ServerOptions, status: Status) -> FastAPI:
         telemetry={"tracing": False, "metrics": False, "logs": False, "auto_configure": False},
     )
     app.state.options, app.state.status, app.state.registry = options, status, create_registry(status)
-    for routes in (chat, completions, models, tokens, probes):
+    for routes in (chat, completions, responses, messages, models, tokens, probes):
         app.include_router(routes.router)
     if options.lora_dir:
         app.include_router(models.adapter_router)

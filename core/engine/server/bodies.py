@@ -3,16 +3,19 @@
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, StrictInt, ValidationError, WrapValidator
+from pydantic import BaseModel, ConfigDict, Field, StrictInt, TypeAdapter, ValidationError, WrapValidator
 from pydantic_core.core_schema import ValidatorFunctionWrapHandler
 
+from engine.api.grammar.params import StructuredOutputsParams
 from engine.api.sampling_params import REFUSED_PARAMETERS, SamplingParams
 from engine.server.errors import ApiError
 
 MAX_N = 1024
+MAX_TOOLS = 1024
 MAX_PHRASE_CHARACTERS = 1024
 MAX_ITEMS = {
     "stop": 64,
+    "keep_special_tokens": 1024,
     "bad_words": 1024,
     "stop_token_ids": 4096,
     "logit_bias": 2**16,
@@ -21,25 +24,34 @@ MAX_ITEMS = {
 
 # These go to `SamplingParams` as they are, which checks them as it does for Python.
 _SAMPLING = SamplingParams.model_fields.keys() - {"logprobs", "detokenize", "output_kind"}
-_NO_GRAMMAR = REFUSED_PARAMETERS["structured_outputs"]
+_OLDER_SPELLINGS = {
+    "guided_json": "json",
+    "guided_regex": "regex",
+    "guided_choice": "choice",
+    "guided_grammar": "grammar",
+    # llama.cpp's.
+    "json_schema": "json",
+    "grammar": "grammar",
+}
 _REFUSED = {
     **REFUSED_PARAMETERS,
-    **dict.fromkeys(("guided_json", "guided_regex", "guided_choice", "guided_grammar"), _NO_GRAMMAR),
-    **dict.fromkeys(("grammar", "json_schema", "structural_tag"), _NO_GRAMMAR),
+    "structural_tag": "is not supported: structured_outputs takes a grammar",
     "repetition_detection": "is not supported: repetition_penalty discourages repeats",
     "use_beam_search": "is not supported: n draws several completions",
     "suffix": "is not supported: write the model's fill-in-the-middle tokens into the prompt",
     "prompt_embeds": "is not supported: send text or token ids",
     "audio": "is not supported: this engine makes text only",
     "thinking_token_budget": "is not supported: max_tokens limits thinking and answer together",
-    "functions": "is not supported: this server does not call tools",
+    "functions": "is not supported: tools has taken its place",
 }
 TokenIds = Annotated[list[StrictInt], Field(fail_fast=True)]
-_Objects = Annotated[list[dict[str, Any]], Field(fail_fast=True)]
+Objects = Annotated[list[dict[str, Any]], Field(fail_fast=True)]
 
 
 def _describe_sampling(schema: dict[str, Any]) -> None:
     fields = SamplingParams.model_json_schema()["properties"]
+    # In place, because a reference would lead out of this schema.
+    fields["structured_outputs"] = TypeAdapter(StructuredOutputsParams).json_schema()
     # Their defaults are the model's.
     schema["properties"] |= {
         name: {key: value for key, value in fields[name].items() if key != "default"}
@@ -68,6 +80,40 @@ class StreamOptions(BaseModel):
     continuous_usage_stats: bool | None = None
 
 
+class NamedSchema(BaseModel):
+    json_schema: dict[str, Any] | None = Field(None, alias="schema")
+
+
+class ResponseFormat(BaseModel):
+    type: Literal["text", "json_object", "json_schema"] = "text"
+    json_schema: NamedSchema | None = None
+
+    def as_constraint(self) -> dict[str, Any] | None:
+        if self.type != "json_schema":
+            return {"json_object": True} if self.type == "json_object" else None
+        if not self.json_schema or self.json_schema.json_schema is None:
+            raise ApiError("A format of type json_schema needs its schema.", param="response_format")
+        return {"json": self.json_schema.json_schema}
+
+
+class Function(BaseModel):
+    name: Annotated[str, Field(min_length=1, max_length=256)]
+    description: str | None = None
+    parameters: dict[str, Any] | None = None
+    strict: bool | None = None
+
+
+class FunctionTool(BaseModel):
+    type: Literal["function"] = "function"
+    function: Function
+
+    def for_template(self) -> dict[str, Any]:
+        """With every key that templates read, and no other."""
+        parameters = self.function.parameters or {"type": "object", "properties": {}}
+        function = {"name": self.function.name, "description": self.function.description or ""}
+        return {"type": "function", "function": {**function, "parameters": parameters}}
+
+
 class Generation(Body):
     model_config = ConfigDict(extra="allow", json_schema_extra=_describe_sampling)
 
@@ -76,6 +122,7 @@ class Generation(Body):
     request_id: Annotated[str, Field(max_length=256)] | None = None
     """Goes into the reply's id. It need not be unique."""
     max_completion_tokens: int | None = None
+    response_format: ResponseFormat | None = None
     cache_salt: Annotated[str, Field(max_length=1024)] | None = None
     truncate_prompt_tokens: Annotated[int, Field(ge=-1)] | None = None
     """Keep this many of the prompt's tokens. -1 leaves room for the output, up to half of the context."""
@@ -89,6 +136,7 @@ class Generation(Body):
         values = {name: extra[name] for name in _SAMPLING if extra.get(name) is not None}
         if self.max_completion_tokens is not None:
             values["max_tokens"] = self.max_completion_tokens
+        values["structured_outputs"] = self._find_constraint(extra)
         for name, limit in MAX_ITEMS.items():
             if isinstance(given := values.get(name), list | dict) and len(given) > limit:
                 raise ApiError(f"{name} has {len(given):,} entries, and the limit is {limit:,}.", param=name)
@@ -102,11 +150,27 @@ class Generation(Body):
             raise ApiError("logit_bias should be an object, from token ids to numbers.", param="logit_bias")
         return values
 
+    def _find_constraint(self, extra: Mapping[str, Any]) -> object:
+        """Beside `response_format`, `structured_outputs` may still say how to write the JSON."""
+        constraints = {
+            name: {kind: extra[name]} for name, kind in _OLDER_SPELLINGS.items() if extra.get(name)
+        }
+        if formatted := self.response_format and self.response_format.as_constraint():
+            constraints["response_format"] = formatted
+        if len(constraints) > 1:
+            raise ApiError(f"{' and '.join(constraints)} each constrain the answer. Send one.")
+        own = extra.get("structured_outputs") or None
+        for name, constraint in constraints.items():
+            if not isinstance(own := own or {}, dict) or any(own.get(kind) for kind in constraint):
+                raise ApiError(f"{name} and structured_outputs each constrain the answer. Send one.")
+            own = own | constraint
+        return own
+
 
 class Conversation(Body):
-    messages: _Objects
-    tools: _Objects | None = None
-    documents: _Objects | None = None
+    messages: Objects
+    tools: Annotated[list[FunctionTool], Field(fail_fast=True, max_length=MAX_TOOLS)] | None = None
+    documents: Objects | None = None
     reasoning_effort: str | None = None
     add_generation_prompt: bool | None = None
     continue_final_message: bool | None = None
@@ -115,8 +179,9 @@ class Conversation(Body):
     chat_template: Annotated[Any, Field(description="Refused.")] = None
 
     def template_variables(self) -> dict[str, Any]:
-        variables = {"documents": self.documents, "reasoning_effort": self.reasoning_effort}
-        variables = {name: value for name, value in variables.items() if value is not None}
+        variables: dict[str, Any] = {} if self.documents is None else {"documents": self.documents}
+        if effort := self.reasoning_effort:
+            variables |= {"reasoning_effort": effort, "enable_thinking": effort != "none"}
         variables |= self.chat_template_kwargs or {}
         # A template is a program, which could run for ever.
         if self.chat_template or "chat_template" in variables:
@@ -129,7 +194,8 @@ class ChatBody(Generation, Conversation):
     logprobs: bool | None = None
     top_logprobs: Annotated[int, Field(ge=-1)] | None = None
     tool_choice: str | dict[str, Any] | None = None
-    """Only "none" goes with tools."""
+    """One of "auto", "none", "required"; a function; or the allowed ones."""
+    parallel_tool_calls: bool | None = None
     include_reasoning: bool | None = None
     echo: Literal[False] | None = None
 
@@ -152,8 +218,6 @@ def _refuse_unsupported(extra: Mapping[str, Any]) -> None:
     for name, reason in _REFUSED.items():
         if extra.get(name):
             raise ApiError(f"{name} {reason}.", param=name)
-    if extra.get("response_format") not in (None, {}, {"type": "text"}):
-        raise ApiError(f"response_format, other than text, {_NO_GRAMMAR}.", param="response_format")
     if extra.get("modalities") not in (None, [], ["text"]):
         raise ApiError(f"modalities, other than text, {_REFUSED['audio']}.", param="modalities")
     if extra.get("best_of") not in (None, 1, extra.get("n")):

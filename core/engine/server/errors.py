@@ -1,6 +1,6 @@
-"""Errors as OpenAI's clients expect them."""
+"""Errors as OpenAI's and Anthropic's clients expect them."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from http import HTTPStatus
 from typing import Any
 
@@ -9,6 +9,7 @@ from fastapi.exceptions import RequestValidationError
 from pydantic_core import to_json
 from starlette.exceptions import HTTPException
 
+from engine.api.admission import TOO_LONG
 from engine.api.front import CLOSED
 from engine.api.sampling_params import SamplingParams
 from engine.errors import EngineError
@@ -21,6 +22,15 @@ _HEADERS: Mapping[int, Mapping[str, str]] = {
     HTTPStatus.SERVICE_UNAVAILABLE: _RETRY_LATER,
     # OpenAI's clients would send it twice more, and it may be what brought down a worker.
     HTTPStatus.INTERNAL_SERVER_ERROR: {"X-Should-Retry": "false"},
+}
+_ANTHROPIC_TYPES: Mapping[int, str] = {
+    HTTPStatus.UNAUTHORIZED: "authentication_error",
+    HTTPStatus.FORBIDDEN: "permission_error",
+    HTTPStatus.NOT_FOUND: "not_found_error",
+    HTTPStatus.REQUEST_ENTITY_TOO_LARGE: "request_too_large",
+    HTTPStatus.TOO_MANY_REQUESTS: "rate_limit_error",
+    HTTPStatus.INTERNAL_SERVER_ERROR: "api_error",
+    HTTPStatus.SERVICE_UNAVAILABLE: "overloaded_error",
 }
 
 
@@ -35,8 +45,18 @@ class ApiError(HTTPException):
             "error": {"message": self.detail, "type": kind, "param": self.param, "code": self.status_code}
         }
 
-    def as_response(self) -> Response:
-        return json_response(self.as_dict(), self.status_code, self.headers)
+    def as_anthropic(self) -> dict[str, Any]:
+        # On these words Claude Code compacts its conversation.
+        message = f"{self.detail} (prompt is too long)" if self.detail.startswith(TOO_LONG) else self.detail
+        kind = _ANTHROPIC_TYPES.get(self.status_code, "invalid_request_error")
+        return {"type": "error", "error": {"type": kind, "message": message}}
+
+    def as_response(self, path: str) -> Response:
+        content = self.as_anthropic() if path.startswith("/v1/messages") else self.as_dict()
+        if path.startswith("/v1/responses") and self.detail.startswith(TOO_LONG):
+            # And Codex on this code.
+            content["error"]["code"] = "context_length_exceeded"
+        return json_response(content, self.status_code, self.headers)
 
 
 def json_response(content: object, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:
@@ -51,7 +71,8 @@ def translate(error: Exception) -> ApiError:
         translated.headers = error.headers
         return translated
     if isinstance(error, RequestValidationError):
-        return _explain(error.errors()[0])
+        problem = error.errors()[0]
+        return explain_invalid(problem["loc"][1:], problem["msg"])
     if not isinstance(error, EngineError):
         return ApiError("The server failed. Its log says why.", HTTPStatus.INTERNAL_SERVER_ERROR)
     if not isinstance(error, ValueError):
@@ -63,14 +84,14 @@ def translate(error: Exception) -> ApiError:
 
 def handle_errors(app: FastAPI) -> None:
     async def respond(request: Request, error: Exception) -> Response:
-        return translate(error).as_response()
+        return translate(error).as_response(request.scope["path"])
 
     for kind in (HTTPException, RequestValidationError, EngineError, Exception):
         app.add_exception_handler(kind, respond)
 
 
-def _explain(problem: Mapping[str, Any]) -> ApiError:
+def explain_invalid(path: Sequence[object], message: str) -> ApiError:
     """Without the value, which may be huge."""
-    if not (path := problem["loc"][1:]):
+    if not path:
         return ApiError("The body should be a JSON object.")
-    return ApiError(f"{'.'.join(map(str, path))}: {reword(problem['msg'])}.", param=str(path[0]))
+    return ApiError(f"{'.'.join(map(str, path))}: {reword(message)}.", param=str(path[0]))

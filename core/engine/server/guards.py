@@ -52,7 +52,7 @@ class _Guard:
         self._status.num_open_calls += 1
         try:
             refusal = self._object_to(Headers(scope=scope))
-            return await (refusal.as_response() if refusal else self._app)(scope, receive, send)
+            return await (refusal.as_response(scope["path"]) if refusal else self._app)(scope, receive, send)
         finally:
             self._status.num_open_calls -= 1
 
@@ -70,10 +70,13 @@ class _Guard:
 
     def _has_key(self, headers: Headers) -> bool:
         scheme, _, key = headers.get("authorization", "").partition(" ")
+        # Anthropic's clients use the second.
+        given = map(
+            _digest, (key.strip() if scheme.lower() == "bearer" else "", headers.get("x-api-key", ""))
+        )
         # Digests have one length and all are compared, so the time tells nothing about any key.
-        given = _digest(key.strip())
-        matches = [hmac.compare_digest(given, digest) for digest in self._key_digests]
-        return scheme.lower() == "bearer" and any(matches)
+        matches = [hmac.compare_digest(each, digest) for each in given for digest in self._key_digests]
+        return any(matches)
 
 
 def _digest(key: str) -> bytes:

@@ -11,9 +11,11 @@ from typing import Any
 
 from engine.api.async_llm import AsyncLLM
 from engine.errors import EngineError, OptionError, WorkerError
+from engine.plugin import ToolParser
 from engine.plugin.options import decode_json
 from engine.server.app import create_app
 from engine.server.catalog import Catalog
+from engine.server.dialect import find_parsers
 from engine.server.http import answering, listen, url_of
 from engine.server.options import ServerOptions
 from engine.server.service import Service
@@ -32,6 +34,7 @@ def serve(
     options: ServerOptions,
     engine_options: Mapping[str, Any],
     plugins: Sequence[str],
+    tool_parsers: Sequence[type[ToolParser]],
     stop_requests: StopRequests,
 ) -> None:
     """Returns once it has been told to stop. If it cannot start or go on, it raises the cause."""
@@ -40,6 +43,7 @@ def serve(
             "A server needs its worker in another process, to outlive it. "
             "Leave distributed_executor_backend unset."
         )
+    tool_parsers = find_parsers(options.tool_call_parser, tool_parsers)
     catalog, status = Catalog(str(engine_options["model"]), options), Status()
     adapters = catalog.adapters.values() if options.lora_modules or options.lora_dir else None
     with listen(options) as listener, answering(create_app(options, status), listener) as http_thread:
@@ -47,7 +51,7 @@ def serve(
         with stop_requests.interrupting():
             llm = AsyncLLM(**engine_options, plugins=plugins, expected_loras=adapters)
         with closing(llm):
-            status.service = Service(llm, catalog, options, _output_limit(llm, engine_options))
+            status.service = Service(llm, catalog, options, tool_parsers, _output_limit(llm, engine_options))
             # A full collection would otherwise walk torch and transformers, and halt all streams meanwhile.
             gc.collect()
             gc.freeze()

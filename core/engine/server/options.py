@@ -2,7 +2,7 @@
 
 import os
 import re
-from typing import Annotated, Literal
+from typing import Annotated
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, Field, PositiveInt, field_validator
 
@@ -68,8 +68,10 @@ class ServerOptions(Options):
 
     default_chat_template_kwargs: JsonObject = Field(default_factory=dict)
     """Variables for the chat template, which a request's chat_template_kwargs override."""
-    reasoning_parser: Annotated[Literal["auto", "none", "deepseek_r1", "gemma4", "qwen3"], AnyCase] = "auto"
-    """How a reply's thinking is told from its answer. "auto" goes by the chat template."""
+    tool_call_parser: Annotated[Text, AnyCase] = "auto"
+    """The form of the model's tool calls: hermes, qwen3_xml, none and others. "auto" goes by the template."""
+    enable_auto_tool_choice: bool = True
+    """Let the model decide whether to call a tool."""
 
     max_body_size: Bytes = 16 * 2**20
     """The largest request, in bytes or as in 64MiB."""

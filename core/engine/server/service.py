@@ -14,15 +14,15 @@ from engine.api.async_llm import AsyncLLM
 from engine.api.chores import run_chore, size_of
 from engine.api.codec import Codec
 from engine.api.output_stream import OutputStream
-from engine.api.prompts import Prompt, TokensPrompt
+from engine.api.prompts import Prompt, TextPrompt, ThinkingStage, TokensPrompt
 from engine.api.sampling_params import SamplingParams, with_defaults
 from engine.errors import RequestError
-from engine.plugin import LoRARequest
+from engine.plugin import LoRARequest, ToolParser
 from engine.server.bodies import MAX_N, Conversation, Generation
 from engine.server.catalog import Catalog
+from engine.server.dialect import Dialect
 from engine.server.errors import ApiError
 from engine.server.options import ServerOptions
-from engine.server.reasoning import ReasoningParser, choose_parser
 
 logger = logging.getLogger(__name__)
 MAX_COMPLETIONS = 8192
@@ -34,9 +34,14 @@ MAX_TOKENIZED_CHARACTERS = 2**20
 
 class Service:
     def __init__(
-        self, llm: AsyncLLM, catalog: Catalog, options: ServerOptions, max_output_tokens: int | None
+        self,
+        llm: AsyncLLM,
+        catalog: Catalog,
+        options: ServerOptions,
+        tool_parsers: Sequence[type[ToolParser]],
+        max_output_tokens: int | None,
     ) -> None:
-        self.llm, self.catalog, self._options = llm, catalog, options
+        self.llm, self.catalog, self.options, self._tool_parsers = llm, catalog, options, tool_parsers
         self._defaults = llm.get_default_sampling_params()
         self._max_output_tokens = max_output_tokens
         self._num_admitting = 0
@@ -52,8 +57,8 @@ class Service:
         return None
 
     @cached_property
-    def reasoning_parser(self) -> ReasoningParser | None:
-        return choose_parser(self._options.reasoning_parser, self.codec.tokenizer)
+    def dialect(self) -> Dialect:
+        return Dialect(self.codec.tokenizer, self._tool_parsers, self.options)
 
     def make_params(self, values: dict[str, object], usual_max_tokens: int | None) -> SamplingParams:
         params = with_defaults(self._defaults, values, usual_max_tokens)
@@ -64,18 +69,23 @@ class Service:
             params.min_tokens = min(params.min_tokens, limit)
         return params
 
-    async def render(self, body: Conversation) -> str:
-        variables = self._options.default_chat_template_kwargs | body.template_variables()
-        render = partial(
-            chat.render,
-            self.codec.tokenizer,
-            body.messages,
-            add_generation_prompt=body.add_generation_prompt,
-            continue_final_message=bool(body.continue_final_message),
-            tools=body.tools or None,
-            chat_template_kwargs=variables,
-        )
-        return await run_chore(size_of([body.messages, body.tools, variables]), render)
+    async def render(self, body: Conversation) -> tuple[str, ThinkingStage | None]:
+        variables = self.options.default_chat_template_kwargs | body.template_variables()
+        given_tools, dialect = [tool.for_template() for tool in body.tools or ()], self.dialect
+
+        def render() -> tuple[str, ThinkingStage | None]:
+            messages, tools = dialect.adapt(body.messages, given_tools)
+            return chat.render_turn(
+                self.codec.tokenizer,
+                self.llm.reasoning_parser,
+                messages,
+                add_generation_prompt=body.add_generation_prompt,
+                continue_final_message=bool(body.continue_final_message),
+                tools=tools or None,
+                chat_template_kwargs=variables,
+            )
+
+        return await run_chore(size_of([body.messages, given_tools, variables]), render)
 
     async def tokenize(self, text: str, add_special_tokens: bool) -> list[int]:
         """For texts that need not fit the context."""
@@ -84,10 +94,14 @@ class Service:
         encode = partial(self.codec.encode, [text], add_special_tokens=add_special_tokens)
         return (await run_chore(len(text), encode))[0]
 
+    async def tokenize_chat(self, body: Conversation) -> list[int]:
+        text, _ = await self.render(body)
+        return await self.tokenize(text, bool(body.add_special_tokens))
+
     @contextmanager
     def holding_places(self, num_completions: int) -> Iterator[None]:
         """In the queue, for completions that the engine does not count yet."""
-        limit = self._options.max_num_queued_reqs
+        limit = self.options.max_num_queued_reqs
         if num_completions > (most := min(limit, MAX_COMPLETIONS)):
             raise ApiError(
                 f"The request asks for {num_completions:,} completions, and the limit is {most:,}. Split it."
@@ -105,7 +119,7 @@ class Service:
     async def submit(
         self, name: str, prompts: Sequence[Prompt], params: SamplingParams, adapter: LoRARequest | None
     ) -> OutputStream:
-        if self._options.enable_log_requests:
+        if self.options.enable_log_requests:
             shown = params.model_dump(exclude_unset=True, exclude={"output_kind"})
             model = adapter.lora_name if adapter else self.catalog.base_names[0]
             logger.info("Request %r for %r: %r, %r", name, model, shown, prompts)
@@ -117,13 +131,13 @@ class Service:
         body: Generation,
         params: SamplingParams,
         add_special_tokens: bool,
-    ) -> list[Prompt]:
+    ) -> list[TextPrompt | TokensPrompt]:
         if params.n * sum(map(len, batch)) > MAX_COPIED_LENGTH:
             raise ApiError(f"n times the prompts' length is above {MAX_COPIED_LENGTH:,}. Lower n.", param="n")
         if (length := body.truncate_prompt_tokens) == -1:
             context = self.llm.plan.max_model_len
             length = max(context - min(params.max_tokens or 1, context // 2), 1)
-        prompts: list[Prompt] = []
+        prompts: list[TextPrompt | TokensPrompt] = []
         salt = body.cache_salt or ""
         truncate = partial(_truncate, length=length, side=body.truncation_side)
         for given in batch:

@@ -8,10 +8,10 @@ from fastapi import APIRouter, Response
 from engine.api.outputs import CompletionOutput, PositionLogprobs, RequestOutput
 from engine.api.prompts import Prompt
 from engine.server.bodies import CompletionBody
+from engine.server.choice_reply import ChoiceReply
 from engine.server.errors import ApiError
 from engine.server.guards import JsonRoute
 from engine.server.logprobs import LogprobWriter, TextOffsets, for_prompt
-from engine.server.reply import Reply
 from engine.server.service import Service, TheService
 
 router = APIRouter(route_class=JsonRoute)
@@ -24,11 +24,11 @@ async def create_completion(body: CompletionBody, service: TheService) -> Respon
     return _CompletionReply(service, body)
 
 
-class _CompletionReply(Reply):
-    id_prefix, whole_object, chunk_object = "cmpl", "text_completion", "text_completion"
+class _CompletionReply(ChoiceReply):
+    id_prefix, whole_object, chunk_object = "cmpl-", "text_completion", "text_completion"
 
     def __init__(self, service: Service, body: CompletionBody) -> None:
-        values = body.sampling_values() | {"logprobs": body.logprobs}
+        values = body.sampling_values() | {"logprobs": body.logprobs, "separate_reasoning": False}
         self._wants_prompt_logprobs = "prompt_logprobs" in values
         # That is how a prompt is scored. The engine's one token is left out.
         self._only_echoes = bool(body.echo) and values.get("max_tokens") == 0

@@ -31,7 +31,7 @@ async def tokenize(body: TokenizeBody, service: TheService) -> Response:
     if (body.prompt is None) == (not body.messages):
         raise ApiError("Send either a prompt or messages.")
     if body.prompt is None:
-        token_ids = await service.tokenize(await service.render(body), bool(body.add_special_tokens))
+        token_ids = await service.tokenize_chat(body)
     else:
         token_ids = await service.tokenize(body.prompt, body.add_special_tokens is not False)
     answer = {"count": len(token_ids), "max_model_len": service.llm.plan.max_model_len, "tokens": token_ids}

@@ -1,0 +1,137 @@
+"""The forms that a constraint comes in, and each of them as a grammar."""
+
+import json
+from dataclasses import dataclass, fields
+from typing import Annotated, Any
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
+
+from engine.api.prompts import check_text
+from engine.errors import RequestError, first_line, suggest
+
+MAX_GRAMMAR_CHARACTERS = 2**20
+SUBJECT = "The schema or grammar"
+"""Of errors. It may have come under any of several names, or with a tool."""
+_KINDS = "json", "regex", "choice", "grammar", "json_object"
+# Enough to indent. A model that is allowed any amount may never write anything else.
+_WHITESPACE = r" |\n[ \t]{0,40}"
+_SCHEMAS_BY_NAME = "properties", "patternProperties", "$defs", "definitions"
+_SCHEMAS = "items", "prefixItems", "additionalProperties", "anyOf", "oneOf"
+
+
+def _as_schema(value: object) -> object:
+    if isinstance(value, type) and issubclass(value, BaseModel):
+        return value.model_json_schema()
+    if not isinstance(value, str):
+        return value
+    _check_size(value)
+    try:
+        return json.loads(value.removeprefix("\ufeff"))
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"the schema is not JSON: {first_line(error)}") from None
+
+
+@dataclass
+class StructuredOutputsParams:
+    """Give one of the first five."""
+
+    __pydantic_config__ = ConfigDict(revalidate_instances="always", use_attribute_docstrings=True)
+
+    json: Annotated[dict[str, Any] | str | None, BeforeValidator(_as_schema)] = None
+    """A JSON schema: as a dict, as text, or as a pydantic class."""
+    regex: str | None = None
+    """What the whole answer matches. It has no look-around and no back-references."""
+    choice: Annotated[list[str], Field(min_length=1, fail_fast=True)] | None = None
+    """The answer is one of these."""
+    grammar: str | None = None
+    """In GBNF, or in llguidance's Lark."""
+    json_object: bool | None = None
+    """Any JSON object."""
+    disable_any_whitespace: bool = False
+    """JSON has no whitespace between its parts."""
+    disable_additional_properties: bool = False
+    """An object that lists its properties gets no others, unless its schema allows them outright."""
+    whitespace_pattern: str | None = None
+    """A regex for the whitespace in JSON. Unset, a space, or a line break with its indent."""
+    alternative: str | None = None
+    """A grammar that the answer may follow instead, such as that of a tool call."""
+
+    def __post_init__(self) -> None:
+        if sum(getattr(self, kind) not in (None, False) for kind in _KINDS) != 1:
+            raise RequestError(f"Exactly one of {', '.join(_KINDS)} should be set")
+
+
+def refuse_unknown_keys(value: object) -> object:
+    """Where a dict stands for the parameters."""
+    known = [field.name for field in fields(StructuredOutputsParams)]
+    for name, given in value.items() if isinstance(value, dict) else ():
+        if name not in known and given is not None:
+            hint = suggest(str(name), known) or f" Use one of {', '.join(_KINDS)}."
+            raise ValueError(f"{name!r:.60} is not supported.{hint}")
+    return value
+
+
+def write_grammars(params: StructuredOutputsParams) -> list[str]:
+    """The answer follows any one. They are in Lark, unless they were given in GBNF."""
+    texts = [_write_grammar(params)] + ([params.alternative] if params.alternative else [])
+    for text in texts:
+        _check_size(text)
+    return [check_text(text, SUBJECT).removeprefix("\ufeff").replace("\r\n", "\n") for text in texts]
+
+
+def _write_grammar(params: StructuredOutputsParams) -> str:
+    if params.grammar is not None:
+        return params.grammar
+    if params.regex is not None:
+        from llguidance import regex_to_lark
+
+        # As in JavaScript and JSON schemas, \d and \w keep to ASCII.
+        pattern = regex_to_lark(check_text(params.regex, SUBJECT), "dw")
+        return f"start: /{pattern}/" if pattern else 'start: ""'
+    if params.choice is not None:
+        # As a terminal, thousands of them cost no more than a few.
+        return "start: CHOICE\nCHOICE: " + " | ".join(map(_dump, params.choice))
+    return f"start: %json {_dump(_complete_schema(params))}"
+
+
+def _complete_schema(params: StructuredOutputsParams) -> dict[str, Any]:
+    if not isinstance(schema := {"type": "object"} if params.json_object else params.json, dict):
+        raise RequestError("A JSON schema should be an object.")
+    if params.disable_additional_properties:
+        _check_size(text := _dump(schema))
+        _close_objects(schema := json.loads(text))
+    options: dict[str, Any] = {"whitespace_pattern": params.whitespace_pattern or _WHITESPACE}
+    if params.disable_any_whitespace or params.whitespace_pattern == "":
+        options = {"whitespace_flexible": False}
+    own = schema.get("x-guidance")
+    return schema | {"x-guidance": options | own if isinstance(own, dict) else options}
+
+
+def _close_objects(schema: dict[str, Any]) -> None:
+    """But not the parts of an allOf, which would rule out each other's properties."""
+    pending: list[object] = [schema]
+    while pending:
+        if isinstance(part := pending.pop(), list):
+            pending += part
+        elif isinstance(part, dict):
+            if "properties" in part and "allOf" not in part:
+                part.setdefault("additionalProperties", False)
+            pending += map(part.get, _SCHEMAS)
+            pending += [
+                [*each.values()] for each in map(part.get, _SCHEMAS_BY_NAME) if isinstance(each, dict)
+            ]
+
+
+def _dump(value: object) -> str:
+    try:
+        return json.dumps(value, ensure_ascii=False, allow_nan=False)
+    except (TypeError, ValueError, RecursionError) as error:
+        raise RequestError(f"The schema is not JSON: {first_line(error)}.") from None
+
+
+def _check_size(text: str) -> None:
+    if len(text) > MAX_GRAMMAR_CHARACTERS:
+        raise RequestError(
+            f"{SUBJECT} has {len(text):,} characters, "
+            f"and the limit is {MAX_GRAMMAR_CHARACTERS:,}. Simplify it."
+        )

@@ -1,0 +1,125 @@
+"""A request for a message, as one for a chat completion."""
+
+import re
+from collections.abc import Iterator, Mapping
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, Field
+
+from engine.server.bodies import ChatBody, Generation, Objects
+from engine.server.errors import ApiError
+from engine.server.rewriting import Messages, join_first_system
+from engine.server.translating import LEFT_OUT, as_call, as_chat_body, as_function, refuse
+
+# Claude Code puts this first, and changes it: the prefix cache would miss from the first token on.
+_BILLING_LINE = re.compile(r"\Ax-anthropic-billing-header:.*\n?")
+_Content = Annotated[str | Objects, Field(union_mode="left_to_right")]
+
+
+class Message(BaseModel):
+    role: Literal["user", "assistant", "system"]
+    content: _Content
+
+
+class ToolChoice(BaseModel):
+    type: Literal["auto", "any", "tool", "none"]
+    name: str | None = None
+    disable_parallel_tool_use: bool | None = None
+
+
+class Thinking(BaseModel):
+    type: str
+    """Any but "disabled" turns it on, if the template has a switch. A budget is not enforced."""
+
+
+class OutputConfig(BaseModel):
+    format: dict[str, Any] | None = None
+
+
+class MessagesBody(Generation):
+    messages: Annotated[list[Message], Field(fail_fast=True)]
+    system: _Content | None = None
+    stop_sequences: Annotated[list[str], Field(fail_fast=True)] | None = None
+    tools: Objects | None = None
+    tool_choice: ToolChoice | None = None
+    thinking: Thinking | None = None
+    output_config: OutputConfig | None = None
+    output_format: dict[str, Any] | None = None
+    """The older place of `output_config.format`."""
+    chat_template_kwargs: dict[str, Any] | None = None
+
+
+def translate(body: MessagesBody, default_variables: Mapping[str, Any]) -> ChatBody:
+    system = _read_text(body.system or "", is_system=True)
+    messages: Messages = [{"role": "system", "content": system}] if system else []
+    messages += [each for message in body.messages for each in _read_message(message)]
+    # Here thinking is off unless it is asked for, by the client or by the server's operator.
+    thinks = body.thinking.type != "disabled" if body.thinking else default_variables.get("enable_thinking")
+    form, choice = (body.output_config and body.output_config.format) or body.output_format, body.tool_choice
+    # The reply goes on from a last message of its own, unless there is nothing in that.
+    is_begun = bool(messages) and messages[-1]["role"] == "assistant" and not messages[-1].get("tool_calls")
+    if is_begun and not messages[-1]["content"]:
+        is_begun, messages = False, messages[:-1]
+    return as_chat_body(
+        body,
+        messages=join_first_system(messages),
+        continue_final_message=is_begun,
+        stop=body.stop_sequences,
+        tools=list(map(_read_tool, body.tools or ())),
+        tool_choice=choice and _read_choice(choice),
+        parallel_tool_calls=not (choice and choice.disable_parallel_tool_use),
+        response_format={"type": form.get("type"), "json_schema": form} if form else None,
+        chat_template_kwargs={"enable_thinking": bool(thinks), **(body.chat_template_kwargs or {})},
+    )
+
+
+def _read_message(message: Message) -> Iterator[dict[str, Any]]:
+    """Results of tools are messages of their own, and come before the rest."""
+    others: list[object] = []
+    thoughts, calls, has_results = [], [], False
+    for block in [message.content] if isinstance(message.content, str) else message.content:
+        match message.role, block:
+            case "user", {"type": "tool_result", "tool_use_id": str(id_), **rest}:
+                result, has_results = _read_text(rest.get("content") or "", is_result=True), True
+                result = f"Error: {result}" if rest.get("is_error") else result
+                yield {"role": "tool", "tool_call_id": id_, "content": result}
+            case "assistant", {"type": "tool_use", "id": str(id_), "name": str(name), "input": arguments}:
+                calls.append(as_call(id_, name, arguments))
+            case "assistant", {"type": "thinking", "thinking": str(thought)}:
+                thoughts.append(thought)
+            case "assistant", {"type": "redacted_thinking"}:
+                pass
+            case _:
+                others.append(block)
+    if others or not has_results:
+        own = {"reasoning": "\n".join(thoughts)} if any(thoughts) else {}
+        yield {"role": message.role, "content": _read_text(others), "tool_calls": calls, **own}
+
+
+def _read_text(content: object, is_system: bool = False, is_result: bool = False) -> str:
+    texts = []
+    for block in content if isinstance(content, list) else [content]:
+        match block:
+            case str(text) | {"type": "text", "text": str(text)}:
+                texts.append(_BILLING_LINE.sub("", text) if is_system else text)
+            case {"type": "tool_reference", "tool_name": str(name)}:
+                texts.append(f"The tool {name} can now be called.")
+            case {"type": "image" | "document" as kind} if is_result:
+                texts.append(LEFT_OUT.format(kind=kind))
+            case _:
+                raise refuse("A block", block, "messages", "This engine takes text only")
+    return "\n".join(filter(None, texts))
+
+
+def _read_tool(tool: dict[str, Any]) -> dict[str, Any]:
+    if tool.get("type") not in (None, "custom") or "name" not in tool:
+        raise refuse("A tool", tool, "tools", "This server runs none itself: give each a name and a schema")
+    return as_function(tool["name"], tool.get("description"), tool.get("input_schema"), tool.get("strict"))
+
+
+def _read_choice(choice: ToolChoice) -> object:
+    if choice.type != "tool":
+        return "required" if choice.type == "any" else choice.type
+    if choice.name is None:
+        raise ApiError("A tool_choice of type 'tool' needs the tool's name.", param="tool_choice")
+    return {"type": "function", "function": {"name": choice.name}}

@@ -1,0 +1,59 @@
+"""The server's routes in this process, on a free port of the loopback, which starts in a moment."""
+
+from contextlib import closing, contextmanager
+from dataclasses import dataclass
+
+from engine import AsyncLLM
+from engine.loading.core_plugin import create_host
+from engine.server.app import create_app
+from engine.server.catalog import Catalog
+from engine.server.dialect import find_parsers
+from engine.server.http import answering, listen, url_of
+from engine.server.options import ServerOptions
+from engine.server.service import Service
+from engine.server.status import Status
+from tests.support.plugins import puppet
+from tests.support.server import anthropic_client, openai_client
+from tests.support.tiny import OPTIONS
+from tests.support.tokenizers import END_OF_TURN
+
+CONTEXT = 8000
+ROOMY = OPTIONS | {"num_gpu_blocks_override": 1500, "max_num_batched_tokens": 2048, "max_model_len": CONTEXT}
+
+
+@dataclass
+class Stage:
+    service: Service
+    url: str
+    script: object
+
+    def __post_init__(self):
+        self.client, self.anthropic = openai_client(self.url), anthropic_client(self.url)
+        self.tokenizer = self.service.codec.tokenizer
+
+    def dictate(self, text):
+        puppet.dictate(self.script, [*self.tokenizer.encode(text, add_special_tokens=False), END_OF_TURN])
+
+
+@contextmanager
+def staged(model, script=None, plugins=(), server_options=(), **engine_options):
+    options, status = (
+        ServerOptions(port=0, api_key=[], served_model_name="m", **dict(server_options)),
+        Status(),
+    )
+    parsers = find_parsers(options.tool_call_parser, create_host(plugins).list_tool_parsers())
+    if script:
+        # Or a step that is launched ahead would take a token of the next script.
+        plugins = [puppet, *plugins]
+        engine_options |= {"script": str(script), "async_scheduling": False}
+    llm = AsyncLLM(model, plugins=plugins, distributed_executor_backend="uni", **engine_options)
+    with closing(llm), listen(options) as listener, answering(create_app(options, status), listener):
+        status.service, status.phase = Service(llm, Catalog("m", options), options, parsers, None), "serving"
+        yield Stage(status.service, url_of(listener), script)
+
+
+@contextmanager
+def staged_family(family, model, folder, tokenizer=None, **options):
+    (tokenizer or family.make_tokenizer()).save_pretrained(folder / "tokenizer")
+    with staged(model.path, folder / "script", tokenizer=folder / "tokenizer", **ROOMY | options) as stage:
+        yield stage

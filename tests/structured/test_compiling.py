@@ -1,0 +1,96 @@
+import asyncio
+import time
+
+import psutil
+import pytest
+
+from engine import AsyncLLM, RequestError, SamplingParams
+from engine.api.grammar import trial
+from engine.api.grammar.params import MAX_GRAMMAR_CHARACTERS
+from tests.support.tiny import OPTIONS, generate, open_engine
+
+DEPTH = 15_000
+CHAIN = "start: a0\n" + "".join(f'a{n}: "x" a{n + 1}\n' for n in range(DEPTH)) + f'a{DEPTH}: "y"'
+REFERENCES = {
+    "$ref": "#/$defs/0",
+    "$defs": {**{str(n): {"$ref": f"#/$defs/{n + 1}"} for n in range(DEPTH)}, str(DEPTH): {}},
+}
+SLOW = {"regex": "a?b*" * 50_000}
+YES = SamplingParams(structured_outputs={"choice": ["yes"]})
+
+
+def trial_processes():
+    children = psutil.Process().children()
+    return [each for each in children if each.status() != "zombie" and trial.__name__ in each.cmdline()]
+
+
+@pytest.mark.parametrize(
+    ("constraint", "words"),
+    [
+        ({"json": {"type": "integr"}}, "Invalid type: integr"),
+        ({"json": {"type": "array", "uniqueItems": True}}, "uniqueItems"),
+        ({"json": {"type": "integer", "minimum": 2, "maximum": 1}}, "Unsatisfiable"),
+        ({"json": {"$ref": "#/$defs/absent"}}, "absent"),
+        ({"json": {"$ref": "#"}}, "no text can complete it"),
+        ({"json": {"const": float("nan")}}, "not JSON"),
+        ({"json": "[1]"}, "structured_outputs"),
+        ({"json": {}, "whitespace_pattern": "("}, "unclosed group"),
+        ({"regex": "a(?=b)"}, "look-around"),
+        ({"regex": "\ud83d"}, "not valid Unicode"),
+        ({"choice": ["\ud83d"]}, "not valid Unicode"),
+        ({"grammar": 'start: "a"\nb: ('}, r"2\(\d\)"),
+        ({"grammar": 'start: "a" absent'}, "absent"),
+        ({"grammar": "root ::= absent"}, "absent"),
+        ({"grammar": "start: <|absent|>"}, "unknown special token"),
+        ({"grammar": CHAIN}, "go too deep"),
+        ({"json": REFERENCES}, "go too deep"),
+        ({"choice": ["a" * MAX_GRAMMAR_CHARACTERS]}, "the limit is 1,048,576"),
+    ],
+    ids=lambda value: ascii(value)[:40],
+)
+def test_a_bad_constraint_is_refused_with_its_cause_and_the_next_is_served(constraint, words, cpu_llm):
+    with pytest.raises(RequestError, match=words) as caught:
+        generate(cpu_llm, "a", SamplingParams(structured_outputs=constraint))
+    assert len(str(caught.value)) < 500
+    new = SamplingParams(structured_outputs={"choice": [words]}, max_tokens=100)
+    assert generate(cpu_llm, "a", new)[0].outputs[0].text == words
+
+
+def test_a_schema_reads_no_file(cpu_llm, tmp_path):
+    (path := tmp_path / "schema.json").write_text('{"const": 1}')
+    with pytest.raises(RequestError, match="is not present"):
+        generate(cpu_llm, "a", SamplingParams(structured_outputs={"json": {"$ref": path.as_uri()}}))
+
+
+def test_others_are_served_while_a_grammar_compiles(tiny):
+    async def answer(llm, params):
+        return [output async for output in llm.generate("a", params)][-1].outputs[0].text
+
+    async def main():
+        async with AsyncLLM(tiny.path, **OPTIONS, distributed_executor_backend="uni") as llm:
+            slow = asyncio.create_task(answer(llm, SamplingParams(structured_outputs=SLOW)))
+            await asyncio.sleep(0)
+            texts = await asyncio.gather(answer(llm, SamplingParams(min_tokens=16)), answer(llm, YES))
+            assert (texts[1], slow.done()) == ("yes", False)
+            with pytest.raises(RequestError, match="more than 3 seconds"):
+                await slow
+            # It is not tried again.
+            assert not llm._front.admission.may_compile(SamplingParams(structured_outputs=SLOW))
+
+    asyncio.run(main())
+
+
+def test_the_trials_process_is_replaced_when_lost_and_ends_with_the_engine(tiny):
+    others = set(trial_processes())
+    with open_engine(tiny.path) as llm:
+        assert set(trial_processes()) == others
+        generate(llm, "a", YES)
+        (first,) = set(trial_processes()) - others
+        first.kill()
+        while first.status() != psutil.STATUS_ZOMBIE or first.num_threads() > 1:
+            time.sleep(0.01)
+        assert (
+            generate(llm, "a", SamplingParams(structured_outputs={"regex": "no"}))[0].outputs[0].text == "no"
+        )
+        assert len(set(trial_processes()) - others) == 1
+    assert set(trial_processes()) == others
