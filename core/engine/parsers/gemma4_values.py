@@ -102,15 +102,15 @@ class GemmaValues(ValueGrammar):
     def string(self, node: Schema) -> str:
         # Ordinary tokens can spell the marker too, and a parser sees no difference.
         with_quote = f"{ANY_TEXT} {quote(QUOTE)} {ANY_TEXT}"
-        return self._quoted(excluding(write_raw_string(self.schema, node), [with_quote]))
+        return self._quoted(write_raw_string(self.schema, node, QUOTE, with_quote))
 
-    def exact_string(self, text: str) -> str:
-        if QUOTE in text:
+    def exact_strings(self, texts: list[str]) -> str:
+        if any(QUOTE in text for text in texts):
             raise self.schema.refusal(f"have {QUOTE} in a string, which this model cannot write. Remove it.")
-        return self._quoted(quote(text))
+        return self._quoted(either(map(quote, texts)))
 
     def key(self, key: str) -> str:
-        return f'{quote(key) if _BARE_KEY.fullmatch(key) else self.exact_string(key)} ":"'
+        return f'{quote(key) if _BARE_KEY.fullmatch(key) else self.exact_strings([key])} ":"'
 
     def other_key(self, known: list[str]) -> str:
         return f'{self.rules.lexeme(excluding(f"/{_BARE_KEY.pattern}/", map(quote, known)))} ":"'

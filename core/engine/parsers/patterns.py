@@ -32,6 +32,11 @@ def match_whole(pattern: str) -> str | None:
     return f"(?:{'|'.join(alternatives)})"
 
 
+def largest_count(pattern: str) -> int:
+    counts = (token for token in _TOKEN.findall(pattern) if token.startswith("{"))
+    return max((int(number) for count in counts for number in re.findall(r"\d{1,10}", count)), default=0)
+
+
 def literal_start(tokens: list[str]) -> str:
     """The text that every match begins with, after any whitespace."""
     tokens = tokens[2:] if tokens[:2] == [r"\s", "*"] else tokens

@@ -1,13 +1,12 @@
 """The values of Qwen's XML form. A string stands bare, so only the schema tells "1" from 1."""
 
-import json
 import re
 from dataclasses import dataclass
 from typing import Any
 
 from engine.errors import RequestError
 from engine.parsers.json_calls import read_json
-from engine.parsers.lark import ANY_TEXT, Rules, either, excluding, quote, quote_name
+from engine.parsers.lark import Rules, either, excluding, quote, quote_name
 from engine.parsers.raw_strings import write_raw_string
 from engine.parsers.schemas import Schema, ToolSchema, has_type
 from engine.parsers.value_grammar import JsonValues
@@ -18,16 +17,17 @@ NAME = re.compile(r"[^<>\n]+")
 
 # The templates write these as Python does.
 _WORDS = {"True": True, "False": False, "None": None}
-_NUMBER = r"-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][+-]?[0-9]+)?[ \t\r]*\n"
+_LINE_END = r"[ \t\r]*(\n(?s:.*))?"
+_NUMBER = rf"-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][+-]?[0-9]+)?{_LINE_END}"
 _LOOKS = {
     "integer": _NUMBER,
     "number": _NUMBER,
-    "boolean": r"([Tt]rue|[Ff]alse)[ \t\r]*\n",
-    "null": r"(null|None)[ \t\r]*\n",
-    "array": r"\[",
-    "object": r"\{",
+    "boolean": rf"([Tt]rue|[Ff]alse){_LINE_END}",
+    "null": rf"(null|None){_LINE_END}",
+    "array": r"\[(?s:.*)",
+    "object": r"\{(?s:.*)",
 }
-"""How a value of each type begins."""
+"""Texts that begin as a value of each type does."""
 _ENDS_EARLY = re.compile(
     r"(?s:.*\n)?<\/parameter>(?s:.*)|(?s:.*)<\/parameter>\n[\s\x1c-\x1f]*<(parameter=|\/function>)(?s:.*)"
 )
@@ -107,37 +107,40 @@ class XmlParameters:
         if choices := self._json.choices(node):
             return either(self._value(choice, types) for choice in choices)
         if constants := self._schema.constants(node):
-            return either(map(self._constant, constants))
+            return self._constants(constants)
         return either(self._typed(node, type_name, types) for type_name in sorted(self._schema.types(node)))
 
-    def _constant(self, value: Any) -> str:
-        if value is None or isinstance(value, bool):
-            return self._ended(either([quote(str(value)), quote(json.dumps(value))]))
-        if not isinstance(value, str):
-            return self._ended(self._json.constant(value))
-        if _ENDS_EARLY.fullmatch(value):
+    def _constants(self, values: list[Any]) -> str:
+        strings = [value for value in values if isinstance(value, str)]
+        if any(map(_ENDS_EARLY.fullmatch, strings)):
             raise self._schema.refusal(
                 f"have {PARAMETER_END} in a string, which this model cannot write. Remove it."
             )
-        return self._ended_line(quote(f"{value}\n"))
+        others = [self._json.constant(value) for value in values if not isinstance(value, str)]
+        others += [
+            quote(word) for word, meaning in _WORDS.items() if any(value is meaning for value in values)
+        ]
+        listed = [self._ended_string(either(map(quote, strings)))] if strings else []
+        return either([*listed, *map(self._ended, others)])
 
     def _typed(self, node: Schema, type_name: str, types: frozenset[str]) -> str:
         if type_name == "null":
-            return self._constant(None)
+            return self._constants([None])
         if type_name == "boolean":
-            return either(map(self._constant, [True, False]))
+            return self._constants([True, False])
         if type_name != "string":
             return self._ended(self._json.typed(node, type_name))
-        misread = [rf"/[ \t\r\n]*{_LOOKS[name]}/ {ANY_TEXT}" for name in sorted(types - {"string"})]
-        line = rf'({write_raw_string(self._schema, node)} "\n")'
-        return self._ended_line(excluding(line, [f"/{_ENDS_EARLY.pattern}/", *misread]))
+        misread = [rf"/[ \t\r\n]*{_LOOKS[name]}/" for name in sorted(types - {"string"})]
+        string = write_raw_string(self._schema, node, PARAMETER_END, f"/{_ENDS_EARLY.pattern}/")
+        return self._ended_string(excluding(string, misread))
 
     def _ended(self, value: str) -> str:
         end = self._parser.literal(f"\n{PARAMETER_END}")
         return f"{value} {end}"
 
-    def _ended_line(self, line: str) -> str:
+    def _ended_string(self, string: str) -> str:
         """An end tag in ordinary tokens joins the lexeme, which would otherwise take it for more text."""
+        line = rf'{string} "\n"'
         if PARAMETER_END in self._parser.special_ids:
             return f"{self._rules.lexeme(line)} {self._parser.literal(PARAMETER_END)}"
         return self._rules.lexeme(f"{line} {quote(PARAMETER_END)}")

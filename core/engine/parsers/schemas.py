@@ -23,6 +23,7 @@ _TYPES = {
 }
 _SHAPING = {"properties", "items", "enum", "const"}
 _OPENING = {"additionalProperties", "patternProperties", "unevaluatedProperties"}
+_NESTING = {*COMBINATORS, *_OPENING, "properties", "required", "items", "prefixItems"}
 _KINDS: dict[str, tuple[type, ...]] = {
     **dict.fromkeys(["$ref", "pattern", "format"], (str,)),
     **dict.fromkeys(["anyOf", "oneOf", "allOf", "enum", "required", "prefixItems"], (list,)),
@@ -31,6 +32,9 @@ _KINDS: dict[str, tuple[type, ...]] = {
     **dict.fromkeys(["minimum", "maximum", "multipleOf"], (int, float)),
     "type": (str, list),
 }
+_LEVEL_LENGTH = 3
+_LONGEST_PATH = 1500
+"""In rules. llguidance follows them by recursion, and overflowing its stack ends the process."""
 _ANYTHING: Schema = {}
 _NOTHING: Schema = {"enum": []}
 
@@ -63,9 +67,13 @@ class ToolSchema:
         except ValueError as error:
             raise schema.refusal(f"are not valid JSON: {error}") from None
         schema.root = json.loads(json.dumps(schema.root))
-        for node in schema.nodes():
+        nodes = schema.nodes()
+        for node in nodes:
             for keyword in node.keys() & _KINDS:
                 schema.get(node, keyword)
+        documents = [schema.root, *(target for node in nodes for target in schema.parts(node, "$ref"))]
+        if sum(map(schema._path_length, {id(node): node for node in documents}.values())) > _LONGEST_PATH:
+            raise schema.refusal("have too many properties or definitions to be enforced. Split the tool.")
         return schema
 
     def refusal(self, reason: str) -> RequestError:
@@ -212,6 +220,19 @@ class ToolSchema:
         ]
         first, rest = self.items(node)
         return [*map(self.as_node, members), *first, rest, *self.all_parts(node)]
+
+    def _path_length(self, node: Schema) -> int:
+        """A bound on the rules that lead from this to a reference or a leaf."""
+        if node.keys().isdisjoint(_NESTING):
+            return 0
+        inner = self._children({keyword: node[keyword] for keyword in node.keys() - {"$ref"}})
+        keys = {*self.get(node, "properties", {}), *self.required(node)}
+        return (
+            _LEVEL_LENGTH
+            + len(keys)
+            + len(self.items(node)[0])
+            + max(map(self._path_length, inner), default=0)
+        )
 
     def _resolve(self, reference: str) -> Schema:
         base, *steps = unquote(reference).split("/")

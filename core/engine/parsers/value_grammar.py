@@ -50,7 +50,8 @@ class ValueGrammar(ABC):
     def string(self, node: Schema) -> str: ...
 
     @abstractmethod
-    def exact_string(self, text: str) -> str: ...
+    def exact_strings(self, texts: list[str]) -> str:
+        """Any of these, as one lexeme: llguidance takes only so many alternatives in a rule."""
 
     @abstractmethod
     def key(self, key: str) -> str:
@@ -84,9 +85,14 @@ class ValueGrammar(ABC):
     def can_appear(self, member: Member) -> bool:
         return member.is_required or bool(self.schema.branches(member.node))
 
+    def _constants(self, values: list[Any]) -> str:
+        strings = [value for value in values if isinstance(value, str)]
+        others = [self.constant(value) for value in values if not isinstance(value, str)]
+        return either([self.exact_strings(strings), *others] if strings else others)
+
     def constant(self, value: Any) -> str:
         if isinstance(value, str):
-            return self.exact_string(value)
+            return self.exact_strings([value])
         if isinstance(value, list):
             return f'"[" {f" {self.comma} ".join(map(self.constant, value))} "]"'
         if isinstance(value, dict):
@@ -124,7 +130,7 @@ class ValueGrammar(ABC):
         if choices := self.choices(node):
             return either(map(self.value, choices))
         if constants := self.schema.constants(node):
-            return either(map(self.constant, constants))
+            return self._constants(constants)
         return either(self.typed(node, type_name) for type_name in sorted(self.schema.types(node)))
 
     def _object(self, node: Schema) -> str:
@@ -174,16 +180,20 @@ class JsonValues(ValueGrammar):
             write_json({"type": "string"})
         )
 
-    def exact_string(self, text: str) -> str:
-        return quote(json.dumps(text, ensure_ascii=False))
+    def exact_strings(self, texts: list[str]) -> str:
+        return self.rules.lexeme(either(map(_quote_json, texts)))
 
     def key(self, key: str) -> str:
-        return f'{self.exact_string(key)} ": "'
+        return f'{_quote_json(key)} ": "'
 
     def other_key(self, known: list[str]) -> str:
         # Only the escapes that are needed, so that a known key has no second spelling.
         any_key = r'/"([^"\\\x00-\x1f]|\\["\\nt])*"/'
-        return f'{self.rules.lexeme(excluding(any_key, map(self.exact_string, known)))} ": "'
+        return f'{self.rules.lexeme(excluding(any_key, map(_quote_json, known)))} ": "'
+
+
+def _quote_json(text: str) -> str:
+    return quote(json.dumps(text, ensure_ascii=False))
 
 
 def _refuse_unenforced(schema: ToolSchema) -> None:
