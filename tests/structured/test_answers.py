@@ -79,7 +79,7 @@ def test_whitespace_is_bounded_or_ruled_out(cpu_llm, tiny):
     schema = closed(a={"const": 1})
     (loose,) = answers(cpu_llm, {"json": schema}, logit_bias=spaces, n=1)
     assert json.loads(loose) == {"a": 1}
-    assert "\n" + "\t" * 40 in loose
+    assert "\n" + "\t" * 10 in loose
     assert answers(cpu_llm, {"json": schema, "disable_any_whitespace": True}, n=1) == ['{"a":1}']
 
 
@@ -110,7 +110,7 @@ def test_the_allowed_tokens_keep_their_odds_and_raw_logprobs_are_untouched(tiny,
 @pytest.mark.parametrize(
     "options",
     [
-        {"async_scheduling": True, "num_gpu_blocks_override": 14},
+        {"async_scheduling": True, "num_gpu_blocks_override": 8},
         {"tensor_parallel_size": 2, "pipeline_parallel_size": 2},
     ],
     ids=["overlapped and preempted", "split"],

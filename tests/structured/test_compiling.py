@@ -5,7 +5,7 @@ import psutil
 import pytest
 
 from engine import AsyncLLM, RequestError, SamplingParams
-from engine.api.grammar import trial
+from engine.api.grammar import compiler, trial
 from engine.api.grammar.params import MAX_GRAMMAR_CHARACTERS
 from tests.support.tiny import OPTIONS, generate, open_engine
 
@@ -62,7 +62,29 @@ def test_a_schema_reads_no_file(cpu_llm, tmp_path):
         generate(cpu_llm, "a", SamplingParams(structured_outputs={"json": {"$ref": path.as_uri()}}))
 
 
-def test_others_are_served_while_a_grammar_compiles(tiny):
+def test_a_grammar_that_exhausts_its_lexer_on_the_way_fails_no_other_request(cpu_llm, tiny):
+    def answer(*firsts):
+        constraint = {"regex": "yes|qq" + "a?b*" * 3000}
+        biases = [
+            dict.fromkeys(tiny.tokenizer.encode(first, add_special_tokens=False), 100) for first in firsts
+        ]
+        params = [SamplingParams(structured_outputs=constraint, logit_bias=bias) for bias in biases]
+        return [output.outputs[0] for output in generate(cpu_llm, ["a"] * len(params), params)]
+
+    (failed,), (later,) = answer("q"), answer("y")
+    assert (failed.finish_reason, later.text) == ("error", "yes")
+    assert "too many expressions" in failed.stop_reason
+
+
+def test_a_large_call_compiles_for_a_few_of_its_completions(cpu_llm, monkeypatch):
+    compiled, make = [], compiler.make_matcher
+    monkeypatch.setattr(compiler, "make_matcher", lambda *given: compiled.append(1) or make(*given))
+    params = [SamplingParams(structured_outputs={"regex": "a"}, seed=seed, n=2) for seed in range(1000)]
+    cpu_llm._front.admission.admit([[5]] * len(params), params, default_kind=None)
+    assert 2 <= len(compiled) <= 128
+
+
+def test_others_are_served_while_a_grammar_compiles(tiny, monkeypatch):
     async def answer(llm, params):
         return [output async for output in llm.generate("a", params)][-1].outputs[0].text
 
@@ -74,8 +96,9 @@ def test_others_are_served_while_a_grammar_compiles(tiny):
             assert (texts[1], slow.done()) == ("yes", False)
             with pytest.raises(RequestError, match="more than 3 seconds"):
                 await slow
-            # It is not tried again.
-            assert not llm._front.admission.may_compile(SamplingParams(structured_outputs=SLOW))
+            monkeypatch.setattr("subprocess.Popen", lambda *_, **__: pytest.fail("it is tried again"))
+            with pytest.raises(RequestError, match="more than 3 seconds"):
+                await answer(llm, SamplingParams(structured_outputs=SLOW))
 
     asyncio.run(main())
 

@@ -1,18 +1,17 @@
-import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
 from engine.api.grammar.guide import pack_masks
 
-masks = st.lists(st.sampled_from([0, 1, -1, -(2**31)]), min_size=2, max_size=2)
+words = st.sampled_from([b"\0\0\0\0", b"\xff\xff\xff\xff", b"\1\0\0\x80"])
 
 
-@given(st.lists(st.none() | masks).filter(any))
-def test_each_sample_gets_its_own_mask_though_sums_collide(rows):
-    samples = [sample for sample, row in enumerate(rows) if row]
-    packed = pack_masks(np.array(list(filter(None, rows)), np.int32), samples, len(rows))
-    assert packed.bits[packed.mask_of].tolist() == [row or [-1, -1] for row in rows]
+@given(st.lists(st.tuples(words, words), min_size=1))
+def test_each_sample_gets_its_own_mask_though_many_begin_alike(ends):
+    masks = [first + bytes(4000) + last for first, last in ends]
+    packed = pack_masks(masks)
+    assert [packed.bits[place].tobytes() for place in packed.mask_of] == masks
 
 
 def test_equal_masks_are_sent_once():
-    assert len(pack_masks(np.array([[1, 2], [4, 0]] * 9, np.int32), list(range(18)), 18).bits) == 3
+    assert len(pack_masks([b"abcd", b"dcba"] * 9).bits) == 2

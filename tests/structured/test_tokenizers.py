@@ -10,6 +10,7 @@ from engine import LLM, SamplingParams, StructuredOutputsParams
 from engine.api.codec import Codec
 from engine.api.grammar.compiler import Compiler
 from engine.api.grammar.guide import Guide
+from engine.api.grammar.params import write_grammars
 from tests.gguf_files.tokenizer_oracle import load_real
 from tests.structured.schemas import SCHEMAS
 from tests.support.tokenizers import byte_fallback_tokenizer
@@ -26,7 +27,10 @@ def test_any_path_through_the_masks_decodes_to_a_valid_answer(name):
     # Models pad their vocabularies.
     compiler = Compiler(codec, len(tokenizer) + 37, frozenset({tokenizer.eos_token_id}), None)
     for schema in [*SCHEMAS.values()] * 3:
-        guide, token_ids = Guide(compiler.compile(StructuredOutputsParams(json=schema)), None), []
+        guide, token_ids = (
+            Guide(compiler.compile(write_grammars(StructuredOutputsParams(json=schema))), None),
+            [],
+        )
         while not guide.is_complete:
             allowed = guide.list_allowed()
             assert allowed[-1] < len(tokenizer)
@@ -40,7 +44,7 @@ def test_any_path_through_the_masks_decodes_to_a_valid_answer(name):
 def test_smollm2_gives_200_valid_answers_of_200():
     chats = [[{"role": "user", "content": f"Make up an example of a {name}, in JSON."}] for name in SCHEMAS]
     params = [
-        SamplingParams(n=40, temperature=1, seed=0, max_tokens=200, structured_outputs={"json": schema})
+        SamplingParams(n=40, temperature=1, seed=0, max_tokens=None, structured_outputs={"json": schema})
         for schema in SCHEMAS.values()
     ]
     with LLM("HuggingFaceTB/SmolLM2-135M-Instruct", device="cpu") as llm:

@@ -8,6 +8,8 @@ from typing import TypeAlias
 
 from engine.api.codec import Codec
 from engine.api.gatekeepers import Gatekeepers
+from engine.api.grammar.compiler import Grammar
+from engine.api.grammar.params import write_grammars
 from engine.api.prompts import ParsedPrompt, check_text, parse_prompt
 from engine.api.reasoning import CUE_CHARACTERS, is_opened
 from engine.api.recipe import Recipe, Vocabulary
@@ -17,6 +19,7 @@ from engine.errors import RequestError
 from engine.plugin import CoreOptions, Plan
 
 ParamsPerPrompt: TypeAlias = SamplingParams | Sequence[SamplingParams] | None
+_Grammars: TypeAlias = dict[tuple[str, ...], Grammar]
 TOO_LONG = "This model's maximum context length is"
 """Clients look for these words."""
 
@@ -81,17 +84,6 @@ class Admission:
         self._check_text_length(check_text(text, "The conversation"))
         return self.codec.encode([text], add_special_tokens=False)[0]
 
-    def may_compile(self, params: ParamsPerPrompt) -> bool:
-        """Whether admitting could take long, for a grammar that is new."""
-        if not isinstance(params, SamplingParams):
-            return isinstance(params, Iterable) and any(
-                getattr(p, "structured_outputs", None) for p in params
-            )
-        grammars = self._vocabulary.grammars
-        # A clone has been checked.
-        constraint = params.structured_outputs and params.clone().structured_outputs
-        return bool(constraint and grammars and not grammars.knows(constraint))
-
     def _check_text_length(self, text: str) -> None:
         """Refuse a huge text without the seconds and the memory that tokenizing all of it would take."""
         limit = self.plan.max_model_len
@@ -102,7 +94,7 @@ class Admission:
         self, params: ParamsPerPrompt, count: int, default_kind: RequestOutputKind | None
     ) -> list[Recipe]:
         if params is None or isinstance(params, SamplingParams):
-            return [self._recipe(params, default_kind)] * count if count else []
+            return [self._recipe(params, default_kind, {})] * count if count else []
         if isinstance(params, dict) or not isinstance(params, Iterable):
             raise RequestError(
                 f"sampling_params should be SamplingParams or a list of them, not {params!r:.60}."
@@ -113,18 +105,24 @@ class Admission:
                 f"There are {count} prompts but {len(each)} SamplingParams. Give one, or one each."
             )
         recipes: dict[int, Recipe] = {}
+        grammars: _Grammars = {}
         for index, given in enumerate(each):
             if id(given) not in recipes:
                 with _naming(index, count):
-                    recipes[id(given)] = self._recipe(given, default_kind)
+                    recipes[id(given)] = self._recipe(given, default_kind, grammars)
         return [recipes[id(given)] for given in each]
 
-    def _recipe(self, given: object, default_kind: RequestOutputKind | None) -> Recipe:
+    def _recipe(self, given: object, default_kind: RequestOutputKind | None, grammars: _Grammars) -> Recipe:
         if not isinstance(given := self.defaults if given is None else given, SamplingParams):
             raise RequestError(f"Expected SamplingParams, not {given!r:.60}.")
         params = given.clone()
         kind = (params.output_kind or default_kind) if default_kind else RequestOutputKind.FINAL_ONLY
-        return Recipe(params, kind, self._vocabulary, self._options)
+        grammar = None
+        if params.structured_outputs and (compiler := self._vocabulary.compiler):
+            if (texts := write_grammars(params.structured_outputs)) not in grammars:
+                grammars[texts] = compiler.compile(texts)
+            grammar = grammars[texts]
+        return Recipe(params, kind, grammar, self._vocabulary, self._options)
 
     def _check_tokens(self, token_ids: list[int]) -> None:
         if not token_ids:

@@ -3,7 +3,7 @@
 import asyncio
 import os
 import weakref
-from collections.abc import AsyncGenerator, Iterable, Iterator, Sequence
+from collections.abc import AsyncGenerator, Collection, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from functools import partial
@@ -21,6 +21,9 @@ from engine.api.sampling_params import RequestOutputKind, SamplingParams
 from engine.api.stepper import Stepper
 from engine.errors import RequestError
 from engine.plugin import LoRARequest
+
+# It takes this many slow grammars at once to delay a quick one.
+_GRAMMAR_THREADS = 16
 
 
 class AsyncLLM(BaseLLM):
@@ -44,7 +47,7 @@ class AsyncLLM(BaseLLM):
         self._calls: weakref.WeakSet[_Call] = weakref.WeakSet()
         # Requests that wait for one download could otherwise take all of asyncio's own.
         self._plugin_threads = ThreadPoolExecutor(thread_name_prefix="engine-admission")
-        self._grammar_threads = ThreadPoolExecutor(thread_name_prefix="engine-grammar")
+        self._grammar_threads = ThreadPoolExecutor(_GRAMMAR_THREADS, thread_name_prefix="engine-grammar")
 
     async def generate(
         self,
@@ -124,7 +127,8 @@ class AsyncLLM(BaseLLM):
             default_kind=RequestOutputKind.CUMULATIVE,
             plugin_arguments=arguments,
         )
-        if self._front.admission.may_compile(params):
+        each = params if isinstance(params, Collection) else [params]
+        if any(getattr(one, "structured_outputs", None) for one in each):
             return await asyncio.get_running_loop().run_in_executor(self._grammar_threads, admit)
         if self._front.gatekeepers.may_block(arguments):
             return await asyncio.get_running_loop().run_in_executor(self._plugin_threads, admit)

@@ -72,9 +72,9 @@ class Front:
         eos_ids = find_eos_ids(published, blueprint.checkpoint.config, tokenizer, vocab_size)
         codec = None if tokenizer is None else Codec(tokenizer)
         self.reasoning = choose_parser(options.reasoning_parser, host.list_reasoning_parsers(), tokenizer)
-        grammars = Compiler(codec, vocab_size, eos_ids, self.reasoning) if codec else None
+        compiler = Compiler(codec, vocab_size, eos_ids, self.reasoning) if codec else None
         suppressed_ids = find_suppressed_ids(published, vocab_size)
-        vocabulary = Vocabulary(vocab_size, eos_ids, codec, suppressed_ids, self.reasoning, grammars)
+        vocabulary = Vocabulary(vocab_size, eos_ids, codec, suppressed_ids, self.reasoning, compiler)
         defaults = read_defaults(published, options)
         planned = plan_of(blueprints)
         handlers = [_request_handlers(blueprint, planned) for _ in range(options.data_parallel_size)]
@@ -84,10 +84,10 @@ class Front:
                 self.gatekeepers.check({name: value})
 
         with ExitStack() as cleanup, ThreadPoolExecutor(1) as aside:
-            if grammars:
-                cleanup.callback(grammars.close)
+            if compiler:
+                cleanup.callback(compiler.close)
                 if prepares_grammars:
-                    aside.submit(grammars.prepare)
+                    aside.submit(compiler.prepare)
             self._supervisors = _start_workers(blueprints, plugins, cleanup)
             self._close_workers = weakref.finalize(self, cleanup.pop_all().close)
         self.loop = Loop(self._supervisors, options, vocab_size, handlers)

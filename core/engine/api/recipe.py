@@ -6,7 +6,7 @@ from collections import defaultdict
 from dataclasses import dataclass, replace
 
 from engine.api.codec import Codec
-from engine.api.grammar.compiler import Compiler
+from engine.api.grammar.compiler import Compiler, Grammar
 from engine.api.prompts import ThinkingStage
 from engine.api.reasoning import ReasoningSplitter
 from engine.api.sampling_params import GREEDY_BELOW, RequestOutputKind, SamplingParams
@@ -27,14 +27,19 @@ class Vocabulary:
     suppressed_ids: frozenset[int] = frozenset()
     """The publisher says that these must not be generated."""
     reasoning: ReasoningParser | None = None
-    grammars: Compiler | None = None
+    compiler: Compiler | None = None
 
 
 class Recipe:
-    """Immutable, so all the requests of a call that share parameters share one."""
+    """All the requests of a call that share parameters share one."""
 
     def __init__(
-        self, params: SamplingParams, kind: RequestOutputKind, vocabulary: Vocabulary, options: CoreOptions
+        self,
+        params: SamplingParams,
+        kind: RequestOutputKind,
+        grammar: Grammar | None,
+        vocabulary: Vocabulary,
+        options: CoreOptions,
     ) -> None:
         self.params, self.kind, self.vocab_size = params, kind, vocabulary.size
         self.codec = vocabulary.codec if params.detokenize else None
@@ -97,14 +102,13 @@ class Recipe:
             (self.allowed_ids, self.bias_ids, self.early_bans, self.bans_after)
         )
 
-        constraint, grammars = params.structured_outputs, vocabulary.grammars
-        self.grammar = grammars.compile(constraint) if constraint and grammars else None
-        separates = bool(constraint) if params.separate_reasoning is None else params.separate_reasoning
+        self.grammar = grammar
+        separates = bool(grammar) if params.separate_reasoning is None else params.separate_reasoning
         self._reasoning = vocabulary.reasoning if separates else None
-        if self._reasoning and constraint:
+        if self._reasoning and grammar:
             self._reasoning = replace(self._reasoning, call_opener=None)
         self._kept_ids, self._marker_tokens = _find_kept_tokens(params, self._reasoning, self.codec)
-        self.heeds_thinking = bool(vocabulary.reasoning and (separates or constraint))
+        self.heeds_thinking = bool(vocabulary.reasoning and (separates or grammar))
 
     def start_transcript(self, thinking: ThinkingStage | None) -> Transcript | None:
         if self.codec is None:

@@ -68,8 +68,12 @@ def hit_rate(before: Mapping[str, int], after: Mapping[str, int]) -> float | Non
     return hits / (hits + misses) if hits + misses else None
 
 
-def generate_exactly(llm: LLM, prompts: list[list[int]], num_tokens: int, **arguments: Any) -> None:
-    params = SamplingParams(temperature=1, max_tokens=num_tokens, ignore_eos=True)
+def generate_exactly(
+    llm: LLM, prompts: list[list[int]], num_tokens: int, structured_outputs: Any = None, **arguments: Any
+) -> None:
+    params = SamplingParams(
+        temperature=1, max_tokens=num_tokens, ignore_eos=True, structured_outputs=structured_outputs
+    )
     for output in llm.generate(prompts, params, use_tqdm=False, **arguments):
         if len((completion := output.outputs[0]).token_ids) != num_tokens:
             why = completion.stop_reason or "Raise max_model_len, or shorten the workload."

@@ -104,7 +104,9 @@ class _Client:
         body |= {"ignore_eos": True} if traffic.ignore_eos else {}
         is_chat = "chat" in traffic.endpoint
         body |= {"messages": [{"role": "user", "content": prompt}]} if is_chat else {"prompt": prompt}
-        async with self._session.post(self.base_url + traffic.endpoint, json=body) as response:
+        async with self._session.post(
+            self.base_url + traffic.endpoint, json=body | traffic.extra_body
+        ) as response:
             await _check_status(response)
             rest = b""
             async for data in response.content.iter_any():

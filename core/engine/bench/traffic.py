@@ -6,7 +6,7 @@ from typing import Literal
 
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
 
-from engine.plugin.options import Options, Text
+from engine.plugin.options import JsonObject, Options, Text
 
 # Each is one token in most vocabularies. Unlike token ids, text suits every server.
 WORDS = """
@@ -41,6 +41,8 @@ class Traffic(Options):
     """The tokens to generate for each."""
     ignore_eos: bool = True
     """Ask for just that many. OpenAI's own API refuses this."""
+    extra_body: JsonObject = Field(default_factory=dict)
+    """More fields for each request, such as a response_format."""
     seed: int | None = None
     """Of the prompts. A run with an earlier one's seed may hit the server's prefix cache."""
     timeout: PositiveFloat = 600

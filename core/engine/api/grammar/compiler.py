@@ -1,27 +1,53 @@
-"""Compiles constraints for one model's tokens, and keeps the latest."""
+"""Compiles constraints for one model's tokens."""
 
 import threading
-from collections import OrderedDict
-from dataclasses import dataclass
+import time
+from collections.abc import Sequence
+from functools import lru_cache
 
 from llguidance import LLMatcher
 
 from engine.api.codec import Codec
 from engine.api.grammar.lexicon import Lexicon
 from engine.api.grammar.matchers import explain_error, make_matcher
-from engine.api.grammar.params import SUBJECT, StructuredOutputsParams, write_grammars
-from engine.api.grammar.trials import Rejected, Trials
+from engine.api.grammar.params import SUBJECT
+from engine.api.grammar.trials import Trials
 from engine.errors import RequestError
 from engine.plugin import ReasoningParser
 
-_NUM_KEPT = 64
+_NUM_VERDICTS_KEPT = 128
+_MOST_ORIGINALS, _SECONDS_FOR_ORIGINALS, _COPIES_OF_AN_ORIGINAL = 64, 0.5, 16
 
 
-@dataclass(frozen=True)
 class Grammar:
-    matchers: list[LLMatcher]
-    """Of the alternatives, at their start. In one grammar, the longer lexeme of one would hide the other's."""
-    lexicon: Lexicon
+    """A constraint, for the completions of one call.
+
+    Copies of a matcher share its lexer: they wait for each other, fill it up and fail together. So each
+    completion gets an original, unless a call has too many to compile for them all.
+    """
+
+    def __init__(self, lexicon: Lexicon, larks: Sequence[str]) -> None:
+        """The alternatives stay apart, for in one grammar the longer lexeme of one would hide the other's."""
+        self.lexicon, self._larks = lexicon, larks
+        started_at = time.thread_time()
+        self._originals, self._num_taken = [self._compile()], 0
+        affordable = _SECONDS_FOR_ORIGINALS / max(time.thread_time() - started_at, 1e-3)
+        self._most_originals = min(1 + int(affordable), _MOST_ORIGINALS)
+
+    def take_matchers(self) -> list[LLMatcher]:
+        """One for each alternative, to be copied. This may compile."""
+        if self._num_taken == _MOST_ORIGINALS * _COPIES_OF_AN_ORIGINAL:
+            self._originals, self._num_taken = [], 0
+        if (place := self._num_taken % self._most_originals) == len(self._originals):
+            self._originals.append(self._compile())
+        self._num_taken += 1
+        return self._originals[place]
+
+    def _compile(self) -> list[LLMatcher]:
+        matchers = [make_matcher(self.lexicon.tokenizer, lark) for lark in self._larks]
+        for matcher in filter(LLMatcher.is_error, matchers):
+            raise _refusal(explain_error(matcher.get_error()))
+        return matchers
 
 
 class Compiler:
@@ -31,51 +57,27 @@ class Compiler:
         self, codec: Codec, vocab_size: int, eos_ids: frozenset[int], reasoning: ReasoningParser | None
     ) -> None:
         self._model = codec, vocab_size, eos_ids, reasoning
-        self._tools: tuple[Lexicon, Trials] | None = None
-        self._preparing, self._keeping = threading.Lock(), threading.Lock()
-        self._kept: OrderedDict[str, LLMatcher | str] = OrderedDict()
-        """By text. What was rejected has its reason."""
+        self._lexicon: Lexicon | None = None
+        self._lock, self._trials = threading.Lock(), Trials()
+        self._judge = lru_cache(_NUM_VERDICTS_KEPT)(self._trials.judge)
 
-    def prepare(self) -> tuple[Lexicon, Trials]:
+    def prepare(self) -> Lexicon:
         """Index the vocabulary, which takes a second or two the first time."""
-        with self._preparing:
-            if self._tools is None:
-                lexicon = Lexicon(*self._model)
-                self._tools = lexicon, Trials(lexicon.tokens, lexicon.special_ids, lexicon.end_ids)
-            return self._tools
+        with self._lock:
+            self._lexicon = self._lexicon or Lexicon(*self._model)
+            return self._lexicon
 
-    def knows(self, params: StructuredOutputsParams) -> bool:
-        """Whether `compile` would return at once."""
-        return all(self._look_up(text) is not None for text in write_grammars(params))
-
-    def compile(self, params: StructuredOutputsParams) -> Grammar:
-        return Grammar(list(map(self._get, write_grammars(params))), self.prepare()[0])
+    def compile(self, texts: Sequence[str]) -> Grammar:
+        lexicon = self.prepare()
+        verdicts = [self._judge(lexicon, text) for text in texts]
+        for verdict in verdicts:
+            if "error" in verdict:
+                raise _refusal(verdict["error"])
+        return Grammar(lexicon, [verdict["lark"] for verdict in verdicts])
 
     def close(self) -> None:
-        if self._tools:
-            self._tools[1].close()
+        self._trials.close()
 
-    def _get(self, text: str) -> LLMatcher:
-        if (result := self._look_up(text)) is None:
-            result = self._compile(text)
-            with self._keeping:
-                self._kept[text] = result
-                if len(self._kept) > _NUM_KEPT:
-                    self._kept.popitem(last=False)
-        if isinstance(result, str):
-            raise RequestError(f"{SUBJECT} cannot be used: {result}. Mend or simplify it.")
-        return result
 
-    def _look_up(self, text: str) -> LLMatcher | str | None:
-        with self._keeping:
-            if (result := self._kept.get(text)) is not None:
-                self._kept.move_to_end(text)
-            return result
-
-    def _compile(self, text: str) -> LLMatcher | str:
-        lexicon, trials = self.prepare()
-        try:
-            matcher = make_matcher(lexicon.tokenizer, trials.pass_as_lark(text))
-        except Rejected as reason:
-            return str(reason)
-        return explain_error(matcher.get_error()) if matcher.is_error() else matcher
+def _refusal(cause: str) -> RequestError:
+    return RequestError(f"{SUBJECT} cannot be used: {cause}. Mend or simplify it.")

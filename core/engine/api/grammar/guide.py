@@ -13,12 +13,14 @@ from engine.api.prompts import ThinkingStage
 from engine.kernels.layout import Ints
 from engine.runtime.messages import Masks
 
+_HASHED_BYTES = 512
+
 
 class Guide:
     """Thinking is free, but for the end of the sequence: an answer must follow it."""
 
     def __init__(self, grammar: Grammar, thinking: ThinkingStage | None) -> None:
-        self._grammar, self.lexicon = grammar, grammar.lexicon
+        self._originals, self.lexicon = grammar.take_matchers(), grammar.lexicon
         self.is_thinking, self.is_answering = thinking == "open", False
         self.asides = self.lexicon.thinking_opener if thinking == "possible" else None
         """The mask of the tokens that may come next without being part of the answer."""
@@ -27,7 +29,7 @@ class Guide:
     @cached_property
     def matchers(self) -> list[LLMatcher]:
         """Of the alternatives that are left. They are copied late, for thousands of completions may wait."""
-        return [matcher.deep_copy() for matcher in self._grammar.matchers]
+        return [matcher.deep_copy() for matcher in self._originals]
 
     @property
     def is_complete(self) -> bool:
@@ -62,20 +64,25 @@ class Guide:
 
 def build_masks(guides: Sequence[Guide | None]) -> Masks | None:
     """For a step's samples."""
-    samples = [sample for sample, guide in enumerate(guides) if guide]
-    return pack_masks(_fill_masks(list(filter(None, guides))), samples, len(guides)) if samples else None
+    if not (guided := list(filter(None, guides))):
+        return None
+    rows, free = iter(_fill_masks(guided)), b"\xff" * (4 * guided[0].lexicon.num_words)
+    return pack_masks([next(rows).tobytes() if guide else free for guide in guides])
 
 
-def pack_masks(bits: Ints, samples: list[int], num_samples: int) -> Masks:
-    """Most samples are in one of a few states, so each different mask is sent once. The others are free."""
-    _, firsts, rows = np.unique(bits.sum(1, np.int32), return_index=True, return_inverse=True)
-    # Masks that differ may have equal sums.
-    others = np.flatnonzero((bits != bits[firsts[rows]]).any(1))
-    rows[others] = len(firsts) + np.arange(len(others))
-    kept = [*bits[firsts], *bits[others]]
-    mask_of = np.full(num_samples, len(kept), np.int32)
-    mask_of[samples] = rows
-    return Masks(np.stack([*kept, np.full_like(bits[0], -1)]), mask_of)
+def pack_masks(masks: Sequence[bytes]) -> Masks:
+    """Many samples are in the same state, and share a mask. Unlike NumPy, this never lets go of the GIL."""
+    kept: list[bytes] = []
+    mask_of, places = [], dict[bytes, int]()
+    for mask in masks:
+        # Hashing all of it would take longer than sending it.
+        place = places.get(start := mask[:_HASHED_BYTES])
+        if place is None or kept[place] != mask:
+            place = places[start] = len(kept)
+            kept.append(mask)
+        mask_of.append(place)
+    bits = np.frombuffer(bytearray().join(kept), np.int32).reshape(len(kept), -1)
+    return Masks(bits, np.array(mask_of, np.int32))
 
 
 def _fill_masks(guides: Sequence[Guide]) -> Ints:

@@ -12,8 +12,8 @@ from engine.errors import RequestError
 from engine.kernels.layout import Ints
 from engine.plugin import ReasoningParser
 
-# A step's masks take a millisecond or two in all, so more would spend their time waking.
-_MOST_THREADS = 8
+# A step's masks take some milliseconds in all, so more would spend their time waking.
+_MOST_THREADS = 12
 
 
 class Lexicon:
@@ -27,6 +27,7 @@ class Lexicon:
             )
         self.tokens = list(map(codec.token_bytes, range(vocab_size)))
         self.end_ids = sorted(eos_ids)
+        self.byte_ids = [id_ for id_, piece in enumerate(self.tokens) if len(piece) == 1]
         self.special_ids = sorted(id_ for id_ in codec.special_ids | eos_ids if id_ < vocab_size)
         self.tokenizer = make_tokenizer(self.tokens, self.special_ids, self.end_ids)
         self.executor = LLExecutor(min(os.cpu_count() or 1, _MOST_THREADS))

@@ -14,7 +14,7 @@ SUBJECT = "The schema or grammar"
 """Of errors. It may have come under any of several names, or with a tool."""
 _KINDS = "json", "regex", "choice", "grammar", "json_object"
 # Enough to indent. A model that is allowed any amount may never write anything else.
-_WHITESPACE = r" |\n[ \t]{0,40}"
+_WHITESPACE = r" |\n( {0,40}|\t{0,10})"
 _SCHEMAS_BY_NAME = "properties", "patternProperties", "$defs", "definitions"
 _SCHEMAS = "items", "prefixItems", "additionalProperties", "anyOf", "oneOf"
 
@@ -71,12 +71,12 @@ def refuse_unknown_keys(value: object) -> object:
     return value
 
 
-def write_grammars(params: StructuredOutputsParams) -> list[str]:
+def write_grammars(params: StructuredOutputsParams) -> tuple[str, ...]:
     """The answer follows any one. They are in Lark, unless they were given in GBNF."""
     texts = [_write_grammar(params)] + ([params.alternative] if params.alternative else [])
     for text in texts:
         _check_size(text)
-    return [check_text(text, SUBJECT).removeprefix("\ufeff").replace("\r\n", "\n") for text in texts]
+    return tuple(check_text(text, SUBJECT).removeprefix("\ufeff").replace("\r\n", "\n") for text in texts)
 
 
 def _write_grammar(params: StructuredOutputsParams) -> str:

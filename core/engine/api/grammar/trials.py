@@ -11,10 +11,10 @@ import subprocess
 import sys
 import weakref
 from collections import deque
-from collections.abc import Sequence
 from contextlib import suppress
 
 from engine.api.grammar import trial
+from engine.api.grammar.lexicon import Lexicon
 from engine.errors import EngineError
 
 _CAUSES: dict[int, str] = {
@@ -25,32 +25,23 @@ _CAUSES: dict[int, str] = {
 }
 
 
-class Rejected(Exception):
-    """The reason, as part of a sentence."""
-
-
 class Trials:
     """Each thread gets a process to itself, so a slow grammar delays no other."""
 
-    def __init__(self, tokens: Sequence[bytes], special_ids: Sequence[int], end_ids: list[int]) -> None:
-        # Single bytes can spell any text, and special tokens are what a grammar may name.
-        needed = {*special_ids, *(id_ for id_, piece in enumerate(tokens) if len(piece) == 1)}
-        pieces = [(id_, tokens[id_].hex()) for id_ in needed]
-        self._vocabulary = json.dumps([len(tokens), pieces, special_ids, end_ids])
+    def __init__(self) -> None:
         self._idle: deque[_Process] = deque(maxlen=1)
 
-    def pass_as_lark(self, text: str) -> str:
+    def judge(self, lexicon: Lexicon, text: str) -> dict[str, str]:
+        """The grammar as `lark`, or else an `error`, as part of a sentence."""
         try:
             process = self._idle.pop()
         except IndexError:
             process = None
         if not (process and process.is_alive):
-            process = _Process(self._vocabulary)
+            process = _Process(lexicon)
         verdict = process.ask(text)
         self._idle.append(process)
-        if "error" in verdict:
-            raise Rejected(verdict["error"])
-        return verdict["lark"]
+        return verdict
 
     def close(self) -> None:
         self._idle = deque(maxlen=0)
@@ -59,7 +50,7 @@ class Trials:
 class _Process:
     """It ends with this object, or when its input closes, as it does however the front ends."""
 
-    def __init__(self, vocabulary: str) -> None:
+    def __init__(self, lexicon: Lexicon) -> None:
         try:
             self._process = subprocess.Popen(
                 [sys.executable, "-P", "-m", trial.__name__],
@@ -72,7 +63,9 @@ class _Process:
         except OSError as error:
             raise EngineError(f"No process starts to check the grammar: {error.strerror}.") from error
         weakref.finalize(self, _end, self._process)
-        self._tell(vocabulary)
+        # Single bytes can spell any text, and special tokens are what a grammar may name.
+        pieces = [(id_, lexicon.tokens[id_].hex()) for id_ in (*lexicon.byte_ids, *lexicon.special_ids)]
+        self._tell(json.dumps([len(lexicon.tokens), pieces, lexicon.special_ids, lexicon.end_ids]))
 
     @property
     def is_alive(self) -> bool:
