@@ -1,7 +1,10 @@
 """The server's routes in this process, on a free port of the loopback, which starts in a moment."""
 
+import http.client
+import json
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
+from pathlib import Path
 
 from engine import AsyncLLM
 from engine.loading.core_plugin import create_host
@@ -13,11 +16,12 @@ from engine.server.options import ServerOptions
 from engine.server.service import Service
 from engine.server.status import Status
 from tests.support.plugins import puppet
-from tests.support.server import anthropic_client, openai_client
+from tests.support.server import anthropic_client, openai_client, read_answer
 from tests.support.tiny import OPTIONS
 from tests.support.tokenizers import END_OF_TURN
 
 CONTEXT = 8000
+PATHS = {"chat": "/v1/chat/completions", "responses": "/v1/responses", "messages": "/v1/messages"}
 ROOMY = OPTIONS | {"num_gpu_blocks_override": 1500, "max_num_batched_tokens": 2048, "max_model_len": CONTEXT}
 
 
@@ -25,11 +29,30 @@ ROOMY = OPTIONS | {"num_gpu_blocks_override": 1500, "max_num_batched_tokens": 20
 class Stage:
     service: Service
     url: str
-    script: object
+    script: Path | None
 
     def __post_init__(self):
         self.client, self.anthropic = openai_client(self.url), anthropic_client(self.url)
-        self.tokenizer = self.service.codec.tokenizer
+        self.tokenizer, self.prompts, submit = self.service.codec.tokenizer, [], self.service.llm.submit
+
+        def note_and_submit(prompts, *others, **options):
+            self.prompts += [prompt["prompt"] for prompt in prompts]
+            return submit(prompts, *others, **options)
+
+        self.service.llm.submit = note_and_submit
+
+    def post(self, path, body):
+        connection = http.client.HTTPConnection(self.url.removeprefix("http://"), timeout=300)
+        connection.request("POST", path, json.dumps(body))
+        return read_answer(connection)
+
+    def ask(self, api, **fields):
+        """Unless something else has been dictated, the model says nothing."""
+        if not self.script.exists():
+            self.dictate("")
+        answer = self.post(PATHS[api], fields)
+        assert answer.status == 200, answer.text
+        return answer.json
 
     def dictate(self, text):
         puppet.dictate(self.script, [*self.tokenizer.encode(text, add_special_tokens=False), END_OF_TURN])

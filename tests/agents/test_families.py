@@ -26,11 +26,7 @@ def stage(family, model, tmp_path_factory):
 
 
 @pytest.mark.parametrize("api", TALKS)
-def test_a_round_trip(api, family, stage, monkeypatch):
-    prompts, submit = [], stage.service.llm.submit
-    monkeypatch.setattr(
-        stage.service.llm, "submit", lambda own, *a, **k: prompts.extend(own) or submit(own, *a, **k)
-    )
+def test_a_round_trip(api, family, stage):
     talk = TALKS[api](stage, stream=True).say("RULE", "system").say("PLACE").say(api).say("LATE", "system")
     stage.dictate(family.thinking + family.calls)
     first = talk.ask()
@@ -40,7 +36,7 @@ def test_a_round_trip(api, family, stage, monkeypatch):
     second = talk.answer_calls("WET", "DRY").ask()
     assert (second.reasoning, second.text, second.calls) == (first.reasoning, "Rain", [])
     assert second.num_cached_tokens > first.num_prompt_tokens - 2 * BLOCK_SIZE
-    prompt = prompts[-1]["prompt"]
+    prompt = stage.prompts[-1]
     places = [prompt.index(word) for word in ("PLACE", "LATE", "Zürich", "WET", "DRY")]
     assert places == sorted(places)
     assert "RULE" in prompt

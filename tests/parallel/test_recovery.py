@@ -150,6 +150,15 @@ def test_preemptions_stay_counted_after_a_restart(fate, tiny):
         assert before > 0
 
 
+@both_loops
+def test_a_constrained_answer_goes_on_where_it_was(overlap, fate, tiny):
+    params = SamplingParams(n=3, seed=0, max_tokens=60, structured_outputs={"regex": r"(\d[a-z ]{3}){8}"})
+    with open_engine(tiny.path, async_scheduling=overlap, enforce_eager=True) as llm:
+        expected = streamed(llm, "the", params)
+        fate.strike_at(20)
+        assert (streamed(llm, "the", params), fate.num_started) == (expected, 2)
+
+
 def test_logprobs_of_a_prompt_cut_by_a_fault_are_whole(fate, tiny):
     with open_engine(tiny.path, max_num_batched_tokens=32, async_scheduling=True) as llm:
         generate(llm, random_prompts(100), scored())

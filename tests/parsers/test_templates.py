@@ -123,12 +123,9 @@ def test_what_a_template_writes_is_read_back_and_allowed(name):
     assert allows(parser, TOOLS, reply, is_parallel=False) == (len(calls) == 1)
 
 
-def test_llama_is_held_to_one_call_where_its_template_refuses_more():
+def test_llama_may_make_several_calls():
     two = '{"name": "now", "parameters": {}}; {"name": "now", "parameters": {}}'
     assert allows(make_parser("llama"), TOOLS, two)
-    assert not allows(
-        make_parser("llama", template=read_template("meta-llama-Llama-3.1-8B-Instruct")), TOOLS, two
-    )
 
 
 def test_the_registry_is_light_to_import():

@@ -1,17 +1,35 @@
+import numpy as np
+import pytest
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from engine.api.grammar.guide import pack_masks
+from engine.api.grammar.mask_index import MaskIndex
+from engine.runtime.masking import MaskTable
 
-words = st.sampled_from([b"\0\0\0\0", b"\xff\xff\xff\xff", b"\1\0\0\x80"])
-
-
-@given(st.lists(st.tuples(words, words), min_size=1))
-def test_each_sample_gets_its_own_mask_though_many_begin_alike(ends):
-    masks = [first + bytes(4000) + last for first, last in ends]
-    packed = pack_masks(masks)
-    assert [packed.bits[place].tobytes() for place in packed.mask_of] == masks
+NUM_SLOTS, VOCAB_SIZE, NUM_WORDS = 4, 45, 2
+ALLOWED = [None, *([first, 31, 44][: first % 3 + 1] for first in range(7))]
 
 
-def test_equal_masks_are_sent_once():
-    assert len(pack_masks([b"abcd", b"dcba"] * 9).bits) == 2
+def as_mask(token_ids):
+    return token_ids and sum(1 << id_ for id_ in token_ids).to_bytes(4 * NUM_WORDS, "little")
+
+
+@pytest.fixture(scope="module")
+def table(device):
+    return MaskTable(NUM_SLOTS, VOCAB_SIZE, torch.device(device))
+
+
+@given(st.lists(st.lists(st.sampled_from(ALLOWED), min_size=1, max_size=NUM_SLOTS), max_size=8))
+def test_each_sample_keeps_just_its_own_tokens_as_masks_come_and_go(table, device, steps):
+    index = MaskIndex(NUM_SLOTS, NUM_WORDS)
+    for step in steps:
+        logits = torch.ones(len(step), VOCAB_SIZE, device=device)
+        table.apply(logits, index.describe(list(map(as_mask, step))))
+        kept = [np.flatnonzero(row == 1).tolist() for row in logits.cpu().numpy()]
+        assert kept == [allowed or list(range(VOCAB_SIZE)) for allowed in step]
+
+
+def test_a_mask_is_sent_once():
+    index, masks = MaskIndex(NUM_SLOTS, NUM_WORDS), list(map(as_mask, ALLOWED[:3])) * 2
+    assert [len(index.describe(masks).new_bits) for _ in range(2)] == [3, 0]

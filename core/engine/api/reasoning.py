@@ -1,14 +1,13 @@
 """Tells a reply's thinking from its answer, however the text is cut into pieces."""
 
-import re
 from collections.abc import Collection, Sequence
-from functools import cache
 from typing import Literal
 
 from transformers import PreTrainedTokenizerBase
 
 from engine.api.prompts import ThinkingStage
 from engine.errors import OptionError, abridge
+from engine.parsers.markers import MarkerSplitter
 from engine.plugin import ReasoningParser
 from engine.plugin.parsers import template_text
 
@@ -46,18 +45,17 @@ class ReasoningSplitter:
     def __init__(self, parser: ReasoningParser, is_thinking: bool, hidden: Collection[str] = ()) -> None:
         """The `hidden` tokens are in the text only as parts of markers, and are dropped anywhere else."""
         self._parser, self._hidden = parser, hidden
-        self._markers = _find_markers(frozenset({parser.opener, parser.closer, *hidden}), parser.call_opener)
+        markers = parser.opener, parser.closer, parser.call_opener, *hidden
+        # The prompt's last line has ended, and a call may begin on the next.
+        self._markers = MarkerSplitter(markers, begun="\n" * is_thinking)
         self.part: Literal["start", "reasoning", "answer"] = "reasoning" if is_thinking else "start"
         self.has_thought = self._follows_marker = is_thinking
-        # The prompt's last line has ended, and a call may begin on the next.
-        self._unsettled, self._leading_space = "\n" * is_thinking, ""
+        self._leading_space = ""
 
     def feed(self, text: str, is_last: bool) -> tuple[str, str]:
         """What is new of the reasoning, and of the answer."""
-        parser, text = self._parser, self._unsettled + text
-        end = len(text) if is_last else self._markers.settled_length(text)
-        self._unsettled, parts = text[end:], {"start": self._leading_space, "reasoning": "", "answer": ""}
-        for piece in self._markers.pattern.split(text[:end]):
+        parser, parts = self._parser, {"start": self._leading_space, "reasoning": "", "answer": ""}
+        for piece in self._markers.split(text, is_last):
             if (self.part, piece) == ("start", parser.opener):
                 self.part, parts["start"] = "reasoning", ""
                 self.has_thought = self._follows_marker = True
@@ -74,22 +72,3 @@ class ReasoningSplitter:
         if is_last or self.part == "answer":
             parts["answer"], self._leading_space = self._leading_space + parts["answer"], ""
         return parts["reasoning"], parts["answer"]
-
-
-class _Markers:
-    def __init__(self, markers: Collection[str]) -> None:
-        self.pattern = re.compile(f"({'|'.join(map(re.escape, sorted(markers, key=len, reverse=True)))})")
-        beginnings = {marker[:end] for marker in markers for end in range(1, len(marker))}
-        self._unfinished = re.compile(rf"({'|'.join(map(re.escape, beginnings))}|)\Z")
-        self._longest = max(map(len, markers))
-
-    def settled_length(self, text: str) -> int:
-        """Up to where no marker can be under way."""
-        match = self._unfinished.search(text, max(len(text) - self._longest, 0))
-        assert match
-        return match.start()
-
-
-@cache
-def _find_markers(markers: frozenset[str], call_opener: str | None) -> _Markers:
-    return _Markers(markers | {call_opener} if call_opener else markers)

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from engine.api.gates import Gates
+from engine.api.grammar.mask_index import MaskIndex
 from engine.api.ledger import Ledger
 from engine.api.outputs import FinishReason
 from engine.api.quarantine import Quarantine
@@ -14,7 +15,7 @@ from engine.api.steps import StepInFlight, build_step
 from engine.loading.capabilities import PREFIX_CACHING
 from engine.parallel.worker import Answer, Worker
 from engine.plugin import CoreOptions, Plan, RequestHandler
-from engine.runtime.messages import FAILED_TOKEN, Sampled
+from engine.runtime.messages import FAILED_TOKEN, Sampled, mask_table_shape
 from engine.scheduling.kv_manager import KVManager
 from engine.scheduling.scheduler import Schedule, Scheduler
 
@@ -41,6 +42,7 @@ class Replica:
         self.requests: dict[Request, None] = {}
         self.quarantine, self.is_suspended = Quarantine(), False
         self.scheduler = _create_scheduler(plan)
+        self._mask_index = MaskIndex(*mask_table_shape(plan.max_num_seqs, vocab_size))
         # A step is forwarded, then sampled, and then its results are asked for.
         self._forwarded: Schedule[Choice] | None = None
         self._sampled: StepInFlight | None = None
@@ -120,6 +122,7 @@ class Replica:
         scheduler = _create_scheduler(self.plan)
         scheduler.num_preemptions = self.scheduler.num_preemptions
         self.scheduler, self._forwarded, self._sampled, self._asked = scheduler, None, None, deque()
+        self._mask_index = MaskIndex(*mask_table_shape(self.plan.max_num_seqs, self._vocab_size))
         self._gates.reset()
         for request in self.requests:
             for choice in request.choices:
@@ -137,7 +140,7 @@ class Replica:
         return schedule
 
     def _sample(self, schedule: Schedule[Choice]) -> None:
-        self._forwarded, self._sampled = None, StepInFlight(schedule, self._vocab_size)
+        self._forwarded, self._sampled = None, StepInFlight(schedule, self._vocab_size, self._mask_index)
         self.worker.sample(self._sampled.sampling)
 
     def _ask(self) -> None:

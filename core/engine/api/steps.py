@@ -5,7 +5,8 @@ from collections.abc import Iterator, Mapping
 import numpy as np
 from numpy.typing import NDArray
 
-from engine.api.grammar.guide import build_masks
+from engine.api.grammar.guide import compute_masks
+from engine.api.grammar.mask_index import MaskIndex
 from engine.api.logit_edits import EditsBuilder
 from engine.api.outputs import Logprob, PositionLogprobs
 from engine.api.recipe import Recipe
@@ -42,7 +43,7 @@ def build_step(schedule: Schedule[Choice], feature_data: Mapping[str, object]) -
 class StepInFlight:
     """Made once the step before has been recorded, so that penalties, bans and grammars see every token."""
 
-    def __init__(self, schedule: Schedule[Choice], vocab_size: int) -> None:
+    def __init__(self, schedule: Schedule[Choice], vocab_size: int, mask_index: MaskIndex) -> None:
         self.schedule = schedule
         sampled = schedule.sampled
         knobs = np.frombuffer(b"".join([choice.knobs for choice in sampled]), KNOBS).copy()
@@ -50,10 +51,11 @@ class StepInFlight:
         knobs["noise_key"] = _key_at(knobs["noise_key"], positions)
         self._scored_samples = [index for index, choice in enumerate(sampled) if choice.logprobs is not None]
         self._scored_prompts: list[Choice] = []
+        masks = compute_masks([choice.guide for choice in sampled])
         self.sampling = Sampling(
             np.array(schedule.sampled_rows, np.int32),
             knobs,
-            build_masks([choice.guide for choice in sampled]),
+            mask_index.describe(masks) if masks else None,
             _edits(sampled, vocab_size),
             self._sample_scoring(),
             self._prompt_scoring(),

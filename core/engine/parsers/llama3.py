@@ -23,11 +23,6 @@ class Llama3Parser(ToolParser):
     openers = (_TAG,)
     first_openers = ("{",)
 
-    def __init__(self, tokenizer: PreTrainedTokenizerBase) -> None:
-        super().__init__(tokenizer)
-        # Meta's templates refuse a message with several calls, so the chat could not go on after one.
-        self._takes_several = "only supports single tool-calls" not in template_text(tokenizer)
-
     @classmethod
     def suits(cls, tokenizer: PreTrainedTokenizerBase) -> bool:
         return '{"name": function name, "parameters":' in template_text(tokenizer)
@@ -44,5 +39,5 @@ class Llama3Parser(ToolParser):
     def write_grammar(self, tools: Sequence[Tool], is_parallel: bool) -> str:
         rules = Rules()
         call = rules.rule(f'{write_open_call(tools, "parameters")} "}}"')
-        more = f'("; " {call})*' if is_parallel and self._takes_several else ""
+        more = f'("; " {call})*' if is_parallel else ""
         return rules.finish(f"({self.literal(_TAG)})? {call} {more}")

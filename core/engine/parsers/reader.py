@@ -1,10 +1,10 @@
 """Tells a reply's calls from its text, however that is cut into pieces."""
 
 import logging
-import re
 from collections import deque
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 
+from engine.parsers.markers import MarkerSplitter
 from engine.plugin.parsers import Tool, ToolCall, ToolParser
 
 logger = logging.getLogger(__name__)
@@ -18,7 +18,7 @@ class CallReader:
 
     def __init__(self, parser: ToolParser, tools: Mapping[str, Tool]) -> None:
         self._parser, self._tools = parser, tools
-        self._splitter = _MarkerSplitter([*parser.openers, *filter(None, [parser.closer])])
+        self._splitter = MarkerSplitter([*parser.openers, parser.closer])
         self._start = "" if parser.first_openers else None
         """The answer so far, for as long as it may become one of the first openers."""
         self._unread: deque[str] = deque()
@@ -111,21 +111,3 @@ class CallReader:
             self._space.clear()
             self._follows_call = False
         self._space.append(text[len(words) :])
-
-
-class _MarkerSplitter:
-    """Cuts a stream so that each marker is a piece of its own."""
-
-    def __init__(self, markers: Collection[str]) -> None:
-        self._beginnings = {marker[:end] for marker in markers for end in range(1, len(marker))}
-        begun = [rf"{re.escape(beginning)}\Z" for beginning in sorted(self._beginnings)]
-        whole = [re.escape(marker) for marker in sorted(markers, key=len, reverse=True)]
-        self._whole = re.compile(f"({'|'.join(whole) or '(?!)'})")
-        self._whole_or_begun = re.compile(f"({'|'.join([*begun, *whole]) or '(?!)'})")
-        self._unsettled = ""
-
-    def split(self, text: str, is_last: bool) -> list[str]:
-        pattern = self._whole if is_last else self._whole_or_begun
-        pieces = [piece for piece in pattern.split(self._unsettled + text) if piece]
-        self._unsettled = pieces.pop() if not is_last and pieces and pieces[-1] in self._beginnings else ""
-        return pieces

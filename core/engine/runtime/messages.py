@@ -17,6 +17,7 @@ KNOBS = np.dtype(
 )
 FAILED_TOKEN = -1
 """Drawn from logits that hold NaN or +inf, or that allow no token."""
+_LEAST_MASK_SLOTS = 512
 
 
 @dataclass(frozen=True, slots=True)
@@ -69,12 +70,17 @@ class Cells:
 
 @dataclass(frozen=True, slots=True)
 class Masks:
-    """The tokens that each sample may draw."""
+    """The tokens that each sample may draw. The worker has a table of masks, and the front picks slots."""
 
-    bits: Ints
-    """`[masks, words]`. Token `t` is bit `t % 32` of word `t // 32`."""
-    mask_of: Ints
+    slot_of: Ints
     """For each sample."""
+    new_slots: NDArray[np.int64]
+    new_bits: Ints
+    """`[new slots, words]`. Token `t` is bit `t % 32` of word `t // 32`."""
+
+
+def mask_table_shape(max_num_seqs: int, vocab_size: int) -> tuple[int, int]:
+    return max(max_num_seqs, _LEAST_MASK_SLOTS), -(-vocab_size // 32)
 
 
 @dataclass(frozen=True, slots=True)

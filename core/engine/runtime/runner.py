@@ -38,7 +38,9 @@ class Runner:
         self.pool = Pool(blueprint, num_blocks=1, num_states=1)
         self._relay = Relay(blueprint, team)
         self._staging = Staging(blueprint.plan, self.vocab_size, self.target.device)
-        self._sampler = Sampler(blueprint.model, self.target, blueprint.settings.core.logprobs_mode)
+        self._sampler = Sampler(
+            blueprint.model, self.target, blueprint.settings.core.logprobs_mode, blueprint.plan.max_num_seqs
+        )
         self._graphs: dict[Shape, dict[Variant, tuple[Graph, Batch]]] = {}
         self._unsampled: tuple[Tensor, Batch] | None = None
         self._pending = PendingSamples()

@@ -8,7 +8,8 @@ from torch import Tensor
 
 from engine.plugin import Batch, Model, Target
 from engine.plugin.core_options import LogprobsMode
-from engine.runtime.messages import Edits, Masks, Sampled, Sampling, Scoring
+from engine.runtime.masking import MaskTable
+from engine.runtime.messages import Edits, Sampled, Sampling, Scoring
 from engine.runtime.scoring import PendingScores
 from engine.runtime.transfer import upload
 
@@ -33,13 +34,11 @@ class PendingSamples:
 
 
 class Sampler:
-    def __init__(self, model: Model, target: Target, logprobs_mode: LogprobsMode) -> None:
+    def __init__(self, model: Model, target: Target, logprobs_mode: LogprobsMode, max_num_seqs: int) -> None:
         self._model, self._target = model, target
         self._scores_raw = logprobs_mode.startswith("raw")
         self._normalizes = logprobs_mode.endswith("logprobs")
-        self._bit_values = torch.tensor(
-            [1 << bit for bit in range(8)], dtype=torch.uint8, device=target.device
-        )
+        self._masks = MaskTable(max_num_seqs, model.vocab_size, target.device)
 
     def sample(
         self, hidden: Tensor, batch: Batch, sampling: Sampling
@@ -72,7 +71,7 @@ class Sampler:
         if sampling.edits:
             _edit(logits, sampling.edits)
         if sampling.masks:
-            self._mask(logits, sampling.masks)
+            self._masks.apply(logits, sampling.masks)
 
         uses_top_k, uses_top_p = knobs["top_k"].any(), knobs["top_p"].min() < 1
         if uses_top_k or uses_top_p or knobs["min_p"].any():
@@ -99,11 +98,6 @@ class Sampler:
 
         vocab_size = self._model.vocab_size
         return token_ids, PendingScores(logits_of, scored_ids, scoring.num_top, vocab_size, self._normalizes)
-
-    def _mask(self, logits: Tensor, masks: Masks) -> None:
-        bits, mask_of = upload(self._target.device, masks.bits, masks.mask_of)
-        is_banned = (bits.view(torch.uint8)[:, :, None] & self._bit_values).flatten(1) == 0
-        logits.masked_fill_(is_banned.index_select(0, mask_of)[:, : logits.shape[1]], -torch.inf)
 
     def _score_prompts(self, hidden: Tensor, batch: Batch, scoring: Scoring) -> PendingScores:
         rows, token_ids = upload(self._target.device, scoring.rows, scoring.token_ids)

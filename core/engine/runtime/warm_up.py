@@ -84,5 +84,5 @@ def _sampling(runs: Ints, filters: _Filters, scored: bool, vocab_size: int) -> S
         return Sampling(rows, knobs)
     cell = Cells(np.zeros(1, np.int64), np.ones(1, np.float32))
     scoring = Scoring(np.arange(len(runs), dtype=np.int32), np.zeros((len(runs), 1), np.int32), num_top=1)
-    masks = Masks(np.full((len(runs), -(-vocab_size // 32)), -1, np.int32), scoring.rows)
+    masks = Masks(np.zeros_like(rows), cell.indices, np.full((1, -(-vocab_size // 32)), -1, np.int32))
     return Sampling(rows, knobs, masks, Edits(cell.indices, cell.indices, cell, cell, cell), scoring, scoring)

@@ -52,6 +52,7 @@ def serve(
             llm = AsyncLLM(**engine_options, plugins=plugins, expected_loras=adapters)
         with closing(llm):
             status.service = Service(llm, catalog, options, tool_parsers, _output_limit(llm, engine_options))
+            _announce_parsers(status.service)
             # A full collection would otherwise walk torch and transformers, and halt all streams meanwhile.
             gc.collect()
             gc.freeze()
@@ -66,6 +67,14 @@ def serve(
             )
             if failure := _find_failure(llm, http_thread):
                 raise failure
+
+
+def _announce_parsers(service: Service) -> None:
+    """This also makes the tool parser, so one that does not suit the tokenizer fails the start."""
+    if service.optional_codec:
+        tools, reasoning = service.dialect.parser, service.llm.reasoning_parser
+        names = tools.names[0] if tools else "none", reasoning.name if reasoning else "none"
+        logger.info("The tool call parser is %s, and the reasoning parser %s.", *names)
 
 
 def _find_failure(llm: AsyncLLM, http_thread: threading.Thread) -> EngineError | None:

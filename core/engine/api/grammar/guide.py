@@ -11,9 +11,6 @@ from engine.api.grammar.compiler import Grammar
 from engine.api.grammar.matchers import explain_error
 from engine.api.prompts import ThinkingStage
 from engine.kernels.layout import Ints
-from engine.runtime.messages import Masks
-
-_HASHED_BYTES = 512
 
 
 class Guide:
@@ -62,27 +59,12 @@ class Guide:
         return list(map(int, np.flatnonzero(np.unpackbits(mask.view(np.uint8), bitorder="little"))))
 
 
-def build_masks(guides: Sequence[Guide | None]) -> Masks | None:
-    """For a step's samples."""
+def compute_masks(guides: Sequence[Guide | None]) -> list[bytes | None] | None:
+    """For a step's samples, unless none has a guide."""
     if not (guided := list(filter(None, guides))):
         return None
-    rows, free = iter(_fill_masks(guided)), b"\xff" * (4 * guided[0].lexicon.num_words)
-    return pack_masks([next(rows).tobytes() if guide else free for guide in guides])
-
-
-def pack_masks(masks: Sequence[bytes]) -> Masks:
-    """Many samples are in the same state, and share a mask. Unlike NumPy, this never lets go of the GIL."""
-    kept: list[bytes] = []
-    mask_of, places = [], dict[bytes, int]()
-    for mask in masks:
-        # Hashing all of it would take longer than sending it.
-        place = places.get(start := mask[:_HASHED_BYTES])
-        if place is None or kept[place] != mask:
-            place = places[start] = len(kept)
-            kept.append(mask)
-        mask_of.append(place)
-    bits = np.frombuffer(bytearray().join(kept), np.int32).reshape(len(kept), -1)
-    return Masks(bits, np.array(mask_of, np.int32))
+    rows = iter(_fill_masks(guided))
+    return [next(rows).tobytes() if guide else None for guide in guides]
 
 
 def _fill_masks(guides: Sequence[Guide]) -> Ints:
