@@ -52,6 +52,7 @@ def test_unambiguous_slips_are_read(name, text, arguments):
         ("hermes", '<tool_call>{"name": "f"} and</tool_call>'),
         ("hermes", '<tool_call>{"name": "f", "arguments": {"\\ud800": 1}}</tool_call>'),
         ("llama", '{"answer": 42}'),
+        ("llama", '{"name": "f"}'),
         ("llama", 'Write {"name": "f", "parameters": {}}'),
         ("llama", '<|python_tag|>brave_search.call(query="x")'),
         ("mistral-list", "[TOOL_CALLS][]"),

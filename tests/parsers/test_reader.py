@@ -58,9 +58,18 @@ def test_whitespace_round_calls_is_dropped(name):
     assert read(make_parser(name), TOOLS, f" So:\n\n{call} \n{call}\n") == [" So:", CALL, CALL]
 
 
-def test_text_after_a_call_keeps_its_whitespace():
-    text = f"One.\n{FORMS['hermes'].write()}\nTwo.\n"
-    assert read(make_parser("hermes"), TOOLS, text) == ["One.", CALL, "\nTwo.\n"]
+@every_form
+def test_text_after_a_call_keeps_its_whitespace_or_gets_that_from_before_the_call(name):
+    parser, call = make_parser(name), FORMS[name].write()
+    assert read(parser, TOOLS, f"One.\n{call}\nTwo.\n") == ["One.", CALL, "\nTwo.\n"]
+    assert read(parser, TOOLS, f"One. {call}\n{call}Two.{call}") == ["One.", CALL, CALL, " Two.", CALL]
+
+
+def test_an_opener_in_a_later_call_does_not_make_that_call_prose():
+    form = FORMS["llama"]
+    opener = form.markers[0]
+    reply = f"{form.write()}; {form.write(text=opener).removeprefix(opener)}; So"
+    assert read(make_parser("llama"), TOOLS, reply) == [CALL, ToolCall("f", {"text": opener}), " So"]
 
 
 def test_text_and_calls_come_out_as_soon_as_they_are_certain():

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from engine.errors import OptionError
 from engine.parsers.response_template import ResponseTemplateParser
 from engine.plugin.parsers import Tool, ToolCall
-from tests.parsers.forms import Form, read
+from tests.parsers.forms import PARSERS, Form, read
 from tests.parsers.test_reader import CALL, TOOLS, assert_cuts_do_not_matter, fragments_of
 from tests.support.tokenizers import byte_level_tokenizer
 
@@ -32,9 +32,11 @@ FIELDS = {
 }
 MARKERS = ("<|call|>", "</call>")
 FORMS = {
-    "json": Form("transformers", MARKERS, '<call>{"name": "NAME", "arguments": {"text": "TEXT"}}</call>'),
-    "tags": Form("transformers", MARKERS, "<|call|>NAME\n<arg text>TEXT</arg><done></call>"),
-    "unclosed": Form("transformers", MARKERS, '<|call|>NAME={"text": "TEXT"}'),
+    "json": Form(
+        "response_template", MARKERS, '<call>{"name": "NAME", "arguments": {"text": "TEXT"}}</call>'
+    ),
+    "tags": Form("response_template", MARKERS, "<|call|>NAME\n<arg text>TEXT</arg><done></call>"),
+    "unclosed": Form("response_template", MARKERS, '<|call|>NAME={"text": "TEXT"}'),
 }
 
 every_form = pytest.mark.parametrize("name", FORMS)
@@ -49,7 +51,7 @@ def make_tokenizer(**fields):
 
 @functools.cache
 def make_parser(name):
-    return ResponseTemplateParser(make_tokenizer(tool_calls=FIELDS[name] | {"repeats": True}))
+    return PARSERS[FORMS[name].parser_name](make_tokenizer(tool_calls=FIELDS[name] | {"repeats": True}))
 
 
 @every_form

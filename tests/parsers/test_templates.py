@@ -107,6 +107,10 @@ def test_each_template_gets_its_own_parser_and_other_forms_none():
         assert [parser for parser in TOOL_PARSERS if parser.suits(tokenizer)] == expected, path.stem
 
 
+def test_a_parser_that_serves_several_families_is_logged_by_its_form():
+    assert make_parser("xml").names[0] == "qwen3_xml"
+
+
 def test_a_template_for_tools_is_found_among_several():
     templates = {"default": "plain", "tool_use": FORMS["hermes"].call}
     assert type(make_parser("hermes")).suits(SimpleNamespace(chat_template=templates))

@@ -7,6 +7,7 @@ from engine.plugin.parsers import ToolCall
 
 # Models write newlines and tabs in strings as they are.
 _DECODER = json.JSONDecoder(strict=False)
+_SPACE = " \t\r\n"
 
 
 def read_json_at(text: str, start: int) -> tuple[Any, int]:
@@ -17,9 +18,15 @@ def read_json_at(text: str, start: int) -> tuple[Any, int]:
         raise ValueError("The JSON is nested too deeply.") from None
 
 
+def split_json(text: str) -> tuple[Any, str]:
+    """The value that a text begins with, and the rest of it."""
+    value, end = read_json_at(text := text.lstrip(_SPACE), 0)
+    return value, text[end:]
+
+
 def read_json(text: str) -> Any:
-    value, end = read_json_at(text := text.strip(" \t\r\n"), 0)
-    if end < len(text):
+    value, rest = split_json(text)
+    if rest.strip(_SPACE):
         raise ValueError("Text follows the JSON.")
     return value
 

@@ -15,7 +15,8 @@ if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
 _TAG = "<|python_tag|>"
-_GAP = re.compile(r"[\s;]*")
+_TO_NEXT_CALL = re.compile(r"[\s;]*(?=\{)")
+_SEMICOLONS = re.compile(r"\A[\s;]*;")
 
 
 class Llama3Parser(ToolParser):
@@ -27,14 +28,18 @@ class Llama3Parser(ToolParser):
     def suits(cls, tokenizer: PreTrainedTokenizerBase) -> bool:
         return '{"name": function name, "parameters":' in template_text(tokenizer)
 
-    def parse(self, text: str, tools: Mapping[str, Tool]) -> list[ToolCall]:
-        text, at = text.removeprefix(_TAG).lstrip(), 0
+    def parse(self, text: str, tools: Mapping[str, Tool]) -> list[ToolCall | str]:
+        is_bare = not text.startswith(_TAG)
+        text, at = text.removeprefix(_TAG), 0
         calls: list[ToolCall] = []
-        while not calls or at < len(text):
-            call, at = read_json_at(text, at)
+        while gap := _TO_NEXT_CALL.match(text, at):
+            call, at = read_json_at(text, gap.end())
+            if is_bare and not call.keys() & {"parameters", "arguments"}:
+                raise ValueError("A name alone may as well be an answer in JSON.")
             calls.append(call_from_object(call))
-            at = gap.end() if (gap := _GAP.match(text, at)) else at
-        return calls
+        if not calls:
+            raise ValueError("A call must be an object.")
+        return [*calls, _SEMICOLONS.sub("", text[at:])]
 
     def write_grammar(self, tools: Sequence[Tool], is_parallel: bool) -> str:
         rules = Rules()

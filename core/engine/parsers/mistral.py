@@ -8,7 +8,7 @@ import string
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
-from engine.parsers.json_calls import call_from_object, make_call, read_json
+from engine.parsers.json_calls import call_from_object, make_call, split_json
 from engine.parsers.json_grammar import write_arguments, write_open_call
 from engine.parsers.lark import Rules, either, quote_name
 from engine.plugin.parsers import Tool, ToolCall, ToolParser, template_text
@@ -37,12 +37,13 @@ class MistralParser(ToolParser):
     def suits(cls, tokenizer: PreTrainedTokenizerBase) -> bool:
         return _OPENER in template_text(tokenizer)
 
-    def parse(self, text: str, tools: Mapping[str, Tool]) -> list[ToolCall]:
+    def parse(self, text: str, tools: Mapping[str, Tool]) -> list[ToolCall | str]:
         text = text.removeprefix(_OPENER)
         if head := _HEAD.match(text):
-            return [make_call(head[1], read_json(text[head.end() :]))]
-        calls = read_json(text)
-        return [call_from_object(call) for call in (calls if isinstance(calls, list) else [calls])]
+            arguments, prose = split_json(text[head.end() :])
+            return [make_call(head[1], arguments), prose]
+        calls, prose = split_json(text)
+        return [*map(call_from_object, calls if isinstance(calls, list) else [calls]), prose]
 
     def write_grammar(self, tools: Sequence[Tool], is_parallel: bool) -> str:
         rules, opener = Rules(), self.literal(_OPENER)

@@ -26,7 +26,7 @@ _BLOCK_END = re.compile(rf"(?:\n{PARAMETER_END}|{PARAMETER_END}(?=\n)){_NEXT_TAG
 
 
 class Qwen3XmlParser(ToolParser):
-    names = ("qwen3_coder", "qwen3_xml")
+    names = ("qwen3_xml", "qwen3_coder")
     openers = (_OPENER, _FUNCTION)  # Qwen3-Coder often forgets the first.
     closer = _CLOSER
     inner_markers = (_FUNCTION_END, PARAMETER, PARAMETER_END)

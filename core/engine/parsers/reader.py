@@ -2,7 +2,7 @@
 
 import logging
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from engine.parsers.markers import MarkerSplitter
 from engine.plugin.parsers import Tool, ToolCall, ToolParser
@@ -26,6 +26,8 @@ class CallReader:
         """The pieces of what may be a call."""
         self._space: list[str] = []
         """Whitespace, which is dropped if a call follows it."""
+        self._dropped_space = ""
+        """Comes back if the text after the call would otherwise run into the text before."""
         self._output: list[str | ToolCall] = []
         self._follows_call = False
         self._failures = 0
@@ -84,19 +86,19 @@ class CallReader:
     def _try_held(self) -> bool:
         """Gives out what is held, if it is well formed. If not, its end may only stand inside a value."""
         text = "".join(self._held)
-        if not (calls := self._parse(text)):
+        parts = self._parse(text)
+        if not (names := {part.name for part in parts if isinstance(part, ToolCall)}):
             self._failures += 1
             return False
         self._held.clear()
-        if all(call.name in self._tools for call in calls):
-            self._output.extend(calls)
-            self._space.clear()
-            self._follows_call = True
-        else:
-            self._write(text)
+        for part in parts if names <= self._tools.keys() else [text]:
+            if isinstance(part, str):
+                self._write(part)
+            else:
+                self._write_call(part)
         return True
 
-    def _parse(self, text: str) -> list[ToolCall]:
+    def _parse(self, text: str) -> Sequence[ToolCall | str]:
         try:
             return self._parser.parse(text, self._tools)
         except ValueError:
@@ -105,9 +107,18 @@ class CallReader:
             logger.exception("%s failed, so its input is passed on as text.", type(self._parser).__name__)
             return []
 
+    def _write_call(self, call: ToolCall) -> None:
+        self._output.append(call)
+        if not self._follows_call:
+            self._dropped_space = "".join(self._space)
+        self._space.clear()
+        self._follows_call = True
+
     def _write(self, text: str) -> None:
         if words := text.rstrip():
-            self._output.append("".join([*self._space, words]))
+            spaced = "".join([*self._space, words])
+            is_glued = self._follows_call and not spaced[0].isspace()
+            self._output.append(self._dropped_space + spaced if is_glued else spaced)
             self._space.clear()
             self._follows_call = False
         self._space.append(text[len(words) :])

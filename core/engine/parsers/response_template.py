@@ -19,13 +19,13 @@ _END = "\0"
 
 
 class ResponseTemplateParser(ToolParser):
-    names = ("transformers",)
+    names = ("response_template",)
 
     def __init__(self, tokenizer: PreTrainedTokenizerBase) -> None:
         super().__init__(tokenizer)
         if not self.suits(tokenizer):
             raise OptionError(
-                "The tool call parser 'transformers' needs a tokenizer whose response_template has "
+                "The tool call parser 'response_template' needs a tokenizer whose response_template has "
                 "tool_calls that begin with a fixed text. Choose another parser."
             )
         field = _calls_field(tokenizer)

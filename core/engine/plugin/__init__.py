@@ -14,7 +14,7 @@ from engine.plugin.models import Architecture, Model, ModelBuilder, Slot
 from engine.plugin.options import Options
 from engine.plugin.outline import Outline, SiteOutline
 from engine.plugin.parallelism import Parallelism, Rank
-from engine.plugin.parsers import ReasoningParser, Tool, ToolCall, ToolParser
+from engine.plugin.parsers import ReasoningParser, Tool, ToolCall, ToolParser, template_text
 from engine.plugin.peers import Peers
 from engine.plugin.placement import Placement, Room, Setback, WeightStore
 from engine.plugin.plan import Plan
@@ -86,5 +86,6 @@ __all__ = [
     "Wrapper",
     "abridge",
     "hookimpl",
+    "template_text",
     "traits",
 ]

@@ -75,9 +75,10 @@ class ToolParser(ABC):
         """Whether its chat template teaches this form."""
 
     @abstractmethod
-    def parse(self, text: str, tools: Mapping[str, Tool]) -> list[ToolCall]:
+    def parse(self, text: str, tools: Mapping[str, Tool]) -> Sequence[ToolCall | str]:
         """The calls in a text that runs from an opener to a closer, or else to the end of the reply.
 
+        A form without a closer may give what follows its calls as a string, which is text of the answer.
         A `ValueError` says that it is malformed, or that this closer stands inside a value.
         """
 

@@ -2,7 +2,7 @@
 
 import json
 
-from engine.plugin import PluginInfo, ReasoningParser, ToolCall, ToolParser, hookimpl
+from engine.plugin import PluginInfo, ReasoningParser, ToolCall, ToolParser, hookimpl, template_text
 
 
 class ShoutingParser(ToolParser):
@@ -12,7 +12,7 @@ class ShoutingParser(ToolParser):
 
     @classmethod
     def suits(cls, tokenizer):
-        return "CALL " in str(tokenizer.chat_template)
+        return "CALL " in template_text(tokenizer)
 
     def parse(self, text, tools):
         name, arguments = text.removeprefix("CALL ").removesuffix("!").split(" ", 1)
