@@ -36,7 +36,8 @@ class Stage:
         self.tokenizer, self.prompts, submit = self.service.codec.tokenizer, [], self.service.llm.submit
 
         def note_and_submit(prompts, *others, **options):
-            self.prompts += [prompt["prompt"] for prompt in prompts]
+            decode = self.tokenizer.decode
+            self.prompts += [each.get("prompt") or decode(each["prompt_token_ids"]) for each in prompts]
             return submit(prompts, *others, **options)
 
         self.service.llm.submit = note_and_submit

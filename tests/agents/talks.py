@@ -56,6 +56,7 @@ class ChatTalk(Talk):
         (choice,), usage = self.raw.choices, self.raw.usage
         message, calls = choice.message, choice.message.tool_calls or []
         assert choice.finish_reason in ("length", "tool_calls" if calls else "stop")
+        assert (message.content is None) == bool(calls and not message.content)
         self.history.append(message)
         self.call_ids = [call.id for call in calls]
         return Said(

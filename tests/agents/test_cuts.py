@@ -109,15 +109,13 @@ def write(reply, token_ids, rng):
 
 
 def add_up_chat(chunks):
-    message = {"role": "assistant", "content": ""}
-    for (choice,) in (chunk["choices"] for chunk in chunks):
+    message = chunks[0]["choices"][0]["delta"]
+    for (choice,) in (chunk["choices"] for chunk in chunks[1:]):
         for name in choice["delta"].keys() & {"content", "reasoning"}:
-            message[name] = message.get(name, "") + choice["delta"][name]
+            message[name] = (message.get(name) or "") + choice["delta"][name]
         for call in choice["delta"].get("tool_calls", ()):
             assert call.pop("index") == len(message.setdefault("tool_calls", []))
             message["tool_calls"].append(call)
-    if "tool_calls" in message:
-        message["content"] = message["content"] or None
     del choice["delta"]
     return chunks[-1] | {"object": "chat.completion", "choices": [choice | {"message": message}]}
 

@@ -28,9 +28,9 @@ def stage(family, model, tmp_path_factory):
 @pytest.mark.parametrize("api", TALKS)
 def test_a_round_trip(api, family, stage):
     talk = TALKS[api](stage, stream=True).say("RULE", "system").say("PLACE").say(api).say("LATE", "system")
-    stage.dictate(family.thinking + family.calls)
+    stage.dictate(f"{family.thinking}SEE{family.calls}")
     first = talk.ask()
-    assert (first.reasoning, first.text, first.calls) == ("hm\n" if family.thinking else "", "", CALLS)
+    assert (first.reasoning, first.text, first.calls) == ("hm\n" if family.thinking else "", "SEE", CALLS)
 
     stage.dictate(f"{family.thinking}Rain")
     second = talk.answer_calls("WET", "DRY").ask()
@@ -39,11 +39,15 @@ def test_a_round_trip(api, family, stage):
     prompt = stage.prompts[-1]
     places = [prompt.index(word) for word in ("PLACE", "LATE", "Zürich", "WET", "DRY")]
     assert places == sorted(places)
+    assert "SEE" not in prompt[prompt.index("Zürich") :]
     assert "RULE" in prompt
     assert "clock" in prompt
 
+    stage.dictate(family.thinking + family.calls)
+    assert talk.say("Again").ask().calls == CALLS
     stage.dictate(f"{family.thinking}Bye")
-    assert talk.say("Thanks").ask().text == "Bye"
+    assert talk.answer_calls("wet", "dry").say("REMINDER").ask().text == "Bye"
+    assert "REMINDER" in stage.prompts[-1]
 
 
 @pytest.mark.parametrize("choice", ["required", "weather"])

@@ -10,7 +10,7 @@ from pydantic import TypeAdapter
 
 from engine.server import reply
 from tests.agents.families import FAMILIES
-from tests.agents.stage import PATHS
+from tests.agents.stage import CONTEXT, PATHS
 from tests.agents.talks import SCHEMA
 
 OWN, HELLO = FAMILIES["own"], [{"role": "user", "content": "Hi"}]
@@ -115,8 +115,48 @@ def test_namespaces_and_custom_tools_come_back_as_they_were_sent(stage):
         assert text in stage.prompts[-1]
 
 
+def test_a_custom_tool_loses_nothing_of_a_call_in_another_shape(stage):
+    stage.dictate(
+        call("patch", patch="abc") + call("patch", input={"a": True}) + call("patch", input="é", n=1)
+    )
+    output = stage.ask("responses", input="Hi", tools=[{"type": "custom", "name": "patch"}])["output"]
+    assert [item["input"] for item in output] == ["abc", '{"input": {"a": true}}', '{"input": "é", "n": 1}']
+
+
+def test_text_is_taken_from_whatever_holds_it_and_a_tools_image_becomes_a_note(stage):
+    refused = {"role": "assistant", "content": [{"type": "refusal", "refusal": "No"}]}
+    image = {"role": "tool", "content": ["A", {"type": "image_url", "image_url": {"url": "data:,"}}]}
+    stage.ask("chat", messages=[*HELLO, refused, image])
+    assert "assistant:No<|end|>tool:A\n[The image here has been left out" in stage.prompts[-1]
+
+    text = [{"type": "text", "text": "C"}]
+    blocks = [
+        {"type": "search_result", "title": "A", "source": "B", "content": text},
+        {"type": "document", "title": "D", "source": {"type": "text", "data": "E"}},
+        {"type": "document", "source": {"type": "content", "content": text}},
+    ]
+    pdf = {"type": "document", "source": {"type": "base64", "data": "AAAA"}}
+    result = {"type": "tool_result", "tool_use_id": "c", "content": [*blocks, pdf]}
+    stage.ask("messages", messages=[{"role": "user", "content": [result, *blocks]}])
+    assert stage.prompts[-1].count("A\nB\nC\nD\nE\nC") == 2
+    assert "The document here has been left out" in stage.prompts[-1]
+
+
+def test_truncation_cuts_only_what_does_not_fit_and_leaves_room_to_answer(stage):
+    def ask(length, **fields):
+        stage.dictate(f"{OWN.thinking}Hello")
+        answer = stage.ask("responses", input="z" * length, truncation="auto", **fields)
+        assert [item["content"][0]["text"] for item in answer["output"]] == ["hm\n", "Hello"]
+        return answer["usage"]["input_tokens"]
+
+    assert ask(CONTEXT // 2 + 9, max_output_tokens=CONTEXT) > CONTEXT // 2 + 9
+    assert ask(CONTEXT, max_output_tokens=CONTEXT) == CONTEXT // 2
+    assert ask(CONTEXT) == CONTEXT * 3 // 4
+
+
 def test_allowed_tools_are_the_only_ones_called_though_all_are_shown(stage):
     tools = [*TOOLS["responses"], {"type": "function", "name": "clock"}]
+    tools.append({"type": "web_search"})
     allowed = {"type": "allowed_tools", "tools": tools[1:]}
     for mode, kind in ("auto", "message"), ("required", "function_call"):
         stage.dictate(call("weather"))
@@ -211,6 +251,7 @@ BAD_CALL = {"role": "assistant", "tool_calls": [{"function": {"name": "f", "argu
         ("chat", {"tools": TOOLS["chat"], "tool_choice": "any"}, 'should be "auto"'),
         ("chat", {"tools": [{"type": "function", "function": {}}]}, "tools.0.function.name: Field required"),
         ("chat", {"tools": TOOLS["chat"] * 1025}, "at most 1024"),
+        ("chat", {"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "takes text only"),
         ("chat", {"messages": [*HELLO, BAD_CALL]}, "should be a JSON object"),
         ("chat", {"response_format": {"type": "json_schema"}}, "needs its schema"),
         ("chat", {"response_format": {"type": "json_object"}, "guided_regex": "a"}, "Send one"),
@@ -226,11 +267,19 @@ BAD_CALL = {"role": "assistant", "tool_calls": [{"function": {"name": "f", "argu
         ("responses", {"input": []}, "at least one message"),
         ("responses", {"tools": [{"type": "code_interpreter"}]}, "'code_interpreter' is not supported"),
         ("responses", {"top_logprobs": 2}, "no place for top_logprobs"),
+        ("responses", {"include": ["message.output_text.logprobs"]}, "logprobs is not supported"),
+        ("responses", {"input": [3]}, "input: should be a string, or a list of objects"),
+        ("responses", {"text": {"format": {"type": "json_schema"}}}, "text.format should have"),
+        ("responses", {"tools": [{**TOOLS["responses"][0], "strict": 3}]}, "strict of the tool 'weather'"),
         ("responses", {"n": 2}, "no place for several"),
         ("messages", {"messages": [{"role": "user", "content": [{"type": "image"}]}]}, "'image' is not"),
         ("messages", {"messages": [{"role": "tool", "content": ""}]}, "messages.0.role"),
         ("messages", {"tools": [{"type": "web_search_20250305", "name": "s"}]}, "'web_search_20250305'"),
         ("messages", {"tool_choice": {"type": "tool"}}, "needs the tool's name"),
+        ("messages", {"messages": [{"role": "user", "content": [3]}]}, "0.content: should be a string, or"),
+        ("messages", {"tools": [{"name": "f", "input_schema": 3}]}, "input_schema of the tool 'f': should"),
+        ("messages", {"output_config": {"format": {"schema": {}}}}, "output_config.format should have"),
+        ("messages", {"mcp_servers": [{"type": "url", "name": "a"}]}, "mcp_servers is not supported"),
         ("messages", {"temperature": -1}, "temperature: should be"),
     ],
     ids=lambda value: str(value)[:30],

@@ -135,4 +135,6 @@ def _text_of(part: object) -> str:
     kind = part.get("type") if isinstance(part, Mapping) else type(part).__name__
     if isinstance(part, Mapping) and kind in _TEXT_PARTS and isinstance(text := part.get("text"), str):
         return text
+    if isinstance(part, Mapping) and kind == "refusal" and isinstance(text := part.get("refusal"), str):
+        return text
     raise RequestError(f"Message content of type {kind!r} is not supported: this engine takes text only.")

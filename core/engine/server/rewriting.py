@@ -4,6 +4,7 @@ Each leaves a conversation's beginning alone as it grows, or its next turn would
 """
 
 import json
+from collections import defaultdict, deque
 from collections.abc import Callable
 from itertools import groupby, takewhile
 from typing import Any, TypeAlias
@@ -64,19 +65,78 @@ def join_repeated_roles(messages: Messages) -> Messages:
     return [_join(list(run)) for _, run in groupby(messages, kind_of)]
 
 
+def fold_user_into_results(messages: Messages) -> Messages:
+    """What the user says straight after a result becomes the end of that result."""
+    groups: list[Messages] = []
+    for message in messages:
+        if message["role"] == "user" and groups and groups[-1][0]["role"] == "tool":
+            groups[-1].append(message)
+        else:
+            groups.append([message])
+    return list(map(_join, groups))
+
+
+def drop_empty_replies(messages: Messages) -> Messages:
+    """A last one stays, or it would be the user's message that is continued."""
+    kept = (m for m in messages[:-1] if m["role"] != "assistant" or m["content"] or "tool_calls" in m)
+    return [*kept, *messages[-1:]]
+
+
+def open_with_user(messages: Messages) -> Messages:
+    at = next((at for at, message in enumerate(messages) if message["role"] not in SYSTEM_ROLES), None)
+    if at is None or messages[at]["role"] != "assistant":
+        return messages
+    return [*messages[:at], {"role": "user", "content": ""}, *messages[at:]]
+
+
+def text_before_calls_as_thinking(messages: Messages) -> Messages:
+    def move(message: dict[str, Any]) -> dict[str, Any]:
+        thought = f"{message.get('reasoning_content') or ''}\n{message['content']}".lstrip()
+        return message | {"content": "", "reasoning": thought, "reasoning_content": thought}
+
+    return [move(each) if each["content"] and "tool_calls" in each else each for each in messages]
+
+
 def separate_calls(messages: Messages) -> Messages:
     """Each call in a message of its own, with its result after it."""
-    separated: Messages = []
-    waiting: dict[str, dict[str, Any]] = {}
+    groups: list[Messages] = []
     for message in messages:
-        if call := waiting.pop(message.get("tool_call_id", ""), None) if message["role"] == "tool" else None:
-            separated.append({"role": "assistant", "content": "", "tool_calls": [call]})
-        elif message["role"] != "tool":
-            first, *others = message.get("tool_calls") or [None]
-            waiting = {call["id"]: call for call in others}
-            message = message | {"tool_calls": [first]} if others else message
-        separated.append(message)
-    return separated
+        if message["role"] == "tool" and groups:
+            groups[-1].append(message)
+        else:
+            groups.append([message])
+    return [each for message, *results in groups for each in _pair_calls(message, results)]
+
+
+def _pair_calls(message: dict[str, Any], results: Messages) -> Messages:
+    """Calls that share an id take its results in turn. Results of no call come last."""
+    waiting: defaultdict[str, deque[dict[str, Any]]] = defaultdict(deque)
+    for result in results:
+        waiting[result["tool_call_id"]].append(result)
+    paired: Messages = []
+    for call in message.get("tool_calls", ()):
+        paired.append(({"role": "assistant", "content": ""} if paired else message) | {"tool_calls": [call]})
+        if own := waiting[call["id"]]:
+            paired.append(own.popleft())
+    return [*(paired or [message]), *(result for left in waiting.values() for result in left)]
+
+
+def type_lists_as_any_of(tool: dict[str, Any]) -> dict[str, Any]:
+    function = tool["function"]
+    return tool | {"function": function | {"parameters": _with_any_of(function["parameters"])}}
+
+
+def _with_any_of(schema: Any) -> Any:
+    if not isinstance(schema, dict):
+        return schema
+    schema = dict(schema)
+    if isinstance(properties := schema.get("properties"), dict):
+        schema["properties"] = {key: _with_any_of(each) for key, each in properties.items()}
+    if "additionalProperties" in schema:
+        schema["additionalProperties"] = _with_any_of(schema["additionalProperties"])
+    if isinstance(schema.get("type"), list):
+        schema.setdefault("anyOf", [{"type": each} for each in schema.pop("type")])
+    return schema
 
 
 def write_tools_as_text(messages: Messages, tools: list[dict[str, Any]]) -> Messages:

@@ -14,7 +14,7 @@ from engine.api.async_llm import AsyncLLM
 from engine.api.chores import run_chore, size_of
 from engine.api.codec import Codec
 from engine.api.output_stream import OutputStream
-from engine.api.prompts import Prompt, TextPrompt, ThinkingStage, TokensPrompt
+from engine.api.prompts import Prompt, TextPrompt, ThinkingStage, TokensPrompt, parse_prompt
 from engine.api.sampling_params import SamplingParams, with_defaults
 from engine.errors import RequestError
 from engine.plugin import LoRARequest, ToolParser
@@ -152,6 +152,18 @@ class Service:
                     {"prompt": given, "cache_salt": salt, "add_special_tokens": add_special_tokens}
                 )
         return prompts
+
+    async def cut_to_fit(self, prompt: Prompt, params: SamplingParams) -> TokensPrompt:
+        """One that is too long loses enough of its beginning to leave room for a real answer."""
+        parsed, context = parse_prompt(prompt), self.llm.plan.max_model_len
+        token_ids = parsed.token_ids or await self.tokenize(parsed.text or "", parsed.adds_special_tokens)
+        if len(token_ids) >= context:
+            room = min(params.max_tokens or context // 4, context // 2)
+            token_ids = token_ids[-(context - max(room, 1)) :]
+        fitted: TokensPrompt = {"prompt_token_ids": token_ids, "cache_salt": parsed.salt.decode()}
+        if parsed.thinking:
+            fitted["thinking_stage"] = parsed.thinking
+        return fitted
 
 
 def _truncate(prompt: TokensPrompt, length: int | None, side: str | None) -> TokensPrompt:

@@ -1,15 +1,25 @@
 """What the translations of other APIs' requests into a chat completion's have in common."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Annotated, Any
 
-from pydantic import ValidationError
+from pydantic import Field, ValidationError, WrapValidator
+from pydantic_core.core_schema import ValidatorFunctionWrapHandler
 
-from engine.server.bodies import ChatBody, Generation
+from engine.plugin.options import reword
+from engine.server.bodies import ChatBody, Function, Generation, Objects
 from engine.server.errors import ApiError, explain_invalid
 
-# A model's own action, such as reading a file, would otherwise end its conversation for good.
-LEFT_OUT = "[The {kind} here has been left out, because this model takes text only.]"
+
+def _explain_content(content: object, validate: ValidatorFunctionWrapHandler) -> object:
+    """pydantic would tell only why it is not a string."""
+    try:
+        return validate(content)
+    except ValidationError:
+        raise ValueError("should be a string, or a list of objects") from None
+
+
+TextOrObjects = Annotated[str | Objects, Field(union_mode="left_to_right"), WrapValidator(_explain_content)]
 
 
 def as_chat_body(body: Generation, **fields: Any) -> ChatBody:
@@ -28,9 +38,31 @@ def as_chat_body(body: Generation, **fields: Any) -> ChatBody:
         raise explain_invalid(error.errors()[0]["loc"], error.errors()[0]["msg"]) from None
 
 
-def as_function(name: object, description: object, parameters: object, strict: object) -> dict[str, Any]:
-    function = {"name": name, "description": description, "parameters": parameters, "strict": strict}
-    return {"type": "function", "function": function}
+def as_function(
+    name: object, description: object, parameters: object, strict: object, schema_key: str = "parameters"
+) -> dict[str, Any]:
+    """Checked here, so that an error names the field as the client has it."""
+    given = {"name": name, "description": description, "parameters": parameters, "strict": strict}
+    try:
+        return {"type": "function", "function": Function.model_validate(given)}
+    except ValidationError as error:
+        problem = error.errors()[0]
+        key = schema_key if problem["loc"][0] == "parameters" else problem["loc"][0]
+        raise ApiError(f"{key} of the tool {name!r:.80}: {reword(problem['msg'])}.", param="tools") from None
+
+
+def as_format(form: Mapping[str, Any] | None, place: str) -> dict[str, Any] | None:
+    match form or None:
+        case None:
+            return None
+        case {"type": "text" | "json_object" as kind}:
+            return {"type": kind}
+        case {"type": "json_schema", "schema": dict(schema)}:
+            return {"type": "json_schema", "json_schema": {"schema": schema}}
+    raise ApiError(
+        f'{place} should have the type "json_schema" and an object as its schema, or the type "json_object".',
+        param=place.partition(".")[0],
+    )
 
 
 def as_call(call_id: str, name: str, arguments: object) -> dict[str, Any]:

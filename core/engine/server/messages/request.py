@@ -8,17 +8,17 @@ from pydantic import BaseModel, Field
 
 from engine.server.bodies import ChatBody, Generation, Objects
 from engine.server.errors import ApiError
+from engine.server.media import LEFT_OUT
 from engine.server.rewriting import Messages, join_first_system
-from engine.server.translating import LEFT_OUT, as_call, as_chat_body, as_function, refuse
+from engine.server.translating import TextOrObjects, as_call, as_chat_body, as_format, as_function, refuse
 
 # Claude Code puts this first, and changes it: the prefix cache would miss from the first token on.
 _BILLING_LINE = re.compile(r"\Ax-anthropic-billing-header:.*\n?")
-_Content = Annotated[str | Objects, Field(union_mode="left_to_right")]
 
 
 class Message(BaseModel):
     role: Literal["user", "assistant", "system"]
-    content: _Content
+    content: TextOrObjects
 
 
 class ToolChoice(BaseModel):
@@ -38,7 +38,7 @@ class OutputConfig(BaseModel):
 
 class MessagesBody(Generation):
     messages: Annotated[list[Message], Field(fail_fast=True)]
-    system: _Content | None = None
+    system: TextOrObjects | None = None
     stop_sequences: Annotated[list[str], Field(fail_fast=True)] | None = None
     tools: Objects | None = None
     tool_choice: ToolChoice | None = None
@@ -50,12 +50,16 @@ class MessagesBody(Generation):
 
 
 def translate(body: MessagesBody, default_variables: Mapping[str, Any]) -> ChatBody:
+    if (body.model_extra or {}).get("mcp_servers"):
+        message = "mcp_servers is not supported. Connect to them in the client, and send their tools."
+        raise ApiError(message, param="mcp_servers")
     system = _read_text(body.system or "", is_system=True)
     messages: Messages = [{"role": "system", "content": system}] if system else []
     messages += [each for message in body.messages for each in _read_message(message)]
     # Here thinking is off unless it is asked for, by the client or by the server's operator.
     thinks = body.thinking.type != "disabled" if body.thinking else default_variables.get("enable_thinking")
-    form, choice = (body.output_config and body.output_config.format) or body.output_format, body.tool_choice
+    form = as_format(body.output_config.format if body.output_config else None, "output_config.format")
+    choice = body.tool_choice
     # The reply goes on from a last message of its own, unless there is nothing in that.
     is_begun = bool(messages) and messages[-1]["role"] == "assistant" and not messages[-1].get("tool_calls")
     if is_begun and not messages[-1]["content"]:
@@ -68,7 +72,7 @@ def translate(body: MessagesBody, default_variables: Mapping[str, Any]) -> ChatB
         tools=list(map(_read_tool, body.tools or ())),
         tool_choice=choice and _read_choice(choice),
         parallel_tool_calls=not (choice and choice.disable_parallel_tool_use),
-        response_format={"type": form.get("type"), "json_schema": form} if form else None,
+        response_format=form or as_format(body.output_format, "output_format"),
         chat_template_kwargs={"enable_thinking": bool(thinks), **(body.chat_template_kwargs or {})},
     )
 
@@ -104,6 +108,14 @@ def _read_text(content: object, is_system: bool = False, is_result: bool = False
                 texts.append(_BILLING_LINE.sub("", text) if is_system else text)
             case {"type": "tool_reference", "tool_name": str(name)}:
                 texts.append(f"The tool {name} can now be called.")
+            case (
+                {"type": "search_result", "content": inner, **rest}
+                | {"type": "document", "source": {"type": "text", "data": inner}, **rest}
+                | {"type": "document", "source": {"type": "content", "content": inner}, **rest}
+            ):
+                headings = map(rest.get, ("title", "source", "context"))
+                texts += [heading for heading in headings if isinstance(heading, str)]
+                texts.append(_read_text(inner, is_result=is_result))
             case {"type": "image" | "document" as kind} if is_result:
                 texts.append(LEFT_OUT.format(kind=kind))
             case _:
@@ -114,7 +126,8 @@ def _read_text(content: object, is_system: bool = False, is_result: bool = False
 def _read_tool(tool: dict[str, Any]) -> dict[str, Any]:
     if tool.get("type") not in (None, "custom") or "name" not in tool:
         raise refuse("A tool", tool, "tools", "This server runs none itself: give each a name and a schema")
-    return as_function(tool["name"], tool.get("description"), tool.get("input_schema"), tool.get("strict"))
+    about = tool.get("description"), tool.get("input_schema"), tool.get("strict")
+    return as_function(tool["name"], *about, schema_key="input_schema")
 
 
 def _read_choice(choice: ToolChoice) -> object:

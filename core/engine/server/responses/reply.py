@@ -2,13 +2,15 @@
 
 import itertools
 import uuid
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from http import HTTPStatus
 from typing import Any
 
+from engine.api.prompts import Prompt
 from engine.server.block_reply import BlockReply, Event
 from engine.server.errors import ApiError
 from engine.server.responses.request import ResponsesBody, translate
+from engine.server.responses.tools import read_custom_input
 from engine.server.service import Service
 from engine.server.turn import Part
 
@@ -25,6 +27,12 @@ class ResponsesReply(BlockReply):
         self._items: list[dict[str, Any]] = []
         """Those that are done."""
         self._item_id = ""
+
+    async def make_prompts(self) -> Sequence[Prompt]:
+        (prompt,) = await super().make_prompts()
+        return [
+            await self.service.cut_to_fit(prompt, self.params) if self._body.truncation == "auto" else prompt
+        ]
 
     def write_events(self, events: Iterable[Event]) -> bytes:
         return super().write_events(event | {"sequence_number": next(self._numbers)} for event in events)
@@ -134,7 +142,7 @@ class ResponsesReply(BlockReply):
         call = {"id": self._item_id, "call_id": block.call_id, "name": origin.name}
         call |= {"namespace": origin.namespace} if origin.namespace else {}
         if origin.is_custom:
-            return {"type": "custom_tool_call", **call, "input": str(block.call.arguments.get("input", ""))}
+            return {"type": "custom_tool_call", **call, "input": read_custom_input(block.call.arguments)}
         return {"type": "function_call", **call, "arguments": block.text}
 
     def _count_usage(self) -> dict[str, Any]:

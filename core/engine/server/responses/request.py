@@ -1,15 +1,16 @@
 """A request for a response, as one for a chat completion."""
 
 from collections.abc import Iterable
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, Field
 
 from engine.server.bodies import ChatBody, Generation, Objects
 from engine.server.errors import ApiError
+from engine.server.media import LEFT_OUT
 from engine.server.responses.tools import Toolbox, flat_name
 from engine.server.rewriting import Messages, join_first_system
-from engine.server.translating import LEFT_OUT, as_call, as_chat_body, refuse
+from engine.server.translating import TextOrObjects, as_call, as_chat_body, as_format, refuse
 
 _STATELESS = "This server stores nothing: send the whole conversation as input, with store set to false"
 
@@ -23,7 +24,7 @@ class TextOptions(BaseModel):
 
 
 class ResponsesBody(Generation):
-    input: str | Objects = Field(union_mode="left_to_right")
+    input: TextOrObjects
     instructions: str | None = None
     tools: Objects | None = None
     tool_choice: str | dict[str, Any] | None = None
@@ -33,6 +34,7 @@ class ResponsesBody(Generation):
     text: TextOptions | None = None
     truncation: Literal["auto", "disabled"] | None = None
     """With "auto", a prompt that is too long loses its beginning."""
+    include: Annotated[list[str], Field(fail_fast=True)] | None = None
     metadata: dict[str, Any] | None = None
 
 
@@ -40,11 +42,12 @@ def translate(body: ResponsesBody) -> tuple[ChatBody, Toolbox]:
     for name in ("previous_response_id", "conversation", "background", "prompt"):
         if (body.model_extra or {}).get(name):
             raise ApiError(f"{name} is not supported. {_STATELESS}.", param=name)
+    if (name := "message.output_text.logprobs") in (body.include or ()):
+        raise ApiError(f"Including {name} is not supported. Use /v1/chat/completions.", param="include")
     items = [{"role": "user", "content": body.input}] if isinstance(body.input, str) else body.input
     toolbox = Toolbox(body.tools or ())
     opening = [{"role": "system", "content": body.instructions}] if body.instructions else []
     messages = join_first_system([*opening, *_read_items(items, toolbox)])
-    form = body.text and body.text.format
     chat_body = as_chat_body(
         body,
         messages=messages,
@@ -53,8 +56,7 @@ def translate(body: ResponsesBody) -> tuple[ChatBody, Toolbox]:
         parallel_tool_calls=body.parallel_tool_calls,
         max_completion_tokens=body.max_output_tokens,
         reasoning_effort=body.reasoning and body.reasoning.effort,
-        response_format={"type": form.get("type"), "json_schema": form} if form else None,
-        truncate_prompt_tokens=-1 if body.truncation == "auto" else None,
+        response_format=as_format(body.text.format if body.text else None, "text.format"),
     )
     return chat_body, toolbox
 

@@ -1,5 +1,6 @@
 """The kinds of tool that this API has, each as a plain function, and the way back for a call."""
 
+import json
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
@@ -22,6 +23,14 @@ def flat_name(name: str, namespace: object) -> str:
     return f"{namespace}__{name}" if namespace else name
 
 
+def read_custom_input(arguments: Mapping[str, object]) -> str:
+    """Nothing holds the model to `input`, or to a string."""
+    match [*arguments.values()]:
+        case [str(text)]:
+            return text
+    return json.dumps(arguments, ensure_ascii=False)
+
+
 class Toolbox:
     def __init__(self, tools: Iterable[object]) -> None:
         self.functions: list[dict[str, Any]] = []
@@ -40,7 +49,7 @@ class Toolbox:
                     )
                 case {"type": "namespace", "name": str(name), "tools": [*members]} if namespace is None:
                     self.add(members, name)
-                case {"type": str(kind)} if kind.startswith(_UNOFFERED):
+                case _ if _is_unoffered(tool):
                     pass
                 case _:
                     raise refuse("A tool", tool, "tools", "This server runs none itself: send functions")
@@ -50,14 +59,18 @@ class Toolbox:
             case {"type": "function" | "custom", "name": str(name), **rest}:
                 return {"type": "function", "function": {"name": flat_name(name, rest.get("namespace"))}}
             case {"type": "allowed_tools", "mode": mode, "tools": [*tools]}:
-                allowed = {"mode": mode, "tools": list(map(self.translate_choice, tools))}
-                return {"type": "allowed_tools", "allowed_tools": allowed}
+                offered = [self.translate_choice(tool) for tool in tools if not _is_unoffered(tool)]
+                return {"type": "allowed_tools", "allowed_tools": {"mode": mode, "tools": offered}}
         return choice
 
     def _add(self, origin: Origin, description: object, parameters: object, strict: object) -> None:
         if self.origins.setdefault(name := flat_name(origin.name, origin.namespace), origin) != origin:
             raise ApiError(f"Two tools would both be called {name!r:.80}. Rename one.", param="tools")
         self.functions.append(as_function(name, description, parameters, strict))
+
+
+def _is_unoffered(tool: object) -> bool:
+    return isinstance(tool, Mapping) and str(tool.get("type")).startswith(_UNOFFERED)
 
 
 def _describe_custom(tool: Mapping[object, object]) -> str:

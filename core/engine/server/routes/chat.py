@@ -35,6 +35,7 @@ class _ChatReply(ChoiceReply):
             raise ApiError("A streamed chat has no place for prompt_logprobs.", param="prompt_logprobs")
         self._logprobs = LogprobWriter(service.codec, self.params, bool(body.return_tokens_as_token_ids))
         self._opened: set[int] = set()
+        self._may_call = bool(body.tools) and body.tool_choice != "none"
 
     async def make_prompts(self) -> Sequence[Prompt]:
         return await self._turn.make_prompts()
@@ -52,8 +53,11 @@ class _ChatReply(ChoiceReply):
         if not self.is_streamed:
             no_content = None if "tool_calls" in fields else ""
             return [choice | {"message": {"role": "assistant", "content": no_content, **fields}}]
-        choices = [] if index in self._opened else [_opening(index)]
+        # A reply of calls alone has no content, so that stays open for as long as it may become one.
+        choices = [] if index in self._opened else [_opening(index, None if self._may_call else "")]
         self._opened.add(index)
+        if self._may_call and completion.finished() and not self._turn.count_calls(completion):
+            fields.setdefault("content", "")
         if fields or completion.finish_reason or logprobs or self._body.return_token_ids:
             choice["delta"] = fields
             choices.append(choice)
@@ -87,10 +91,10 @@ class _ChatReply(ChoiceReply):
         return fields
 
 
-def _opening(index: int) -> dict[str, Any]:
+def _opening(index: int, content: str | None) -> dict[str, Any]:
     return {
         "index": index,
-        "delta": {"role": "assistant", "content": ""},
+        "delta": {"role": "assistant", "content": content},
         "logprobs": None,
         "finish_reason": None,
     }
