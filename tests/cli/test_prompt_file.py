@@ -63,6 +63,11 @@ def test_a_line_that_names_an_adapter_gets_no_answer_without_it():
     assert "--lora" in entry.error
 
 
+def test_a_line_with_a_constraint_in_the_servers_spelling_gets_no_free_answer():
+    (entry,) = parse_entries(b'{"prompt": "a", "response_format": {"type": "json_object"}}', ".jsonl")
+    assert "as structured_outputs" in entry.error
+
+
 def test_errors_carry_the_number_of_their_line():
     entries = parse_entries(b'"a"\n\n[1]\n{"text": "a"}\n{"prompt": "a", "messages": []}', ".jsonl")
     assert [(entry.line, bool(entry.error)) for entry in entries] == [

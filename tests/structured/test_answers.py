@@ -53,7 +53,7 @@ SUMS = r"(\d|\([a-c]\))(\+(\d|\([a-c]\))){1,2}"
         ({"choice": ["the", "the dog", 'a\\"\n', "</s>", "日本", ""]}, r'the|the dog|a\\"\n|</s>|日本|'),
         ({"grammar": GBNF}, SUMS),
         ({"grammar": 'start: term ("+" term){1,2}\nterm: /[0-9]/ | "(" /[a-c]/ ")" // root ::='}, SUMS),
-        ({"regex": "z{1,3}", "alternative": 'root ::= "zq" | "a"'}, "z{1,3}|zq|a"),
+        ({"regex": "z{1,3}", "alternative_grammar": 'root ::= "zq" | "a"'}, "z{1,3}|zq|a"),
     ],
     ids=["regex", "empty", "choice", "GBNF", "Lark", "either"],
 )
@@ -63,7 +63,7 @@ def test_the_other_forms(constraint, pattern, llm):
 
 def test_either_alternative_can_be_reached_past_what_they_share(cpu_llm):
     constraint = {"json": {"const": {"z": 1}}, "disable_any_whitespace": True}
-    constraint["alternative"] = r'start: "{\"z\":2"'
+    constraint["alternative_grammar"] = r'start: "{\"z\":2"'
     assert set(answers(cpu_llm, constraint, temperature=100)) == {'{"z":1}', '{"z":2'}
 
 
@@ -145,6 +145,7 @@ def test_an_answer_that_cannot_go_on_fails_alone(llm):
         constrained({"grammar": 'start: "z" loop\nloop: loop'}),
         constrained({"regex": "zq"}),
     ]
+    params[1].min_tokens = 5
     banned, endless, fine = (output.outputs[0] for output in generate(llm, ["a"] * 3, params))
     assert (banned.finish_reason, endless.finish_reason, fine.text) == ("error", "error", "zq")
     assert "bad_words or min_tokens rule out all that would fit" in banned.stop_reason

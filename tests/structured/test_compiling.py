@@ -1,11 +1,12 @@
 import asyncio
+import threading
 import time
 
 import psutil
 import pytest
 
 from engine import AsyncLLM, RequestError, SamplingParams
-from engine.api.grammar import compiler, trial
+from engine.api.grammar import compiler, vetting_process
 from engine.api.grammar.params import MAX_GRAMMAR_CHARACTERS
 from tests.support.tiny import OPTIONS, generate, open_engine
 
@@ -19,9 +20,11 @@ SLOW = {"regex": "a?b*" * 50_000}
 YES = SamplingParams(structured_outputs={"choice": ["yes"]})
 
 
-def trial_processes():
+def vetting_processes():
     children = psutil.Process().children()
-    return [each for each in children if each.status() != "zombie" and trial.__name__ in each.cmdline()]
+    return [
+        each for each in children if each.status() != "zombie" and vetting_process.__name__ in each.cmdline()
+    ]
 
 
 @pytest.mark.parametrize(
@@ -33,6 +36,7 @@ def trial_processes():
         ({"json": {"$ref": "#/$defs/absent"}}, "absent"),
         ({"json": {"$ref": "#"}}, "no text can complete it"),
         ({"json": {"const": float("nan")}}, "not JSON"),
+        ({"json": {"items": {"enum": [[2**53 + 1]]}}}, "9007199254740993 is beyond"),
         ({"json": "[1]"}, "structured_outputs"),
         ({"json": {}, "whitespace_pattern": "("}, "unclosed group"),
         ({"regex": "a(?=b)"}, "look-around"),
@@ -41,6 +45,8 @@ def trial_processes():
         ({"grammar": 'start: "a"\nb: ('}, r"2\(\d\)"),
         ({"grammar": 'start: "a" absent'}, "absent"),
         ({"grammar": "root ::= absent"}, "absent"),
+        ({"grammar": 'answer ::= "a"'}, "No 'root' rule"),
+        ({"grammar": r'root ::= "\ud83d"'}, "ud83d is not a character"),
         ({"grammar": "start: <|absent|>"}, "unknown special token"),
         ({"grammar": CHAIN}, "go too deep"),
         ({"json": REFERENCES}, "go too deep"),
@@ -54,6 +60,12 @@ def test_a_bad_constraint_is_refused_with_its_cause_and_the_next_is_served(const
     assert len(str(caught.value)) < 500
     new = SamplingParams(structured_outputs={"choice": [words]}, max_tokens=100)
     assert generate(cpu_llm, "a", new)[0].outputs[0].text == words
+
+
+def test_an_error_gives_no_advice_that_only_our_code_could_follow(cpu_llm):
+    grammar = 'start: "z" (' + " | ".join(f'"a" "{n}"' for n in range(12_000)) + ")"
+    (output,) = generate(cpu_llm, "a", SamplingParams(structured_outputs={"grammar": grammar}))
+    assert output.outputs[0].stop_reason.endswith("max is 10000. Simplify that.")
 
 
 def test_a_schema_reads_no_file(cpu_llm, tmp_path):
@@ -103,17 +115,39 @@ def test_others_are_served_while_a_grammar_compiles(tiny, monkeypatch):
     asyncio.run(main())
 
 
-def test_the_trials_process_is_replaced_when_lost_and_ends_with_the_engine(tiny):
-    others = set(trial_processes())
+def test_a_known_grammar_waits_for_no_new_one_and_each_is_tried_once(tiny, monkeypatch):
+    tried, may_end = [], threading.Event()
+
+    def try_slowly(vetting, lexicon, text):
+        tried.append(may_end.wait(60))
+        return vetting_process.Verdict(error="it is slow")
+
+    async def main():
+        async with AsyncLLM(tiny.path, **OPTIONS, distributed_executor_backend="uni") as llm:
+            (await llm.submit("a", YES)).abort()
+            monkeypatch.setattr("engine.api.grammar.vetting.Vetting._try", try_slowly)
+            new = SamplingParams(structured_outputs={"regex": "new"})
+            retries = asyncio.gather(*(llm.submit("a", new) for _ in range(40)), return_exceptions=True)
+            await asyncio.sleep(0.2)
+            assert [output async for output in llm.generate("a", YES)][-1].outputs[0].text == "yes"
+            may_end.set()
+            assert all("it is slow" in str(error) for error in await retries)
+
+    asyncio.run(main())
+    assert tried == [True]
+
+
+def test_the_vetting_process_is_replaced_when_lost_and_ends_with_the_engine(tiny):
+    others = set(vetting_processes())
     with open_engine(tiny.path) as llm:
-        assert set(trial_processes()) == others
+        assert set(vetting_processes()) == others
         generate(llm, "a", YES)
-        (first,) = set(trial_processes()) - others
+        (first,) = set(vetting_processes()) - others
         first.kill()
         while first.status() != psutil.STATUS_ZOMBIE or first.num_threads() > 1:
             time.sleep(0.01)
         assert (
             generate(llm, "a", SamplingParams(structured_outputs={"regex": "no"}))[0].outputs[0].text == "no"
         )
-        assert len(set(trial_processes()) - others) == 1
-    assert set(trial_processes()) == others
+        assert len(set(vetting_processes()) - others) == 1
+    assert set(vetting_processes()) == others

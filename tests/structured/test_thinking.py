@@ -18,7 +18,7 @@ def speaker(request, tiny, tmp_path_factory):
     folder, tokenizer = tmp_path_factory.mktemp("speaker"), byte_level_tokenizer()
     if (kind := getattr(request, "param", "added")) != "plain":
         tokenizer.add_tokens(["<think>", "</think>"], special_tokens=kind == "special")
-    tokenizer.add_tokens([">junk"])
+    tokenizer.add_tokens([">junk", "<tool_call>"])
     tokenizer.chat_template = FAMILIES["own"].make_tokenizer().chat_template
     tokenizer.save_pretrained(folder)
 
@@ -70,6 +70,29 @@ def test_the_thinking_is_apart_only_under_a_constraint_unless_that_is_asked_for(
     assert parts(say(f"{THINKING}no")) == ("", f"{THINKING}no")
     assert parts(say(f"{THINKING}no", separate_reasoning=True)) == ("hm\n", "no")
     assert parts(say(THINKING, structured_outputs=YES, separate_reasoning=False)) == ("", f"{THINKING}yes!")
+
+
+@pytest.mark.parametrize("speaker", ["added", "special", "plain"], indirect=True)
+def test_stop_strings_count_only_in_the_answer(speaker):
+    _, say = speaker
+    apart = {"prompt": "a<think>", "separate_reasoning": True, "stop": ["\n\n", "!", "junk<"]}
+    assert parts(say("a!\n\nb</think>\n\nyes\n\nno", **apart)) == ("a!\n\nb", "yes")
+    assert parts(say("a</think>!b", **apart)) == ("a", "")
+    assert parts(say("a</think>junk<b", **apart)) == ("a", "")
+    assert parts(say("a!</think>\n\nyes!", **apart, structured_outputs={"regex": "yes!+"})) == ("a!", "yes")
+    assert parts(say(" ye!s", separate_reasoning=True, stop="!")) == ("", " ye")
+    assert parts(say("a!</think>b", **apart | {"separate_reasoning": False})) == ("", "a")
+
+
+def test_a_call_ends_the_thinking_only_where_one_may_be_made(speaker):
+    _, say = speaker
+    text, call = "<think>hm\n<tool_call>f</think>yes!", {"choice": ["<tool_call>f"]}
+    thought = "hm\n<tool_call>f", "yes!"
+    assert parts(say(text, structured_outputs=call)) == ("hm\n", "<tool_call>f")
+    assert parts(say(text, structured_outputs=YES)) == thought
+    assert parts(say(text, separate_reasoning=True)) == thought
+    assert parts(say(text, separate_reasoning=True, keep_special_tokens="<tool_call>"))[0] == "hm"
+    assert parts(say("<think>a <tool_call></think>", structured_outputs=call))[0] == "a <tool_call>"
 
 
 @pytest.mark.parametrize("kind", RequestOutputKind)

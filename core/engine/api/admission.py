@@ -3,7 +3,7 @@
 import itertools
 import random
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import TypeAlias
 
 from engine.api.codec import Codec
@@ -78,6 +78,13 @@ class Admission:
                 tickets.append(self._gatekeepers.issue_tickets(own))
         parts = zip(parsed, recipes, tickets, strict=True)
         return [self._request(index, *each) for index, each in enumerate(parts)]
+
+    def are_grammars_quick(self, params: Iterable[SamplingParams]) -> bool:
+        """Or else `admit` may spend seconds on compiling them."""
+        compiler, constraints = self._vocabulary.compiler, (one.clone().structured_outputs for one in params)
+        with suppress(RequestError):
+            return all(compiler.is_quick(write_grammars(each)) for each in constraints if compiler and each)
+        return False
 
     def tokenize_chat(self, text: str) -> list[int]:
         """A chat template has put in whatever special tokens belong there."""

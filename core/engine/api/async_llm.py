@@ -22,7 +22,7 @@ from engine.api.stepper import Stepper
 from engine.errors import RequestError
 from engine.plugin import LoRARequest
 
-# It takes this many slow grammars at once to delay a quick one.
+# It takes this many slow grammars at once to delay a new one. Known ones do not wait here.
 _GRAMMAR_THREADS = 16
 
 
@@ -128,10 +128,13 @@ class AsyncLLM(BaseLLM):
             plugin_arguments=arguments,
         )
         each = params if isinstance(params, Collection) else [params]
-        if any(getattr(one, "structured_outputs", None) for one in each):
+        constrained = [one for one in each if isinstance(one, SamplingParams) and one.structured_outputs]
+        if constrained and not await asyncio.to_thread(self._front.admission.are_grammars_quick, constrained):
             return await asyncio.get_running_loop().run_in_executor(self._grammar_threads, admit)
         if self._front.gatekeepers.may_block(arguments):
             return await asyncio.get_running_loop().run_in_executor(self._plugin_threads, admit)
+        if constrained:
+            return await asyncio.to_thread(admit)
         size = size_of(batch) * (params.n if isinstance(params, SamplingParams) else 1)
         return await run_chore(size + size_of(getattr(params, "bad_words", None)), admit)
 

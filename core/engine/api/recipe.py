@@ -105,7 +105,8 @@ class Recipe:
         self.grammar = grammar
         separates = bool(grammar) if params.separate_reasoning is None else params.separate_reasoning
         self._reasoning = vocabulary.reasoning if separates else None
-        if self._reasoning and grammar:
+        # Under a grammar, the guide tells where a call begins.
+        if self._reasoning and (grammar or not _expects_calls(params, self._reasoning)):
             self._reasoning = replace(self._reasoning, call_opener=None)
         self._kept_ids, self._marker_tokens = _find_kept_tokens(params, self._reasoning, self.codec)
         self.heeds_thinking = bool(vocabulary.reasoning and (separates or grammar))
@@ -123,6 +124,10 @@ class Recipe:
         )
         splitter = ReasoningSplitter(parser, thinking == "open", self._marker_tokens) if parser else None
         return Transcript(stream, splitter, is_guided=self.grammar is not None)
+
+
+def _expects_calls(params: SamplingParams, reasoning: ReasoningParser) -> bool:
+    return (reasoning.call_opener or "").strip() in params.keep_special_tokens
 
 
 def _find_kept_tokens(

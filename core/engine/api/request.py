@@ -22,6 +22,7 @@ Tickets: TypeAlias = Mapping[str, Ticket]
 NOT_FINITE = "The model's logits are not finite. If it overflows float16, use dtype='bfloat16' or 'float32'."
 _ALL_BANNED = "bad_words and min_tokens ruled out every allowed token. Allow more, or ban fewer."
 _GRAMMAR_STUCK = "The answer cannot go on under its schema or grammar"
+_GIVEN_UP = _GRAMMAR_STUCK + ": {}. Simplify that."
 
 
 def is_callers_fault(stop_reason: object) -> bool:
@@ -127,7 +128,7 @@ class Choice(Sequence):
             self.token_ids.pop()
             self.end("error", self._explain_failure())
         elif self.guide and (error := self._follow(self.guide, token_id)):
-            self.end("error", f"{_GRAMMAR_STUCK}: {error}. Simplify that.")
+            self.end("error", _GIVEN_UP.format(error))
         elif token_id in recipe.stop_ids:
             self._decode(len(self.token_ids) - (not recipe.params.include_stop_str_in_output))
             self._num_decoded = len(self.token_ids)
@@ -181,6 +182,8 @@ class Choice(Sequence):
         return guide.error
 
     def _explain_failure(self) -> str:
+        if self.guide and (error := self.guide.error):
+            return _GIVEN_UP.format(error)
         if not (history := self.history):
             return NOT_FINITE
         if history.bans_everything(self.token_ids, range(self.recipe.vocab_size)):
@@ -198,5 +201,7 @@ class Choice(Sequence):
 
     def _find_stop(self) -> str | None:
         self._decode(len(self.token_ids))
+        if self._text and self._text.stream.are_stops_paused:
+            self._text.read()
         may_stop = len(self.token_ids) - self.num_prompt_tokens > self.recipe.params.min_tokens
         return self._text.stream.cut_at_stop() if self._text and may_stop else None

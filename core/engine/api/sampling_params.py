@@ -92,7 +92,7 @@ class SamplingParams(BaseModel):
     skip_special_tokens: bool = True
     """Leave special tokens out of the text."""
     keep_special_tokens: _Phrases = Field(default_factory=list)
-    """Special tokens that stay in the text all the same, such as the markers of a tool call."""
+    """Markers of tool calls, or others, that stay in the text all the same. A call may then end thinking."""
     separate_reasoning: bool | None = None
     """Give the thinking as `reasoning`, and only the answer as `text`. Unset, with structured_outputs."""
     include_stop_str_in_output: bool = False

@@ -14,6 +14,7 @@ class TextStream:
         "_kept_ids",
         "_num_searched",
         "_num_settled",
+        "_paused_stops",
         "_skip_special",
         "_stops",
         "_unsettled",
@@ -30,11 +31,27 @@ class TextStream:
     ) -> None:
         self._codec, self._skip_special, self._kept_ids = codec, skip_special, kept_ids
         self._stops, self._keeps_stop = stops, keeps_stop
+        self._paused_stops: Sequence[str] = ()
         self.text = ""
         # Text past this point comes from the unsettled tokens, and more tokens may still change it.
         self._num_settled = 0
         self._unsettled: list[int] = []
         self._num_searched = 0
+
+    @property
+    def are_stops_paused(self) -> bool:
+        return bool(self._paused_stops)
+
+    def pause_stops(self) -> None:
+        self._stops, self._paused_stops = (), self._stops
+
+    def resume_stops(self, num_dropped: int, beginning: str) -> None:
+        """With the text begun anew, so that they are not found in what came before."""
+        self._stops, self._paused_stops, self._num_searched = self._paused_stops, (), 0
+        if num_dropped > self._num_settled:
+            self._unsettled.clear()
+        self._num_settled = len(beginning) + max(self._num_settled - num_dropped, 0)
+        self.text = beginning + self.text[num_dropped:]
 
     def extend(self, token_ids: Sequence[int]) -> None:
         self._num_searched = self._num_settled

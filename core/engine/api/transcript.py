@@ -20,6 +20,8 @@ class Transcript:
 
     def __init__(self, stream: TextStream, splitter: ReasoningSplitter | None, is_guided: bool) -> None:
         self.stream, self._splitter = stream, splitter
+        if splitter:
+            stream.pause_stops()
         self.awaits_answer = is_guided and splitter is not None
         """Under a grammar, the answer is exactly what that has let through, from `begin_answer` on."""
         self._reasoning = self._answer = ""
@@ -43,12 +45,18 @@ class Transcript:
             self._reasoning += reasoning
             if was_thinking and splitter.has_thought:
                 self.num_reasoning_tokens = self._num_tokens
-        if not self.awaits_answer:
+        if self.awaits_answer:
+            return
+        if text and splitter and self.stream.are_stops_paused and not is_last:
+            self._resume_stops(text + splitter.feed("", is_last=True)[1])
+        else:
             self._answer += text
 
     def begin_answer(self) -> None:
         self.read(is_last=True)
         self._splitter, self.awaits_answer = None, False
+        if self.stream.are_stops_paused:
+            self._resume_stops("")
 
     def take(self, is_last: bool, is_delta: bool) -> tuple[str, str]:
         """The reasoning and the answer: so far, or since the last delta."""
@@ -57,3 +65,8 @@ class Transcript:
         if is_delta:
             self._reasoning = self._answer = ""
         return parts
+
+    def _resume_stops(self, answer: str) -> None:
+        """Stop strings count only in the answer, so what there is of that goes back to be searched."""
+        self.stream.resume_stops(self._num_read, answer)
+        self._num_read = 0

@@ -85,15 +85,20 @@ class NamedSchema(BaseModel):
 
 
 class ResponseFormat(BaseModel):
-    type: Literal["text", "json_object", "json_schema"] = "text"
+    type: Literal["text", "json_object", "json_schema"] | None = None
     json_schema: NamedSchema | None = None
+    bare_schema: dict[str, Any] | None = Field(None, alias="schema")
+    """llama.cpp's place for it."""
 
     def as_constraint(self) -> dict[str, Any] | None:
-        if self.type != "json_schema":
-            return {"json_object": True} if self.type == "json_object" else None
-        if not self.json_schema or self.json_schema.json_schema is None:
+        schema = self.json_schema.json_schema if self.json_schema else self.bare_schema
+        if self.type == "json_object" and not schema:
+            return {"json_object": True}
+        if self.type == "text" or not (self.type or self.json_schema or schema):
+            return None
+        if schema is None:
             raise ApiError("A format of type json_schema needs its schema.", param="response_format")
-        return {"json": self.json_schema.json_schema}
+        return {"json": schema}
 
 
 class Function(BaseModel):
@@ -152,6 +157,7 @@ class Generation(Body):
 
     def _find_constraint(self, extra: Mapping[str, Any]) -> object:
         """Beside `response_format`, `structured_outputs` may still say how to write the JSON."""
+        # Front ends send their empty fields.
         constraints = {
             name: {kind: extra[name]} for name, kind in _OLDER_SPELLINGS.items() if extra.get(name)
         }
@@ -163,7 +169,7 @@ class Generation(Body):
         for name, constraint in constraints.items():
             if not isinstance(own := own or {}, dict) or any(own.get(kind) for kind in constraint):
                 raise ApiError(f"{name} and structured_outputs each constrain the answer. Send one.")
-            own = own | constraint
+            own = {"whitespace_pattern": extra.get("guided_whitespace_pattern")} | own | constraint
         return own
 
 

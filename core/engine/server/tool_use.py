@@ -39,11 +39,11 @@ class ToolUse:
             params.logit_bias = (params.logit_bias or {}) | dict.fromkeys(openers, -1e9)
             return
         markers = *parser.openers, *parser.first_openers, parser.closer or "", *parser.inner_markers
-        params.keep_special_tokens += codec.special_tokens_in("".join(markers))
+        params.keep_special_tokens += [*parser.openers, *codec.special_tokens_in("".join(markers))]
         if self._mode != "auto":
             params.structured_outputs = StructuredOutputsParams(grammar=self._write_calls())
         elif answer := params.structured_outputs:
-            answer.alternative = self._write_calls()
+            answer.alternative_grammar = self._write_calls()
 
     def make_reader(self) -> CallReader | None:
         return CallReader(self._parser, self._tools) if self._parser and self._may_call else None

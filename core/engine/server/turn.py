@@ -14,6 +14,7 @@ from engine.api.prompts import Prompt
 from engine.parsers.reader import CallReader
 from engine.plugin import ToolCall
 from engine.server.bodies import ChatBody
+from engine.server.errors import ApiError
 from engine.server.service import Service
 from engine.server.tool_use import ToolUse
 
@@ -47,6 +48,11 @@ class Turn:
             size = size_of([tool.function.parameters for tool in body.tools])
             await run_chore(size, partial(self._tool_use.shape, self.params, service.codec))
         text, stage = await service.render(body)
+        has_format = body.response_format and body.response_format.as_constraint()
+        if has_format and body.continue_final_message and stage != "open":
+            raise ApiError(
+                "A format holds for the whole answer, so that cannot be begun. Send only one of them."
+            )
         (prompt,) = await service.make_prompts([text], body, self.params, bool(body.add_special_tokens))
         if stage:
             prompt["thinking_stage"] = stage

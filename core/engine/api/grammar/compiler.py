@@ -3,7 +3,6 @@
 import threading
 import time
 from collections.abc import Sequence
-from functools import lru_cache
 
 from llguidance import LLMatcher
 
@@ -11,11 +10,11 @@ from engine.api.codec import Codec
 from engine.api.grammar.lexicon import Lexicon
 from engine.api.grammar.matchers import explain_error, make_matcher
 from engine.api.grammar.params import SUBJECT
-from engine.api.grammar.trials import Trials
+from engine.api.grammar.vetting import Vetting
 from engine.errors import RequestError
 from engine.plugin import ReasoningParser
 
-_NUM_VERDICTS_KEPT = 128
+_QUICK_SECONDS = 0.05
 _MOST_ORIGINALS, _SECONDS_FOR_ORIGINALS, _COPIES_OF_AN_ORIGINAL = 64, 0.5, 16
 
 
@@ -58,8 +57,7 @@ class Compiler:
     ) -> None:
         self._model = codec, vocab_size, eos_ids, reasoning
         self._lexicon: Lexicon | None = None
-        self._lock, self._trials = threading.Lock(), Trials()
-        self._judge = lru_cache(_NUM_VERDICTS_KEPT)(self._trials.judge)
+        self._lock, self._vetting = threading.Lock(), Vetting()
 
     def prepare(self) -> Lexicon:
         """Index the vocabulary, which takes a second or two the first time."""
@@ -67,16 +65,20 @@ class Compiler:
             self._lexicon = self._lexicon or Lexicon(*self._model)
             return self._lexicon
 
+    def is_quick(self, texts: Sequence[str]) -> bool:
+        """Whether `compile` is known to return, or to refuse, in a moment."""
+        return all(each and each.seconds < _QUICK_SECONDS for each in map(self._vetting.recall, texts))
+
     def compile(self, texts: Sequence[str]) -> Grammar:
         lexicon = self.prepare()
-        verdicts = [self._judge(lexicon, text) for text in texts]
+        verdicts = [self._vetting.judge(lexicon, text) for text in texts]
         for verdict in verdicts:
-            if "error" in verdict:
-                raise _refusal(verdict["error"])
-        return Grammar(lexicon, [verdict["lark"] for verdict in verdicts])
+            if verdict.error:
+                raise _refusal(verdict.error)
+        return Grammar(lexicon, [verdict.lark for verdict in verdicts])
 
     def close(self) -> None:
-        self._trials.close()
+        self._vetting.close()
 
 
 def _refusal(cause: str) -> RequestError:

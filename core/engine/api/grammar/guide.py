@@ -21,7 +21,7 @@ class Guide:
         self.is_thinking, self.is_answering = thinking == "open", False
         self.asides = self.lexicon.thinking_opener if thinking == "possible" else None
         """The mask of the tokens that may come next without being part of the answer."""
-        self._thought_end, self._num_line_breaks = b"", 0
+        self._thought_end, self._num_line_breaks = b"\n", 0
 
     @cached_property
     def matchers(self) -> list[LLMatcher]:
@@ -39,7 +39,7 @@ class Guide:
 
     def advance(self, token_id: int) -> None:
         lexicon, asides, self.asides = self.lexicon, self.asides, None
-        if self.is_thinking:
+        if self.is_thinking and not self._opens_call(token_id):
             closer = lexicon.thinking_closer
             self._thought_end = self._thought_end[-len(closer) :] + lexicon.tokens[token_id]
             if closer in self._thought_end:
@@ -51,12 +51,21 @@ class Guide:
             if self._num_line_breaks == 1:
                 self.asides = asides
         else:
-            self.is_answering = True
+            self.is_thinking, self.is_answering = False, True
             self.matchers = [each for each in self.matchers if each.consume_token(token_id)] or self.matchers
 
     def list_allowed(self) -> list[int]:
         (mask,) = _fill_masks([self])
         return list(map(int, np.flatnonzero(np.unpackbits(mask.view(np.uint8), bitorder="little"))))
+
+    def _opens_call(self, token_id: int) -> bool:
+        """Models forget to close their thinking first."""
+        lexicon = self.lexicon
+        return (
+            token_id in lexicon.call_opener_ids
+            and (self._thought_end + lexicon.tokens[token_id]).endswith(lexicon.call_opener)
+            and any(matcher.validate_tokens([token_id]) for matcher in self.matchers)
+        )
 
 
 def compute_masks(guides: Sequence[Guide | None]) -> list[bytes | None] | None:

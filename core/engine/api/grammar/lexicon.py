@@ -38,6 +38,9 @@ class Lexicon:
             id_ for id_, piece in enumerate(self.tokens) if piece in (b"\n", b"\n\n")
         )
         self.thinking_closer = reasoning.closer.encode() if reasoning else b""
+        call_opener = (reasoning and reasoning.call_opener) or ""
+        self.call_opener = call_opener.encode()
+        self.call_opener_ids = codec.added_ids_starting(call_opener.lstrip())
         # A mere piece of the opener, such as "<", could as well begin the answer.
         openers = codec.added_ids_starting(reasoning.opener) if reasoning else []
         self.thinking_opener = self._mask_of(id_ for id_ in openers if id_ < vocab_size)

@@ -6,6 +6,7 @@ from typing import Annotated, Any
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 
+from engine.api.grammar.schema import Schema, check_constants, close_objects
 from engine.api.prompts import check_text
 from engine.errors import RequestError, first_line, suggest
 
@@ -15,8 +16,7 @@ SUBJECT = "The schema or grammar"
 _KINDS = "json", "regex", "choice", "grammar", "json_object"
 # Enough to indent. A model that is allowed any amount may never write anything else.
 _WHITESPACE = r" |\n( {0,40}|\t{0,10})"
-_SCHEMAS_BY_NAME = "properties", "patternProperties", "$defs", "definitions"
-_SCHEMAS = "items", "prefixItems", "additionalProperties", "anyOf", "oneOf"
+_FLEXIBLE = "whitespace_flexible"
 
 
 def _as_schema(value: object) -> object:
@@ -53,7 +53,7 @@ class StructuredOutputsParams:
     """An object that lists its properties gets no others, unless its schema allows them outright."""
     whitespace_pattern: str | None = None
     """A regex for the whitespace in JSON. Unset, a space, or a line break with its indent."""
-    alternative: str | None = None
+    alternative_grammar: str | None = None
     """A grammar that the answer may follow instead, such as that of a tool call."""
 
     def __post_init__(self) -> None:
@@ -73,7 +73,7 @@ def refuse_unknown_keys(value: object) -> object:
 
 def write_grammars(params: StructuredOutputsParams) -> tuple[str, ...]:
     """The answer follows any one. They are in Lark, unless they were given in GBNF."""
-    texts = [_write_grammar(params)] + ([params.alternative] if params.alternative else [])
+    texts = [_write_grammar(params), *filter(None, [params.alternative_grammar])]
     for text in texts:
         _check_size(text)
     return tuple(check_text(text, SUBJECT).removeprefix("\ufeff").replace("\r\n", "\n") for text in texts)
@@ -94,37 +94,24 @@ def _write_grammar(params: StructuredOutputsParams) -> str:
     return f"start: %json {_dump(_complete_schema(params))}"
 
 
-def _complete_schema(params: StructuredOutputsParams) -> dict[str, Any]:
-    if not isinstance(schema := {"type": "object"} if params.json_object else params.json, dict):
+def _complete_schema(params: StructuredOutputsParams) -> Schema:
+    if not isinstance(given := {"type": "object"} if params.json_object else params.json, dict):
         raise RequestError("A JSON schema should be an object.")
+    _check_size(text := _dump(given))
+    check_constants(schema := json.loads(text))
     if params.disable_additional_properties:
-        _check_size(text := _dump(schema))
-        _close_objects(schema := json.loads(text))
+        close_objects(schema)
+    own = schema["x-guidance"] if isinstance(schema.get("x-guidance"), dict) else {}
     options: dict[str, Any] = {"whitespace_pattern": params.whitespace_pattern or _WHITESPACE}
-    if params.disable_any_whitespace or params.whitespace_pattern == "":
-        options = {"whitespace_flexible": False}
-    own = schema.get("x-guidance")
-    return schema | {"x-guidance": options | own if isinstance(own, dict) else options}
-
-
-def _close_objects(schema: dict[str, Any]) -> None:
-    """But not the parts of an allOf, which would rule out each other's properties."""
-    pending: list[object] = [schema]
-    while pending:
-        if isinstance(part := pending.pop(), list):
-            pending += part
-        elif isinstance(part, dict):
-            if "properties" in part and "allOf" not in part:
-                part.setdefault("additionalProperties", False)
-            pending += map(part.get, _SCHEMAS)
-            pending += [
-                [*each.values()] for each in map(part.get, _SCHEMAS_BY_NAME) if isinstance(each, dict)
-            ]
+    if params.disable_any_whitespace or params.whitespace_pattern == "" or own.get(_FLEXIBLE) is False:
+        options = {_FLEXIBLE: False}
+    return {**schema, "x-guidance": options | own}
 
 
 def _dump(value: object) -> str:
     try:
-        return json.dumps(value, ensure_ascii=False, allow_nan=False)
+        # Lark takes no control character in a string, and this is the one that JSON leaves.
+        return json.dumps(value, ensure_ascii=False, allow_nan=False).replace("\x7f", "\\u007f")
     except (TypeError, ValueError, RecursionError) as error:
         raise RequestError(f"The schema is not JSON: {first_line(error)}.") from None
 

@@ -9,30 +9,52 @@ import os
 import signal
 import subprocess
 import sys
+import threading
 import weakref
 from collections import deque
 from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import lru_cache
 
-from engine.api.grammar import trial
+from engine.api.grammar import vetting_process
 from engine.api.grammar.lexicon import Lexicon
+from engine.api.grammar.vetting_process import MAX_SECONDS, Verdict
 from engine.errors import EngineError
 
+_NUM_VERDICTS_KEPT = 128
 _CAUSES: dict[int, str] = {
-    -signal.SIGPROF: f"it takes more than {trial.MAX_SECONDS} seconds to compile",
+    -signal.SIGPROF: f"it takes more than {MAX_SECONDS} seconds to compile",
     -signal.SIGSEGV: "its rules or references go too deep",
     -signal.SIGBUS: "its rules or references go too deep",
     -signal.SIGABRT: "it takes too much memory to compile",
 }
 
 
-class Trials:
-    """Each thread gets a process to itself, so a slow grammar delays no other."""
+@dataclass
+class _Case:
+    lock: threading.Lock = field(default_factory=threading.Lock)
+    verdict: Verdict | None = None
+
+
+class Vetting:
+    """Each grammar gets a process to itself, so a slow one delays no other. It is tried just once."""
 
     def __init__(self) -> None:
         self._idle: deque[_Process] = deque(maxlen=1)
+        self._case_of = lru_cache(_NUM_VERDICTS_KEPT)(lambda text: _Case())
 
-    def judge(self, lexicon: Lexicon, text: str) -> dict[str, str]:
-        """The grammar as `lark`, or else an `error`, as part of a sentence."""
+    def recall(self, text: str) -> Verdict | None:
+        return self._case_of(text).verdict
+
+    def judge(self, lexicon: Lexicon, text: str) -> Verdict:
+        with (case := self._case_of(text)).lock:
+            case.verdict = case.verdict or self._try(lexicon, text)
+            return case.verdict
+
+    def close(self) -> None:
+        self._idle = deque(maxlen=0)
+
+    def _try(self, lexicon: Lexicon, text: str) -> Verdict:
         try:
             process = self._idle.pop()
         except IndexError:
@@ -43,9 +65,6 @@ class Trials:
         self._idle.append(process)
         return verdict
 
-    def close(self) -> None:
-        self._idle = deque(maxlen=0)
-
 
 class _Process:
     """It ends with this object, or when its input closes, as it does however the front ends."""
@@ -53,7 +72,7 @@ class _Process:
     def __init__(self, lexicon: Lexicon) -> None:
         try:
             self._process = subprocess.Popen(
-                [sys.executable, "-P", "-m", trial.__name__],
+                [sys.executable, "-P", "-m", vetting_process.__name__],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.DEVNULL,
@@ -71,13 +90,13 @@ class _Process:
     def is_alive(self) -> bool:
         return self._process.poll() is None
 
-    def ask(self, text: str) -> dict[str, str]:
+    def ask(self, text: str) -> Verdict:
         assert self._process.stdout
         self._tell(json.dumps(text))
         if (line := self._process.stdout.readline()).endswith(b"\n"):
-            return dict(json.loads(line))
+            return Verdict(*json.loads(line))
         if cause := _CAUSES.get(code := self._process.wait()):
-            return {"error": cause}
+            return Verdict(error=cause)
         raise EngineError(f"The process that checks grammars ended with status {code}. Try again.")
 
     def _tell(self, line: str) -> None:

@@ -1,17 +1,18 @@
 """A process that compiles grammars only to see whether it survives them. It speaks lines of JSON."""
 
 import json
-import re
 import resource
 import signal
 import sys
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from typing import NamedTuple
 
 from llguidance import LLMatcher, LLTokenizer
-from llguidance.gbnf_to_lark import gbnf_to_lark
 
+from engine.api.grammar.gbnf import is_gbnf, write_as_lark
 from engine.api.grammar.matchers import explain_error, make_matcher, make_tokenizer
 
 MAX_SECONDS = 3
@@ -19,19 +20,27 @@ MAX_SECONDS = 3
 _MAX_BYTES = 2 * 2**30
 # Less than any thread of the front has.
 _STACK_BYTES = 2**20
-_GBNF_ROOT = re.compile(r"^[ \t]*root\s*::=", re.MULTILINE)
 
 
-def _try(tokenizer: LLTokenizer, text: str) -> dict[str, str]:
+class Verdict(NamedTuple):
+    lark: str = ""
+    error: str = ""
+    """As part of a sentence."""
+    seconds: float = 0
+    """That compiling the Lark took."""
+
+
+def _try(tokenizer: LLTokenizer, text: str) -> Verdict:
     try:
-        lark = gbnf_to_lark(text) if _GBNF_ROOT.search(text) else text
+        lark = write_as_lark(text) if is_gbnf(text) else text
     except Exception as error:
-        return {"error": explain_error(str(error))}
+        return Verdict(error=explain_error(str(error)))
     # By itself, so that errors have its own line numbers.
     if problem := LLMatcher.validate_grammar(LLMatcher.grammar_from_lark(lark), tokenizer):
-        return {"error": explain_error(problem)}
+        return Verdict(error=explain_error(problem))
+    started_at = time.thread_time()
     make_matcher(tokenizer, lark)
-    return {"lark": lark}
+    return Verdict(lark, seconds=time.thread_time() - started_at)
 
 
 def _main() -> None:
