@@ -27,7 +27,7 @@ def reported_logprobs(output):
     """Every logprob that the output reports, and the positions and token ids that they are for."""
     (completion,) = output.outputs
     rows = list(enumerate(completion.logprobs, start=len(output.prompt_token_ids) - 1))
-    assert len(rows) == len(completion.token_ids) > 0
+    assert len(rows) == len(completion.token_ids) > 0, completion.stop_reason
     if output.prompt_logprobs is not None:
         assert len(output.prompt_logprobs) == len(output.prompt_token_ids)
         rows += enumerate(output.prompt_logprobs[1:])
