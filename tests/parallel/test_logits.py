@@ -111,7 +111,7 @@ def test_aborts_at_random_steps_of_a_pipeline_leave_the_others_alone(device, tmp
             ends = []
             for output in llm.stream(prompts, params):
                 ends += [output] * output.finished
-                most_in_flight = max(most_in_flight, len(replica._asked) + 1)
+                most_in_flight = max(most_in_flight, len(replica._asked))
                 if victims and rng.random() < 0.2:
                     victims.pop(rng.randrange(len(victims))).close()
             for victim in victims:

@@ -48,6 +48,7 @@ class Loop:
         self._queue: OrderedDict[Request, None] = OrderedDict()
         self._probes: dict[Replica, Answer[Mapping[str, int]]] = {}
         self._progress_at = time.monotonic()
+        self._are_workers_elsewhere = options.distributed_executor_backend != "uni"
 
     @property
     def has_work(self) -> bool:
@@ -89,17 +90,17 @@ class Loop:
 
     def step(self, are_readers_free: Callable[[], bool] = lambda: True) -> Deliveries:
         """Go on until some step has ended, or a moment has passed. If this raises, `fail_all` must follow."""
-        self._read_inbox()
         self._follow_supervisors()
-        if self._queue:
-            route(self._queue, self.replicas)
+        self._feed()
         if self._queue and all(each.state == "failed" for each in self._supervisors.values()):
             last_words = self._ledger.take_news(takes_all=True)
             return last_words + self.fail_all(WorkerError(self.health.explain_failure()))
-        self._on_each(Replica.launch)
         if any(each.has_steps or not each.is_open for each in self.replicas):
             self._listen(lambda: any(each.has_results for each in self.replicas))
         self._on_each(self._land)
+        if self._are_workers_elsewhere:
+            # They need not wait while outputs are made and read.
+            self._feed()
         return self._ledger.take_news(are_readers_free())
 
     def probe_workers(self, anew: bool) -> None:
@@ -124,6 +125,12 @@ class Loop:
         for replica in self.replicas:
             replica.drop_all()
         return self._ledger.fail_all(error)
+
+    def _feed(self) -> None:
+        self._read_inbox()
+        if self._queue:
+            route(self._queue, self.replicas)
+        self._on_each(Replica.launch)
 
     def _read_inbox(self) -> None:
         while self._inbox:
