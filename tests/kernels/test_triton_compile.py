@@ -87,6 +87,7 @@ def run_all_but_attention(tokens):
     for outputs in 4096, 128_256:
         kernels.linear(x, empty(outputs, 4096, dtype=x.dtype), False)
     logits, column = empty(tokens, 128_256, dtype=torch.float32), empty(tokens, dtype=torch.float32)
+    kernels.mask_logits(logits, empty(512, 4008), empty(tokens))
     kernels.draw(
         logits, column, kernels.cutoffs(logits, column, column, empty(tokens), column), empty(tokens, 2)
     )

@@ -125,6 +125,12 @@ class Kernels(Protocol):
         result is the RMS norm of `S'q / sqrt(key size)`, times `silu(z)`, and zeros in padding rows.
         """
 
+    def mask_logits(self, logits: Tensor, masks: Tensor, mask_of: Tensor) -> None:
+        """In place, -inf for each token `t` whose bit `t % 32` is 0 in `masks[mask_of[row], t // 32]`.
+
+        All are contiguous: the logits in float32, and the others in int32.
+        """
+
     def cutoffs(
         self, logits: Tensor, temperature: Tensor, min_p: Tensor, top_k: Tensor | None, top_p: Tensor | None
     ) -> Tensor:

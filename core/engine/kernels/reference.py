@@ -222,6 +222,12 @@ def _attend(
     return out.reshape(q.shape[1], len(q), -1).transpose(0, 1)
 
 
+def mask_logits(logits: Tensor, masks: Tensor, mask_of: Tensor) -> None:
+    bit_values = 1 << torch.arange(8, dtype=torch.uint8, device=logits.device)
+    bits = masks.index_select(0, mask_of).view(torch.uint8)[:, :, None] & bit_values
+    logits.masked_fill_(bits.flatten(1)[:, : logits.shape[1]] == 0, -torch.inf)
+
+
 def cutoffs(
     logits: Tensor, temperature: Tensor, min_p: Tensor, top_k: Tensor | None, top_p: Tensor | None
 ) -> Tensor:

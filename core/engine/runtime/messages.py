@@ -78,6 +78,10 @@ class Masks:
     new_bits: Ints
     """`[new slots, words]`. Token `t` is bit `t % 32` of word `t // 32`."""
 
+    @property
+    def arrays(self) -> tuple[NDArray[Any], ...]:
+        return (self.slot_of, self.new_slots, self.new_bits) if len(self.new_slots) else (self.slot_of,)
+
 
 def mask_table_shape(max_num_seqs: int, vocab_size: int) -> tuple[int, int]:
     return max(max_num_seqs, _LEAST_MASK_SLOTS), -(-vocab_size // 32)

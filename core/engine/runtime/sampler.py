@@ -38,7 +38,7 @@ class Sampler:
         self._model, self._target = model, target
         self._scores_raw = logprobs_mode.startswith("raw")
         self._normalizes = logprobs_mode.endswith("logprobs")
-        self._masks = MaskTable(max_num_seqs, model.vocab_size, target.device)
+        self._masks = MaskTable(max_num_seqs, model.vocab_size, target)
 
     def sample(
         self, hidden: Tensor, batch: Batch, sampling: Sampling
@@ -58,20 +58,21 @@ class Sampler:
     def _draw(self, hidden: Tensor, batch: Batch, sampling: Sampling) -> tuple[Tensor, PendingScores | None]:
         kernels, device = self._target.kernels, self._target.device
         knobs, scoring = sampling.knobs, sampling.sample_scoring
-        rows, temperature, cutoffs, noise_keys = upload(
+        rows, temperature, cutoffs, noise_keys, *masks = upload(
             device,
             sampling.rows,
             knobs["temperature"],
             np.full(len(knobs), -np.inf, np.float32),
             knobs["noise_key"].copy().view(np.int32).reshape(-1, 2),
+            *(sampling.masks.arrays if sampling.masks else ()),
         )
         raw = logits = self._logits(hidden, batch, rows)
-        if (sampling.edits or sampling.masks) and scoring and self._scores_raw:
+        if (sampling.edits or masks) and scoring and self._scores_raw:
             logits = raw.clone()
         if sampling.edits:
             _edit(logits, sampling.edits)
-        if sampling.masks:
-            self._masks.apply(logits, sampling.masks)
+        if masks:
+            self._masks.apply(logits, *masks)
 
         uses_top_k, uses_top_p = knobs["top_k"].any(), knobs["top_p"].min() < 1
         if uses_top_k or uses_top_p or knobs["min_p"].any():

@@ -29,7 +29,7 @@ def upload(device: torch.device, *arrays: NDArray[Any]) -> list[Tensor]:
         np.copyto(memory[spans[-1]].view(array.dtype).reshape(array.shape), array)
         start += size
     moved = packed.to(device, non_blocking=True)
+    flat = [moved[span].view(_DTYPES[array.dtype]) for array, span in zip(arrays, spans, strict=True)]
     return [
-        moved[span].view(_DTYPES[array.dtype]).view(array.shape)
-        for array, span in zip(arrays, spans, strict=True)
+        each if array.ndim == 1 else each.view(array.shape) for each, array in zip(flat, arrays, strict=True)
     ]

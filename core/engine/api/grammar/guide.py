@@ -8,6 +8,7 @@ from llguidance import LLMatcher
 from llguidance.numpy import fill_next_token_bitmask_par
 
 from engine.api.grammar.compiler import Grammar
+from engine.api.grammar.mask_index import Mask
 from engine.api.grammar.matchers import explain_error
 from engine.api.prompts import ThinkingStage
 from engine.kernels.layout import Ints
@@ -68,12 +69,12 @@ class Guide:
         )
 
 
-def compute_masks(guides: Sequence[Guide | None]) -> list[bytes | None] | None:
+def compute_masks(guides: Sequence[Guide | None]) -> list[Mask | None] | None:
     """For a step's samples, unless none has a guide."""
     if not (guided := list(filter(None, guides))):
         return None
     rows = iter(_fill_masks(guided))
-    return [next(rows).tobytes() if guide else None for guide in guides]
+    return [next(rows) if guide else None for guide in guides]
 
 
 def _fill_masks(guides: Sequence[Guide]) -> Ints:

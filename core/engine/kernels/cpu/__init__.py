@@ -33,7 +33,7 @@ from engine.kernels.cpu.rounded_panels import multiply_rounded
 from engine.kernels.cpu.rounding import UNIT, ColumnOrder, round_activations
 from engine.kernels.cpu.routing import mix_experts, route
 from engine.kernels.cpu.rowwise import add_rms_norm, gated_activation, rms_norm, rms_norm_onto, sigmoid_gate
-from engine.kernels.cpu.sampling import cutoffs, draw
+from engine.kernels.cpu.sampling import cutoffs, draw, mask_logits
 from engine.kernels.cpu.storage import store_weight
 from engine.kernels.cpu.tensors import address
 from engine.kernels.cpu.vectors import (
@@ -94,6 +94,7 @@ __all__ = [
     "local_floats",
     "look_up_bytes",
     "look_up_floats",
+    "mask_logits",
     "mix_experts",
     "multiply",
     "multiply_coarse",

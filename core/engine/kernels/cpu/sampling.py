@@ -30,6 +30,12 @@ _BY_COUNT: Any = np.float32(0)  # in place of a temperature
 _EVERY_LANE = (1 << LANES) - 1
 
 
+def mask_logits(logits: Tensor, masks: Tensor, mask_of: Tensor) -> None:
+    (rows, size), words = logits.shape, masks.shape[1]
+    sources = address(masks, INT, (len(masks), -(-size // 32))), address(mask_of, INT, (rows,))
+    _mask(count_workers(rows, 1), address(logits, FLOAT), *sources, rows, size, words)
+
+
 def cutoffs(
     logits: Tensor, temperature: Tensor, min_p: Tensor, top_k: Tensor | None, top_p: Tensor | None
 ) -> Tensor:
@@ -52,6 +58,17 @@ def draw(logits: Tensor, temperature: Tensor, cutoffs: Tensor, noise_keys: Tenso
     out = noise_keys.new_empty(rows)
     _draw(count_workers(rows, 1), out.data_ptr(), *sources, keys, rows, size)
     return out
+
+
+@Kernel
+def _mask(
+    worker: Worker, all_logits: Floats, masks: Ints, mask_of: Ints, rows: int, size: int, words: int
+) -> None:
+    for row in claim(worker, rows):
+        logits, mask = all_logits + row * size, masks + mask_of[row] * words
+        for token in range(size):
+            is_allowed = mask[token >> 5] >> (token & 31) & 1
+            logits[token] = logits[token] if is_allowed else np.float32(-math.inf)
 
 
 @routine

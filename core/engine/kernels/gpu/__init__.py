@@ -10,6 +10,7 @@ from engine.kernels.gpu.filters import cutoffs
 from engine.kernels.gpu.grouped import decoded_grouped_linear, grouped_linear
 from engine.kernels.gpu.gumbel import draw
 from engine.kernels.gpu.integers import int_grouped_linear, int_linear
+from engine.kernels.gpu.masks import mask_logits
 from engine.kernels.gpu.matmul import linear
 from engine.kernels.gpu.paged_attention import attention
 from engine.kernels.gpu.rope import rope_and_cache
@@ -33,6 +34,7 @@ __all__ = [
     "int_grouped_linear",
     "int_linear",
     "linear",
+    "mask_logits",
     "mix_experts",
     "rms_norm",
     "rms_norm_onto",
