@@ -66,9 +66,11 @@ def _mask(
 ) -> None:
     for row in claim(worker, rows):
         logits, mask = all_logits + row * size, masks + mask_of[row] * words
-        for token in range(size):
-            is_allowed = mask[token >> 5] >> (token & 31) & 1
-            logits[token] = logits[token] if is_allowed else np.float32(-math.inf)
+        for word in range(words):
+            banned = ~mask[word] & ((1 << min(32, size - 32 * word)) - 1)
+            while banned:
+                logits[32 * word + lowest_bit(banned)] = -math.inf
+                banned &= banned - 1
 
 
 @routine
