@@ -130,15 +130,8 @@ def _shape(field: FieldInfo) -> dict[str, Any]:
     parts = list(_parts(field.annotation))
     if bool in parts:
         return {"action": argparse.BooleanOptionalAction}
-    metavar = (
-        "JSON"
-        if dict in parts or any(map(is_dataclass, parts))
-        else "N"
-        if int in parts
-        else "X"
-        if float in parts
-        else "TEXT"
-    )
+    is_json = dict in parts or any(map(is_dataclass, parts))
+    metavar = "JSON" if is_json else "N" if int in parts else "X" if float in parts else "TEXT"
     if choices := [part for part in parts if isinstance(part, str)]:
         metavar = f"{{{','.join(choices)}}}"
     return {"metavar": metavar} | ({"action": "extend", "nargs": "+"} if list in parts else {})

@@ -47,6 +47,18 @@ def has_type(value: Any, types: frozenset[str]) -> bool:
     return type_of(value) in types or (type_of(value) == "integer" and "number" in types)
 
 
+def look_up(root: Schema, reference: str) -> Any:
+    """What a `$ref` points to within its own schema, or None."""
+    base, *steps = unquote(reference).split("/")
+    target: Any = root if base == "#" else None
+    for step in steps:
+        if isinstance(target, list):
+            target = {str(index): item for index, item in enumerate(target)}
+        key = step.replace("~1", "/").replace("~0", "~")
+        target = target.get(key) if isinstance(target, dict) else None
+    return target
+
+
 class ToolSchema:
     """Each part is checked as it is read, and a malformed one raises `RequestError`."""
 
@@ -235,14 +247,7 @@ class ToolSchema:
         )
 
     def _resolve(self, reference: str) -> Schema:
-        base, *steps = unquote(reference).split("/")
-        target: Any = self.root if base == "#" else None
-        for step in steps:
-            if isinstance(target, list):
-                target = {str(index): item for index, item in enumerate(target)}
-            key = step.replace("~1", "/").replace("~0", "~")
-            target = target.get(key) if isinstance(target, dict) else None
-        if target is None:
+        if (target := look_up(self.root, reference)) is None:
             raise self.refusal(f"have a '$ref' to {reference!r}, which is not in them. Define it in '$defs'.")
         return self.as_node(target)
 

@@ -6,9 +6,11 @@ from typing import Annotated, Any
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 
-from engine.api.grammar.schema import Schema, check_constants, close_objects
+from engine.api.grammar.schema import check_constants, close_objects
 from engine.api.prompts import check_text
 from engine.errors import RequestError, first_line, suggest
+from engine.parsers.lark import quote
+from engine.parsers.schemas import Schema
 
 MAX_GRAMMAR_CHARACTERS = 2**20
 SUBJECT = "The schema or grammar"
@@ -90,7 +92,7 @@ def _write_grammar(params: StructuredOutputsParams) -> str:
         return f"start: /{pattern}/" if pattern else 'start: ""'
     if params.choice is not None:
         # As a terminal, thousands of them cost no more than a few.
-        return "start: CHOICE\nCHOICE: " + " | ".join(map(_dump, params.choice))
+        return "start: CHOICE\nCHOICE: " + " | ".join(map(quote, params.choice))
     return f"start: %json {_dump(_complete_schema(params))}"
 
 
@@ -110,8 +112,7 @@ def _complete_schema(params: StructuredOutputsParams) -> Schema:
 
 def _dump(value: object) -> str:
     try:
-        # Lark takes no control character in a string, and this is the one that JSON leaves.
-        return json.dumps(value, ensure_ascii=False, allow_nan=False).replace("\x7f", "\\u007f")
+        return json.dumps(value, ensure_ascii=False, allow_nan=False)
     except (TypeError, ValueError, RecursionError) as error:
         raise RequestError(f"The schema is not JSON: {first_line(error)}.") from None
 

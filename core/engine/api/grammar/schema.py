@@ -1,12 +1,9 @@
 """What llguidance does not do for a JSON schema."""
 
 from collections.abc import Iterator
-from typing import Any, TypeAlias
-from urllib.parse import unquote
 
 from engine.errors import RequestError
-
-Schema: TypeAlias = dict[str, Any]
+from engine.parsers.schemas import Schema, look_up
 
 
 def close_objects(schema: Schema) -> None:
@@ -37,7 +34,9 @@ def _walk(root: Schema) -> Iterator[tuple[Schema, bool]]:
         if not isinstance(part, dict) or (id(part), is_joint) in seen:
             continue
         seen.add((id(part), is_joint))
-        joined = [*_listed(part, "allOf"), *filter(None, [_look_up(root, part.get("$ref"))])]
+        joined, reference = _listed(part, "allOf"), str(part.get("$ref"))
+        if reference.startswith("#/") and (target := look_up(root, reference)):
+            joined.append(target)
         is_joint |= len(joined) + len(part.keys() & {"properties", "anyOf", "oneOf"}) > 1
         yield part, is_joint
         pending += [(each, is_joint) for each in (*joined, *_listed(part, "anyOf", "oneOf"))]
@@ -49,17 +48,3 @@ def _walk(root: Schema) -> Iterator[tuple[Schema, bool]]:
 def _listed(part: Schema, *keys: str) -> list[object]:
     values = [part[key] for key in keys if key in part]
     return [each for value in values for each in (value if isinstance(value, list) else [value])]
-
-
-def _look_up(root: Schema, reference: object) -> object:
-    if not (isinstance(reference, str) and reference.startswith("#/")):
-        return None
-    found: Any = root
-    try:
-        for name in unquote(reference).split("/")[1:]:
-            found = found[
-                int(name) if isinstance(found, list) else name.replace("~1", "/").replace("~0", "~")
-            ]
-    except (LookupError, TypeError, ValueError):
-        return None
-    return found
