@@ -125,6 +125,7 @@ def write_call(name, value):
         ({"type": "string", "oneOf": [{"const": "a"}, {"const": "ab"}]}, ["a", "ab"], ["b"]),
         ({"type": "string", "minLength": 1, "maxLength": 999}, ["<b>a|b</b>"], [""]),
         ({"enum": [f"v{number}" for number in range(3000)]}, ["v2999"], ["v3000"]),
+        ({"type": "integer", "enum": [2**53 + 1]}, [2**53 + 1], ["a"]),
         ({"type": "string", "pattern": "b+"}, ["abc"], ["ac"]),
         ({"type": "string", "pattern": "^(?!x)", "maxLength": 2}, ["x"], ["xyz"]),
         ({"type": "string", "format": "date-time"}, ["2024-02-29T23:59:00Z"], ["2024-02-30T00:00:00Z"]),
@@ -166,6 +167,12 @@ def test_a_strict_tool_is_refused_for_what_cannot_be_enforced(name, keyword, sch
     assert make_parser(name).write_grammar([Tool("f", closed(a=schema))], is_parallel=False)
     with pytest.raises(RequestError, match=f"'f'.*{keyword}.*'strict' to false"):
         make_parser(name).write_grammar([Tool("f", closed(a=schema), is_strict=True)], is_parallel=False)
+
+
+def test_a_strict_tool_in_json_is_refused_for_an_integer_that_no_float_holds():
+    tool = Tool("f", closed(a={"const": [-(2**53) - 1]}), is_strict=True)
+    with pytest.raises(RequestError, match=r"'const'.*beyond 2\*\*53"):
+        make_parser("hermes").write_grammar([tool], is_parallel=False)
 
 
 @translated_forms

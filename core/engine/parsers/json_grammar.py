@@ -16,6 +16,17 @@ def write_json(node: Schema, is_lenient: bool = False) -> str:
     return f"%json {json.dumps(node | {'x-guidance': options})}"
 
 
+def find_inexact(constant: object) -> int | None:
+    """llguidance keeps numbers as floats, and would enforce a large integer's neighbour."""
+    values = [constant]
+    while values:
+        if isinstance(value := values.pop(), list | dict):
+            values += value.values() if isinstance(value, dict) else value
+        elif isinstance(value, int) and abs(value) > 2**53:
+            return value
+    return None
+
+
 def write_arguments(tool: Tool) -> str:
     """Each `%json` is a document of its own, so references within it stay as they are."""
     schema = ToolSchema.checked_copy(tool)
@@ -24,6 +35,7 @@ def write_arguments(tool: Tool) -> str:
     _demand_object(schema)
     _close_objects(schema)
     _drop_unsupported_patterns(schema)
+    _drop_inexact_constants(schema)
     arguments = write_json(schema.root, is_lenient=not tool.is_strict)
     if fault := find_fault(arguments):
         fix = "Change that, or set 'strict' to false." if tool.is_strict else "Change that."
@@ -73,3 +85,11 @@ def _drop_unsupported_patterns(schema: ToolSchema) -> None:
         if "pattern" in node and find_fault(write_json({"type": "string", "pattern": node["pattern"]})):
             schema.pass_over("pattern")
             del node["pattern"]
+
+
+def _drop_inexact_constants(schema: ToolSchema) -> None:
+    for node in schema.nodes():
+        for keyword in ("const", "enum"):
+            if find_inexact(node.get(keyword)):
+                schema.pass_over(keyword, "Make its integers beyond 2**53 strings")
+                del node[keyword]

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from engine.errors import RequestError
+from engine.parsers.json_grammar import find_inexact
 from engine.parsers.schemas import Schema, look_up
 
 
@@ -16,13 +17,8 @@ def close_objects(schema: Schema) -> None:
 
 
 def check_constants(schema: Schema) -> None:
-    """llguidance keeps numbers as floats, and would enforce a large integer's neighbour."""
-    values = [part.get(key) for part, _ in _walk(schema) for key in ("const", "enum")]
-    while values:
-        if isinstance(value := values.pop(), list | dict):
-            values += value.values() if isinstance(value, dict) else value
-        elif isinstance(value, int) and abs(value) > 2**53:
-            raise RequestError(f"The schema's constant {value!s:.40} is beyond 2**53. Make it a string.")
+    if value := find_inexact([part.get(key) for part, _ in _walk(schema) for key in ("const", "enum")]):
+        raise RequestError(f"The schema's constant {value!s:.40} is beyond 2**53. Make it a string.")
 
 
 def _walk(root: Schema) -> Iterator[tuple[Schema, bool]]:
