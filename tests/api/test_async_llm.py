@@ -4,7 +4,7 @@ import threading
 
 import pytest
 
-from engine import AsyncLLM, EngineError, RequestError, RequestOutputKind
+from engine import AsyncLLM, EngineError, RequestError, RequestOutputKind, SamplingParams
 from tests.support.reference import assert_idle, assert_matches
 from tests.support.tiny import OPTIONS, random_prompts, scored
 
@@ -67,17 +67,20 @@ def test_submit_starts_all_prompts_or_none_and_joins_what_is_unread(engine, tiny
     assert_matches(tiny.model, outputs, with_prompts=True)
 
 
-def test_huge_prompts_hold_up_no_stream_and_no_other_prompt(engine, monkeypatch):
-    encode, may_finish, seen = engine.codec.encode, threading.Event(), []
+@pytest.mark.parametrize("constraint", [None, {"regex": "a"}])
+def test_huge_prompts_hold_up_no_stream_and_no_other_prompt(constraint, engine, monkeypatch):
+    encode, may_finish, seen, threads = engine.codec.encode, threading.Event(), [], set()
+    params = SamplingParams(structured_outputs=constraint)
 
     def slowly(texts, **options):
         if any(text.startswith("zzz") for text in texts):
+            threads.add(threading.get_ident())
             assert may_finish.wait(20)
             seen.extend(texts)
         return encode(texts, **options)
 
     async def main():
-        huge = [asyncio.create_task(engine.submit("z" * 10**7)) for _ in range(40)]
+        huge = [asyncio.create_task(engine.submit("z" * 10**7, params)) for _ in range(40)]
         await asyncio.sleep(0)
         assert (await collect(engine.generate("weights " * 250, scored(2))))[-1].finished
         may_finish.set()
@@ -87,6 +90,7 @@ def test_huge_prompts_hold_up_no_stream_and_no_other_prompt(engine, monkeypatch)
     monkeypatch.setattr(engine.codec, "encode", slowly)
     asyncio.run(main())
     assert sum(map(len, seen)) < 10**7, "a text that cannot fit is not tokenized to its end"
+    assert len(threads) == 1, "tokenizing several at once would take too much memory"
 
 
 def test_abort_cancel_and_leaving_early_give_everything_back(engine):

@@ -55,49 +55,10 @@ class Admission:
         plugin_arguments: Mapping[str, object] | None = None,
     ) -> list[Request]:
         """A request for every prompt, or an error and none. With no default kind, only ends are reported."""
-        arguments = self._gatekeepers.spread(plugin_arguments or {}, len(prompts))
-        recipes = self._recipes(params, len(prompts), default_kind)
-        parsed = []
-        for index, prompt in enumerate(prompts):
-            with _naming(index, len(prompts)):
-                parsed.append(parse_prompt(prompt))
-                if parsed[-1].token_ids is None:
-                    self._check_text_length(parsed[-1].text or "")
-        for adds in {prompt.adds_special_tokens for prompt in parsed if prompt.token_ids is None}:
-            as_text = [each for each in parsed if each.token_ids is None and each.adds_special_tokens == adds]
-            encoded = self.codec.encode([prompt.text or "" for prompt in as_text], add_special_tokens=adds)
-            for prompt, token_ids in zip(as_text, encoded, strict=True):
-                prompt.token_ids = token_ids if prompt.text else []
-        for index, prompt in enumerate(parsed):
-            with _naming(index, len(prompts)):
-                self._check_tokens(prompt.token_ids or [])
-        # Last, because a handler may read files.
-        tickets = []
-        for index, own in enumerate(arguments):
-            with _naming(index, len(prompts)):
-                tickets.append(self._gatekeepers.issue_tickets(own))
-        parts = zip(parsed, recipes, tickets, strict=True)
-        return [self._request(index, *each) for index, each in enumerate(parts)]
+        recipes = self.make_recipes(params, len(prompts), default_kind)
+        return self.make_requests(self.read_prompts(prompts), recipes, plugin_arguments or {})
 
-    def are_grammars_quick(self, params: Iterable[SamplingParams]) -> bool:
-        """Or else `admit` may spend seconds on compiling them."""
-        compiler, constraints = self._vocabulary.compiler, (one.clone().structured_outputs for one in params)
-        with suppress(RequestError):
-            return all(compiler.is_quick(write_grammars(each)) for each in constraints if compiler and each)
-        return False
-
-    def tokenize_chat(self, text: str) -> list[int]:
-        """A chat template has put in whatever special tokens belong there."""
-        self._check_text_length(check_text(text, "The conversation"))
-        return self.codec.encode([text], add_special_tokens=False)[0]
-
-    def _check_text_length(self, text: str) -> None:
-        """Refuse a huge text without the seconds and the memory that tokenizing all of it would take."""
-        limit = self.plan.max_model_len
-        if len(text) > 8 * limit and self.codec.is_far_longer(text, limit):
-            raise self._too_long(f"{len(text):,} characters")
-
-    def _recipes(
+    def make_recipes(
         self, params: ParamsPerPrompt, count: int, default_kind: RequestOutputKind | None
     ) -> list[Recipe]:
         if params is None or isinstance(params, SamplingParams):
@@ -118,6 +79,53 @@ class Admission:
                 with _naming(index, count):
                     recipes[id(given)] = self._recipe(given, default_kind, grammars)
         return [recipes[id(given)] for given in each]
+
+    def read_prompts(self, prompts: Sequence[object]) -> list[ParsedPrompt]:
+        """Each with its tokens, checked."""
+        parsed = []
+        for index, prompt in enumerate(prompts):
+            with _naming(index, len(prompts)):
+                parsed.append(parse_prompt(prompt))
+                if parsed[-1].token_ids is None:
+                    self._check_text_length(parsed[-1].text or "")
+        for adds in {prompt.adds_special_tokens for prompt in parsed if prompt.token_ids is None}:
+            as_text = [each for each in parsed if each.token_ids is None and each.adds_special_tokens == adds]
+            encoded = self.codec.encode([prompt.text or "" for prompt in as_text], add_special_tokens=adds)
+            for prompt, token_ids in zip(as_text, encoded, strict=True):
+                prompt.token_ids = token_ids if prompt.text else []
+        for index, prompt in enumerate(parsed):
+            with _naming(index, len(prompts)):
+                self._check_tokens(prompt.token_ids or [])
+        return parsed
+
+    def make_requests(
+        self, prompts: list[ParsedPrompt], recipes: list[Recipe], plugin_arguments: Mapping[str, object]
+    ) -> list[Request]:
+        """The last of the steps, because a plugin may read files."""
+        tickets = []
+        for index, own in enumerate(self._gatekeepers.spread(plugin_arguments, len(prompts))):
+            with _naming(index, len(prompts)):
+                tickets.append(self._gatekeepers.issue_tickets(own))
+        parts = zip(prompts, recipes, tickets, strict=True)
+        return [self._request(index, *each) for index, each in enumerate(parts)]
+
+    def are_grammars_quick(self, params: Iterable[SamplingParams]) -> bool:
+        """Or else `admit` may spend seconds on compiling them."""
+        compiler, constraints = self._vocabulary.compiler, (one.clone().structured_outputs for one in params)
+        with suppress(RequestError):
+            return all(compiler.is_quick(write_grammars(each)) for each in constraints if compiler and each)
+        return False
+
+    def tokenize_chat(self, text: str) -> list[int]:
+        """A chat template has put in whatever special tokens belong there."""
+        self._check_text_length(check_text(text, "The conversation"))
+        return self.codec.encode([text], add_special_tokens=False)[0]
+
+    def _check_text_length(self, text: str) -> None:
+        """Refuse a huge text without the seconds and the memory that tokenizing all of it would take."""
+        limit = self.plan.max_model_len
+        if len(text) > 8 * limit and self.codec.is_far_longer(text, limit):
+            raise self._too_long(f"{len(text):,} characters")
 
     def _recipe(self, given: object, default_kind: RequestOutputKind | None, grammars: _Grammars) -> Recipe:
         if not isinstance(given := self.defaults if given is None else given, SamplingParams):

@@ -120,23 +120,24 @@ class AsyncLLM(BaseLLM):
         self, batch: list[object], params: ParamsPerPrompt, arguments: dict[str, object]
     ) -> list[Request]:
         params = list(params) if isinstance(params, Iterator) else params
-        admit = partial(
-            self._front.admission.admit,
-            batch,
-            params,
-            default_kind=RequestOutputKind.CUMULATIVE,
-            plugin_arguments=arguments,
-        )
+        admission, kind = self._front.admission, RequestOutputKind.CUMULATIVE
         each = params if isinstance(params, Collection) else [params]
         constrained = [one for one in each if isinstance(one, SamplingParams) and one.structured_outputs]
-        if constrained and not await asyncio.to_thread(self._front.admission.are_grammars_quick, constrained):
-            return await asyncio.get_running_loop().run_in_executor(self._grammar_threads, admit)
-        if self._front.gatekeepers.may_block(arguments):
-            return await asyncio.get_running_loop().run_in_executor(self._plugin_threads, admit)
-        if constrained:
-            return await asyncio.to_thread(admit)
-        size = size_of(batch) * (params.n if isinstance(params, SamplingParams) else 1)
-        return await run_chore(size + size_of(getattr(params, "bad_words", None)), admit)
+        if constrained and not await asyncio.to_thread(admission.are_grammars_quick, constrained):
+            threads = self._grammar_threads
+        elif self._front.gatekeepers.may_block(arguments):
+            threads = self._plugin_threads
+        elif constrained:
+            threads = None
+        else:
+            size = size_of(batch) * (params.n if isinstance(params, SamplingParams) else 1)
+            admit = partial(admission.admit, batch, params, default_kind=kind, plugin_arguments=arguments)
+            return await run_chore(size + size_of(getattr(params, "bad_words", None)), admit)
+        # Step by step, so that a large prompt takes its turn with the others.
+        loop = asyncio.get_running_loop()
+        recipes = await loop.run_in_executor(threads, admission.make_recipes, params, len(batch), kind)
+        prompts = await run_chore(size_of(batch), partial(admission.read_prompts, batch))
+        return await loop.run_in_executor(threads, admission.make_requests, prompts, recipes, arguments)
 
     def _start(self, requests: list[Request]) -> OutputStream:
         stream = OutputStream(requests, self._stepper.abort)
