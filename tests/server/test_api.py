@@ -246,7 +246,14 @@ def test_an_overlong_prompt_is_the_clients_400(stream, client):
 
 @pytest.mark.parametrize(
     "values",
-    [{"temperature": float("nan")}, {"temperature": float("inf")}, {"top_k": 1.5}, {"seed": 2**64}, {"n": 0}],
+    [
+        {"temperature": float("nan")},
+        {"temperature": float("inf")},
+        {"top_k": 1.5},
+        {"seed": 2**64},
+        {"n": 0},
+        {"structured_outputs": {"regex": 5}},
+    ],
     ids=str,
 )
 def test_bad_parameters_are_refused_in_pythons_words(values, server):

@@ -120,7 +120,9 @@ class SamplingParams(BaseModel):
             try:
                 super().__init__(**values)
             except ValidationError as error:
-                raise RequestError(explain(error)) from None
+                # The other fields' parts have no names, only indices and token ids.
+                is_nested = {each["loc"][:1] for each in error.errors()} == {("structured_outputs",)}
+                raise RequestError(explain(error, depth=2 if is_nested else 1)) from None
 
     def clone(self) -> Self:
         """A copy that shares nothing with this one, checked anew."""

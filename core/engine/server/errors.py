@@ -78,7 +78,7 @@ def translate(error: Exception) -> ApiError:
     if not isinstance(error, ValueError):
         message = "The server stopped before this request was done." if str(error) == CLOSED else str(error)
         return ApiError(message, HTTPStatus.SERVICE_UNAVAILABLE)
-    name = str(error).partition(":")[0]
+    name = str(error).partition(":")[0].partition(".")[0]
     return ApiError(str(error), param=name if name in SamplingParams.model_fields else None)
 
 
