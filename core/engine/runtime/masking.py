@@ -10,10 +10,8 @@ from engine.runtime.messages import mask_table_shape
 class MaskTable:
     def __init__(self, max_num_seqs: int, vocab_size: int, target: Target) -> None:
         shape = mask_table_shape(max_num_seqs, vocab_size)
-        self._table, self._kernels = (
-            torch.empty(shape, dtype=torch.int32, device=target.device),
-            target.kernels,
-        )
+        self._table = torch.empty(shape, dtype=torch.int32, device=target.device)
+        self._kernels = target.kernels
 
     def apply(self, logits: Tensor, slot_of: Tensor, *new: Tensor) -> None:
         """With the uploads of `Masks.arrays`."""

@@ -25,15 +25,15 @@ class ToolUse:
         if self._mode in ("required", "function") and not self._tools:
             raise _bad_choice('forces a call, but there are no tools. Send some, or choose "auto"')
         self.is_parallel = body.parallel_tool_calls is not False and self._mode != "function"
-        self._may_call, self._parser = bool(self._tools) and self._mode != "none", dialect.parser
-        if self._may_call:
+        self.may_call, self._parser = bool(self._tools) and self._mode != "none", dialect.parser
+        if self.may_call:
             dialect.check_calls(is_forced=self._mode != "auto")
 
     def shape(self, params: SamplingParams, codec: Codec) -> None:
         """Set the parameters that let the model call what it may, and make it call what it must."""
         if not (parser := self._parser):
             return
-        if not self._may_call:
+        if not self.may_call:
             # The tools stay in the prompt, which a cached conversation needs.
             openers = (id_ for opener in parser.openers for id_ in codec.added_ids_starting(opener))
             params.logit_bias = (params.logit_bias or {}) | dict.fromkeys(openers, -1e9)
@@ -46,7 +46,7 @@ class ToolUse:
             answer.alternative_grammar = self._write_calls()
 
     def make_reader(self) -> CallReader | None:
-        return CallReader(self._parser, self._tools) if self._parser and self._may_call else None
+        return CallReader(self._parser, self._tools) if self._parser and self.may_call else None
 
     def _write_calls(self) -> str:
         assert self._parser

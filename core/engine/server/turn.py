@@ -39,6 +39,10 @@ class Turn:
         self._num_reasoning_tokens: dict[int, int] = {}
 
     @property
+    def may_call(self) -> bool:
+        return self._tool_use.may_call
+
+    @property
     def num_reasoning_tokens(self) -> int:
         return sum(self._num_reasoning_tokens.values())
 

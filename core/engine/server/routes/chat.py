@@ -35,7 +35,6 @@ class _ChatReply(ChoiceReply):
             raise ApiError("A streamed chat has no place for prompt_logprobs.", param="prompt_logprobs")
         self._logprobs = LogprobWriter(service.codec, self.params, bool(body.return_tokens_as_token_ids))
         self._opened: set[int] = set()
-        self._may_call = bool(body.tools) and body.tool_choice != "none"
 
     async def make_prompts(self) -> Sequence[Prompt]:
         return await self._turn.make_prompts()
@@ -54,9 +53,9 @@ class _ChatReply(ChoiceReply):
             no_content = None if "tool_calls" in fields else ""
             return [choice | {"message": {"role": "assistant", "content": no_content, **fields}}]
         # A reply of calls alone has no content, so that stays open for as long as it may become one.
-        choices = [] if index in self._opened else [_opening(index, None if self._may_call else "")]
+        choices = [] if index in self._opened else [_opening(index, None if self._turn.may_call else "")]
         self._opened.add(index)
-        if self._may_call and completion.finished() and not self._turn.count_calls(completion):
+        if self._turn.may_call and completion.finished() and not self._turn.count_calls(completion):
             fields.setdefault("content", "")
         if fields or completion.finish_reason or logprobs or self._body.return_token_ids:
             choice["delta"] = fields
