@@ -25,11 +25,16 @@ FORK, STILL_RUNNING, UNKNOWN_CODE = 0, 1000, 1001
 _IMPORT_SECONDS, _REAP_SECONDS, _WATCH_SECONDS = 600, 5, 0.1
 
 
+def make_child_environment() -> dict[str, str]:
+    """In it, a new interpreter finds the modules that this one does."""
+    return os.environ | {"PYTHONPATH": os.pathsep.join(path or "." for path in sys.path)}
+
+
 class Nursery:
     """Its workers are all alike, whatever the program changes later. Closing it ends them."""
 
     def __init__(self, folder: str, imports: Sequence[str] = ()) -> None:
-        self._environment = os.environ | {"PYTHONPATH": os.pathsep.join(path or "." for path in sys.path)}
+        self._environment = make_child_environment()
         self._folder, self._imports, self._lock = folder, imports, threading.Lock()
         self._parents: list[_Parent] = []
 

@@ -5,7 +5,6 @@ stack, and that would end the server.
 """
 
 import json
-import os
 import signal
 import subprocess
 import sys
@@ -20,6 +19,7 @@ from engine.api.grammar import vetting_process
 from engine.api.grammar.lexicon import Lexicon
 from engine.api.grammar.vetting_process import MAX_SECONDS, Verdict
 from engine.errors import EngineError
+from engine.parallel.nursery import make_child_environment
 
 _NUM_VERDICTS_KEPT = 128
 _CAUSES: dict[int, str] = {
@@ -76,7 +76,7 @@ class _Process:
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.DEVNULL,
-                env=os.environ | {"PYTHONPATH": os.pathsep.join(path or "." for path in sys.path)},
+                env=make_child_environment(),
                 start_new_session=True,
             )
         except OSError as error:
