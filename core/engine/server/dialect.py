@@ -19,6 +19,7 @@ from engine.server.errors import ApiError
 from engine.server.media import leave_out_media
 from engine.server.options import ServerOptions
 from engine.server.rewriting import Messages
+from engine.server.translating import as_call
 
 _USER = {"role": "user", "content": "a"}
 _NULLABLE = {"type": "object", "properties": {"a": {"type": ["string", "null"], "description": ""}}}
@@ -127,7 +128,7 @@ class Dialect:
         parameters: dict[str, Any] | None = None,
     ) -> str | None:
         ids = [self.spell_id(f"call_{number}") for number in range(count)]
-        calls = [{"id": id_, "type": "function", "function": {"name": "f", "arguments": {}}} for id_ in ids]
+        calls = [as_call(id_, "f", {}) for id_ in ids]
         called = {"role": "assistant", "content": text, "tool_calls": calls}
         results = [{"role": "tool", "tool_call_id": id_, "name": "f", "content": "probe1"} for id_ in ids]
         return self._try([*before, _USER, called, *results, *after], _make_tools(parameters or {}))

@@ -13,6 +13,7 @@ from engine.server.errors import ApiError
 from engine.server.guards import JsonRoute
 from engine.server.logprobs import LogprobWriter, for_prompt
 from engine.server.service import Service, TheService
+from engine.server.translating import as_call
 from engine.server.turn import Turn
 
 router = APIRouter(route_class=JsonRoute)
@@ -81,9 +82,8 @@ class _ChatReply(ChoiceReply):
         for part in self._turn.read(completion):
             if part.call:
                 calls = fields.setdefault("tool_calls", [])
-                function = {"name": part.call.name, "arguments": part.text}
                 place = {"index": num_earlier + len(calls)} if self.is_streamed else {}
-                calls.append({**place, "id": part.call_id, "type": "function", "function": function})
+                calls.append(place | as_call(part.call_id, part.call.name, part.text))
             else:
                 name = "content" if part.kind == "text" else "reasoning"
                 fields[name] = fields.get(name, "") + part.text
