@@ -110,7 +110,7 @@ class Admission:
         return [self._request(index, *each) for index, each in enumerate(parts)]
 
     def are_grammars_quick(self, params: Iterable[SamplingParams]) -> bool:
-        """Or else `admit` may spend seconds on compiling them."""
+        """Or else `make_recipes` may spend seconds on compiling them."""
         compiler, constraints = self._vocabulary.compiler, (one.clone().structured_outputs for one in params)
         with suppress(RequestError):
             return all(compiler.is_quick(write_grammars(each)) for each in constraints if compiler and each)
