@@ -23,6 +23,7 @@ OWN_TEMPLATE = (
     "{% if enable_thinking is false %}<think>\n\n</think>\n\n{% endif %}{% endif %}"
 )
 CITIES = "Zürich", 'a "b"\n<c>'
+CALLS = [("weather", {"city": city, "days": days}) for days, city in enumerate(CITIES, start=1)]
 _QUOTED = '"Zürich"', r'"a \"b\"\n<c>"'
 
 

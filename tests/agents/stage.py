@@ -18,7 +18,6 @@ from engine.server.status import Status
 from tests.support.plugins import puppet
 from tests.support.server import anthropic_client, openai_client, read_answer
 from tests.support.tiny import OPTIONS
-from tests.support.tokenizers import END_OF_TURN
 
 CONTEXT = 8000
 PATHS = {"chat": "/v1/chat/completions", "responses": "/v1/responses", "messages": "/v1/messages"}
@@ -56,7 +55,7 @@ class Stage:
         return answer.json
 
     def dictate(self, text):
-        puppet.dictate(self.script, [*self.tokenizer.encode(text, add_special_tokens=False), END_OF_TURN])
+        puppet.dictate(self.script, self.tokenizer, text)
 
 
 @contextmanager

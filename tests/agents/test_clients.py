@@ -7,17 +7,15 @@ import jsonschema
 import openai
 import pytest
 
-from tests.agents.families import CITIES, FAMILIES
+from tests.agents.families import CALLS, FAMILIES
 from tests.agents.stage import CONTEXT, ROOMY
 from tests.agents.talks import SCHEMA, TALKS, TOOLS
 from tests.structured.schemas import Owner
 from tests.support.plugins import puppet
 from tests.support.server import Server, anthropic_client
 from tests.support.tiny import BLOCK_SIZE
-from tests.support.tokenizers import END_OF_TURN
 
 OWN, KEY = FAMILIES["own"], "sk-right"
-CALLS = [("weather", {"city": city, "days": days}) for days, city in enumerate(CITIES, start=1)]
 REFUSALS = openai.BadRequestError, anthropic.BadRequestError
 
 
@@ -30,9 +28,7 @@ def server(model, device, tmp_path_factory):
     with Server(
         model.path, folder, "--enable-auto-tool-choice", with_hazards=False, **ROOMY | options
     ) as server:
-        server.dictate = lambda text: puppet.dictate(
-            folder / "script", [*tokenizer.encode(text, add_special_tokens=False), END_OF_TURN]
-        )
+        server.dictate = lambda text: puppet.dictate(folder / "script", tokenizer, text)
         yield server.wait_ready()
         assert "Traceback" not in server.log
         assert server.health()["restarts"] == 0

@@ -5,13 +5,11 @@ import json
 import jsonschema
 import pytest
 
-from tests.agents.families import CITIES, FAMILIES
+from tests.agents.families import CALLS, FAMILIES
 from tests.agents.stage import staged_family
 from tests.agents.talks import TALKS, TOOLS
 from tests.structured.schemas import closed
 from tests.support.tiny import BLOCK_SIZE
-
-CALLS = [("weather", {"city": city, "days": days}) for days, city in enumerate(CITIES, start=1)]
 
 
 @pytest.fixture(scope="module", params=[name for name, family in FAMILIES.items() if family.template])

@@ -23,7 +23,7 @@ def speaker(request, tiny, tmp_path_factory):
     tokenizer.save_pretrained(folder)
 
     def say(text, prompt=None, **params):
-        puppet.dictate(folder / "script", [*tokenizer.encode(text, add_special_tokens=False), END_OF_TURN])
+        puppet.dictate(folder / "script", tokenizer, text)
         return llm.stream(prompt or llm.render_chat(HELLO), SamplingParams(max_tokens=60, seed=0, **params))
 
     with open_engine(tiny.path, tokenizer=folder, plugins=[puppet], script=str(folder / "script")) as llm:

@@ -5,6 +5,7 @@ from collections import deque
 from pathlib import Path
 
 from engine.plugin import Feature, Options, PluginInfo, Wrapper, hookimpl, traits
+from tests.support.tokenizers import END_OF_TURN
 
 
 class PuppetOptions(Options):
@@ -12,7 +13,8 @@ class PuppetOptions(Options):
     """A file of token ids, which is read and removed. It takes the place of any that are left."""
 
 
-def dictate(path, token_ids):
+def dictate(path, tokenizer, text):
+    token_ids = [*tokenizer.encode(text, add_special_tokens=False), END_OF_TURN]
     (draft := Path(f"{path}.draft")).write_text(json.dumps(token_ids))
     draft.rename(path)
 
