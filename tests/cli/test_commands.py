@@ -43,7 +43,7 @@ for words in ("--help", "generate --help", "serve --help", "bench --help", "plug
 assert not {"torch", "transformers", "numba"} & set(sys.modules)
 """
     shown = subprocess.run([sys.executable, "-c", script], check=True, capture_output=True, text=True).stdout
-    assert "--max-model-len" in shown and "--temperature" in shown
+    assert "--max-model-len N" in shown and "--temperature" in shown and "--cpu-offload-gb {auto,X}" in shown
 
 
 def test_one_prompt_streams_as_text(run, tiny, cpu_llm):

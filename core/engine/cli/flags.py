@@ -133,7 +133,7 @@ def _shape(field: FieldInfo) -> dict[str, Any]:
     is_json = dict in parts or any(is_dataclass(part) or hasattr(part, "model_fields") for part in parts)
     metavar = "JSON" if is_json else "N" if int in parts else "X" if float in parts else "TEXT"
     if choices := [part for part in parts if isinstance(part, str)]:
-        metavar = f"{{{','.join(choices)}}}"
+        metavar = f"{{{','.join([*choices, metavar] if metavar in ('N', 'X') else choices)}}}"
     return {"metavar": metavar} | ({"action": "extend", "nargs": "+"} if list in parts else {})
 
 
