@@ -136,7 +136,8 @@ def test_auto_follows_the_measured_rates(cpu_seconds, moe, device, monkeypatch):
 def test_auto_measures_nothing_for_a_tiny_model(deep, device, monkeypatch):
     monkeypatch.setattr(store.Store, "_share_with_cpu", lambda *given: pytest.fail("the CPU was asked"))
     with open_engine(deep.path, device=device, cpu_offload_gb=ALL, **SMALL) as llm:
-        assert "cpu_compute" in llm.plan.features and "CPU's share" not in str(llm.plan)
+        assert "cpu_compute" in llm.plan.features and not llm.plan.offload.cpu_shares
+    assert ("none, because no weight is worth" in str(llm.plan)) == (device != "cpu")
 
 
 @pytest.mark.parametrize("limit", [9, 0])

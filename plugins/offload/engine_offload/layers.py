@@ -56,9 +56,10 @@ class StreamedLayers:
 
     def start(self, num_tokens: int) -> None:
         self.cpu_bytes, self._num_tokens = 0, num_tokens
-        self._route = self._shared.get(cpu_step_size(num_tokens), self._usual)
-        # Where nothing streams, the slots must still be refilled after a forward that broke off.
-        self.ring.expect(self._route.loads or self._usual.loads)
+        if (route := self._shared.get(cpu_step_size(num_tokens), self._usual)) is not self._route:
+            # Where nothing streams, the slots must still be refilled after a forward that broke off.
+            self.ring.expect(route.loads or self._usual.loads)
+            self._route = route
 
     def finish(self) -> None:
         self.ring.rewind()

@@ -48,7 +48,9 @@ class Store(WeightStore):
         return [self._look_up_in_place(site) if site.kind == "embedding" else applies[site] for site in sites]
 
     def revise(self, offload: Offload) -> Offload:
-        return replace(offload, cpu_shares=self._cpu_shares, cpu_remark=self._cpu_remark)
+        return replace(
+            offload, cpu_shares=self._cpu_shares, cpu_remark=self._cpu_remark or offload.cpu_remark
+        )
 
     def forward(self, inner: Forward, state: State, batch: Batch) -> State:
         rings = self._layers.ring, self._experts.ring
