@@ -23,7 +23,7 @@ from engine.plugin import Feature, Format, LoRARequest, Module, Requirement, Sha
 from engine.runtime.graphs import make_capturer
 from engine.testing.adapters import write_adapter
 from engine.testing.logits import check_logits
-from engine.testing.probes import Meddler, Temporaries, Waits, holds_tensor
+from engine.testing.probes import Meddler, Temporaries, Waits, apply_as_job, holds_tensor
 from engine.testing.samples import Sample, load_reference
 from engine.testing.subject import Place, Subject
 
@@ -205,11 +205,9 @@ class FormatSuite(ABC):
             with Temporaries() as temporaries:
                 moved.apply(x)
             assert temporaries.nbytes < module.rows * module.columns, f"The CPU unpacks {module.name}."
-            recording = make_capturer(x.device)(partial(moved.apply, x))
             x.copy_(subject.inputs(1, module.columns))
-            recording.replay()
-            expected = x @ subject.matrix(module).T
-            subject.check(recording.output, expected, f"apply() of {module.name} on the CPU", moved.target)
+            found, expected = apply_as_job(moved, x), x @ subject.matrix(module).T
+            subject.check(found, expected, f"apply() of {module.name} on the CPU", moved.target)
 
     def test_it_ignores_torchs_defaults(self, subject: Subject) -> None:
         module = next(iter(subject.specs))

@@ -1,6 +1,8 @@
 """Ways of seeing what a format does: what it reads, what it allocates, and when it waits for the device."""
 
 from collections.abc import Callable, Generator
+from contextlib import closing
+from functools import partial
 from typing import Any
 
 import torch
@@ -9,11 +11,12 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from engine.plugin import API_VERSION, Checkpoint, Feature, Index, PluginInfo, TensorInfo, hookimpl
+from engine.plugin import API_VERSION, Checkpoint, Feature, Index, PluginInfo, TensorInfo, Weight, hookimpl
 
 _READING = {"__bool__", "__float__", "__index__", "__int__", "cpu", "item", "numpy", "tolist"}
 _COMPARING = {"allclose", "equal"}
 _SHAPED_BY_VALUES = {"argwhere", "bincount", "masked_select", "nonzero", "unique", "unique_consecutive"}
+_ARENA_BYTES = 1 << 24
 
 
 class Meddler:
@@ -96,3 +99,21 @@ def holds_tensor(value: object) -> bool:
 
 def _tensors(value: object) -> list[Tensor]:
     return [leaf for leaf in tree_leaves(value) if isinstance(leaf, Tensor)]
+
+
+def apply_as_job(weight: Weight, x: Tensor) -> Tensor:
+    """As offload has the CPU do it: recorded on other values, and repeated without Python."""
+    from engine.kernels.cpu.jobs import Arena, JobRecorder, UnrecordableError
+    from engine.kernels.cpu.squad import Squad
+
+    arena = Arena(torch.empty(_ARENA_BYTES, dtype=torch.uint8, device="cpu"))
+    place = arena.take(x.shape, x.dtype).zero_()
+    with closing(Squad(2)) as squad:
+        try:
+            job = JobRecorder(squad).record(partial(weight.apply, place), arena)
+        except UnrecordableError:
+            # Offload would stream this one. Another of its format may differ only in needing no torch.
+            return weight.apply(x)
+        place.copy_(x)
+        job.run()
+    return job.output
