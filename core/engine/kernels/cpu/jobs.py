@@ -34,14 +34,14 @@ class UnrecordableError(Exception):
 class Arena:
     """Gives out bytes from the start on."""
 
-    def __init__(self, memory: Tensor, used_bytes: int = 0) -> None:
-        self.memory, self.used_bytes = memory, used_bytes
+    def __init__(self, memory: Tensor) -> None:
+        self.memory, self._used_bytes = memory, 0
 
     def take(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-        start, nbytes = self.used_bytes, math.prod(shape) * dtype.itemsize
+        start, nbytes = self._used_bytes, math.prod(shape) * dtype.itemsize
         if start + nbytes > len(self.memory):
             raise UnrecordableError("its temporaries are too large")
-        self.used_bytes += nbytes + -nbytes % _ALIGNMENT
+        self._used_bytes += nbytes + -nbytes % _ALIGNMENT
         return self.memory[start : start + nbytes].view(dtype).view(tuple(shape))
 
 

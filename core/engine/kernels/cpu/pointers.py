@@ -171,13 +171,3 @@ def prefetch(typing: Any, pointer: NumbaType) -> Lowering:
         call(builder, "llvm.prefetch.p0", ir.VoidType(), address, for_reading, second_level, as_data)
 
     return types.none(pointer), emit
-
-
-@intrinsic
-def increment(typing: Any, counter: NumbaType) -> Lowering:
-    """Add one to a shared int64 and return what it was. Also a fence for the accesses around it."""
-
-    def emit(context: Any, builder: Builder, signature: Any, arguments: Any) -> Value:
-        return builder.atomic_rmw("add", arguments[0], I64(1), "acq_rel")
-
-    return types.int64(counter), emit

@@ -9,8 +9,9 @@ from numba import types
 from numba.core.imputils import RefType, iternext_impl
 from numba.extending import intrinsic, lower_builtin, models, register_model
 
+from engine.kernels.cpu.atomics import add
 from engine.kernels.cpu.codegen import I64, Builder, Lowering, NumbaType, Value, inlined
-from engine.kernels.cpu.pointers import Floats, Longs, PointerType, increment
+from engine.kernels.cpu.pointers import Floats, Longs, PointerType
 
 CLAIMED, FINISHED, REJECTED = range(3)
 
@@ -44,14 +45,14 @@ def claim(worker: Worker, count: int) -> Iterator[int]:
 @inlined
 def finish(worker: Worker) -> int:
     """Count a task as done, and return how many are. Their results are then visible to this thread."""
-    earlier: int = increment(worker.counters + FINISHED)
+    earlier: int = add(worker.counters + FINISHED, 1)
     return earlier + 1
 
 
 @inlined
 def reject(worker: Worker) -> None:
     """Make the launch raise IndexError."""
-    increment(worker.counters + REJECTED)
+    add(worker.counters + REJECTED, 1)
 
 
 class _SharedRange(types.SimpleIteratorType):  # type: ignore[misc]
