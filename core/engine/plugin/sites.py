@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Generic, Literal, TypeAlias, TypeVar
 
@@ -48,7 +48,7 @@ class Site:
     """One, or one per segment if they would not join. Tied sites hold the same object.
 
     A grouped site has an `ExpertStack` for each set of its weights that are alike.
-    They may lie on the host, so a wrapper reads them only through `materialize`.
+    They may lie on the host, so a wrapper reads them only through `read_rows` or `materialize`.
     """
     target: Target
     reach: Callable[[Weight], Weight] | None = None
@@ -64,6 +64,16 @@ class Site:
         else:
             weight, row = self.weights[self.segments.index(segment)], 0
         return self.reach(weight) if self.reach else weight, row
+
+    def read_rows(self, segment: Segment, most_values: int, stride: int = 1) -> Iterator[Tensor]:
+        """The shard's rows, unpacked on the device. They come in pieces, each of one row at least."""
+        import torch
+
+        (weight, first), shard = self.materialize(segment), segment.shard
+        ids = torch.arange(
+            first, first + len(shard.rows), stride, dtype=torch.int32, device=self.target.device
+        )
+        return map(weight.lookup, ids.split(max(most_values // len(shard.columns), 1)))
 
     def product(self, weights: Sequence[Weight]) -> Apply:
         """What the site computes, given its weights on the device: its own, or the same in other memory."""

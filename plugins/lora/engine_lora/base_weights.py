@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 
-import torch
 from torch import Tensor
 
 from engine.plugin import Module, Segment, Site
@@ -39,11 +38,11 @@ class BaseWeights:
         return (squares if has_all_inputs else site.peers.sum(squares)).sqrt().cpu()
 
     def _pieces(self, module: Module, replacement: Tensor | None) -> Iterator[tuple[slice, Tensor]]:
-        site, segments = self._sites[module]
-        step, device, end = max(_PIECE_VALUES // module.columns, 1), site.target.device, 0
-        for segment in segments:
-            weight, first_row = site.materialize(segment)
-            numbers = torch.arange(len(segment.shard.rows), dtype=torch.int32, device=device) + first_row
-            for own in numbers.split(step):
-                rows = slice(end, end := end + len(own))
-                yield rows, weight.lookup(own) if replacement is None else replacement[rows].to(device)
+        (site, segments), end = self._sites[module], 0
+        if replacement is None:
+            pieces = (piece for segment in segments for piece in site.read_rows(segment, _PIECE_VALUES))
+        else:
+            step = max(_PIECE_VALUES // module.columns, 1)
+            pieces = (piece.to(site.target.device) for piece in replacement.split(step))
+        for piece in pieces:
+            yield slice(end, end := end + len(piece)), piece

@@ -89,10 +89,7 @@ def _describe_row(layout: IntLayout) -> dict[str, tuple[int, torch.dtype]]:
 
 def _read(site: Site, segment: Segment, stride: int = 1) -> Iterator[Tensor]:
     """Its rows in float32, a few at a time."""
-    (weight, first), device = site.materialize(segment), site.target.device
-    numbers = torch.arange(first, first + len(segment.shard.rows), stride, dtype=torch.int32, device=device)
-    for own in numbers.split(max(_PIECE_VALUES[device.type] // len(segment.shard.columns), 1)):
-        yield weight.lookup(own).float()
+    return map(Tensor.float, site.read_rows(segment, _PIECE_VALUES[site.target.device.type], stride))
 
 
 def _measure_columns(site: Site) -> Tensor:
