@@ -1,6 +1,7 @@
 """Options, memory, and what is refused or switched off before any weight is read."""
 
 import json
+from contextlib import suppress
 
 import pytest
 
@@ -104,6 +105,23 @@ def test_auto_moves_more_to_make_room_for_the_copies(bits, large):
     )
 
 
+@pytest.mark.parametrize(
+    ("gib", "limit", "expected"), [(12, 8192, 6), (11, 8192, 5), (8.5, 8192, 3), (8.5, None, 4), (8, None, 3)]
+)
+def test_the_copies_are_the_finest_that_leave_room_for_the_context(gib, limit, expected, large):
+    def plan_with(bits):
+        with suppress(InsufficientMemoryError):
+            plan = plan_for(large, SELF | {"bits": bits}, gpu_memory=f"{gib}GiB", max_model_len=limit)
+            return plan if plan.max_model_len >= (limit or 4096) else None
+
+    assert plan_with(None) == plan_with(expected) is not None
+    assert expected == 6 or not plan_with(expected + 1)
+
+
+def test_copies_stay_well_below_the_size_of_the_weights(large):
+    assert plan_for(large, SELF, quantization="fp8", cpu_offload_gb=3).draft_source.startswith("5-bit")
+
+
 def test_the_advised_offload_leaves_room_for_the_copies(large):
     with pytest.raises(InsufficientMemoryError, match=r"set cpu_offload_gb=([\d.]+)") as refusal:
         plan_for(large, SELF, cpu_offload_gb=0)
@@ -113,11 +131,13 @@ def test_the_advised_offload_leaves_room_for_the_copies(large):
         plan_for(large, SELF, cpu_offload_gb=advised - 0.5)
 
 
-def test_copies_that_do_not_fit_are_named_as_the_cause(large):
-    with pytest.raises(
-        InsufficientMemoryError, match=r"To run, draft from fewer bits \(the copies take 5.49 GiB"
-    ):
-        plan_for(large, SELF | {"bits": 6}, gpu_memory="8GiB")
+@pytest.mark.parametrize(
+    ("bits", "advice"),
+    [(6, r"fewer bits \(the copies take 5.49 GiB"), (None, r"n-grams \(the copies take 2.74")],
+)
+def test_copies_that_do_not_fit_are_named_as_the_cause(bits, advice, large):
+    with pytest.raises(InsufficientMemoryError, match=f"To run, .*draft from {advice}"):
+        plan_for(large, SELF | {"bits": bits}, gpu_memory="8GiB" if bits else "6GiB")
 
 
 def test_with_nothing_on_the_host_self_drafts_are_switched_off(large):
@@ -129,6 +149,10 @@ def test_with_nothing_on_the_host_self_drafts_are_switched_off(large):
 def test_copies_that_would_be_no_smaller_are_refused(large):
     with pytest.raises(UnsupportedError, match=r'4-bit copies would take 10\d%.*Lower "bits"'):
         plan_for(large, SELF, quantization="awq", gpu_memory="5GiB")
+    with pytest.raises(
+        UnsupportedError, match=r'3-bit copies would take 8\d%.* Draft with {"method": "ngram"}'
+    ):
+        plan_for(large, SELF | {"bits": 3}, quantization="awq", gpu_memory="5GiB")
 
 
 def test_a_draft_model_is_reserved_on_the_first_rank_only(large, small):
@@ -172,4 +196,4 @@ def test_the_command_shows_the_drafts(large, capsys):
     flags = ["--load-format", "dummy", "--gpu-memory", "12GiB", "--cpu-offload-gb", "auto"]
     assert main(["plan", str(large), *flags, "--speculative-config", json.dumps(SELF)]) == 0
     shown = capsys.readouterr().out
-    assert "up to 31 tokens, from 4-bit copies" in shown and "to draft" in shown
+    assert "up to 31 tokens, from 6-bit copies" in shown and "to draft" in shown

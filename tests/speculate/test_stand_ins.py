@@ -3,7 +3,10 @@
 import pytest
 import torch
 
+from engine import InsufficientMemoryError
+from engine.loading.fitting import Fitter
 from engine.plugin import Target
+from engine_speculate import stand_ins
 from engine_speculate.rounding import round_site, rounded_bytes
 from tests.formats.fp8_samples import fp8_sample
 from tests.formats.samples import is_projection, model_of
@@ -57,6 +60,21 @@ def test_each_bit_halves_the_error_and_the_bytes_are_as_planned(bits, offloaded,
         is_usual = torch.arange(outline.columns) % 16 > 0
         # 64 normal values span about 4.7 deviations, which gives 1.36. Unscaled, the large columns make it 4.
         assert 1 < error[:, is_usual].std() / matrix[:, is_usual].std() * (2**bits - 1) < 1.8
+
+
+def test_the_worker_makes_the_copies_that_the_plan_found_room_for(device, tmp_path, monkeypatch):
+    def size(self, plan, free_bytes):
+        if plan.draft_source.startswith(("6-bit", "5-bit")):
+            raise InsufficientMemoryError("too fine")
+        return usual_size(self, plan, free_bytes)
+
+    widths, usual_size = set(), Fitter.size
+    monkeypatch.setattr(Fitter, "size", size)
+    monkeypatch.setattr(
+        stand_ins, "round_site", lambda site, bits: widths.add(bits) or round_site(site, bits)
+    )
+    with open_engine(TinyModel(tmp_path).path, device=device, **SMALL, **speculating("self")) as llm:
+        assert widths == {4} and "from 4-bit copies" in str(llm.plan)
 
 
 def test_a_quantized_model_drafts_from_what_its_format_decodes(device, tmp_path):

@@ -76,6 +76,16 @@ class Fitter:
         return size_kv_cache(plan, self.settings.core, total_bytes, usable_bytes, advise)
 
     def _fit(self, sketch: Plan, free_bytes: int, may_grow: bool) -> Fit:
+        if not (leaner := self.speculation and self.speculation.leaner):
+            return self._fit_limits(sketch, free_bytes, may_grow)
+        with suppress(InsufficientMemoryError):
+            fit = self._fit_limits(sketch, free_bytes, may_grow)
+            if fit.plan.max_model_len >= wanted_context(sketch, self.settings.core):
+                return fit
+        sketch = replace(sketch, draft_source=leaner.source)
+        return replace(self, speculation=leaner)._fit(sketch, free_bytes, may_grow)
+
+    def _fit_limits(self, sketch: Plan, free_bytes: int, may_grow: bool) -> Fit:
         if sketch.num_states:
             # States bound the sequences, and a state is far larger than the logits that a sequence needs.
             lean = replace(self._reserve(replace(sketch, max_num_seqs=1)), max_num_seqs=sketch.max_num_seqs)

@@ -43,6 +43,11 @@ class Speculation(ABC):
 
     With any such entries, the feature is switched off unless one of those sites does.
     """
+    leaner: Speculation | None = None
+    """Taken instead if this one leaves too little memory. It differs only in `stand_in_bytes` and `source`.
+
+    A worker can tell which was taken by its plan's `draft_source`.
+    """
 
     @abstractmethod
     def open_proposer(self) -> Proposer[Any]:

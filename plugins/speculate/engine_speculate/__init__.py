@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 from engine.plugin import (
@@ -17,7 +17,7 @@ from engine.plugin import (
     hookimpl,
 )
 from engine.plugin.plan import format_bytes
-from engine_speculate.options import SPECULATION, SpeculateOptions, SpeculativeConfig
+from engine_speculate.options import FEWEST_BITS, MOST_BITS, SPECULATION, SpeculateOptions, SpeculativeConfig
 from engine_speculate.proposer import PacedProposer
 
 if TYPE_CHECKING:
@@ -37,8 +37,10 @@ class _Speculation(Speculation):
         return PacedProposer(self.config)
 
     def advise_on_memory(self, plan: Plan) -> list[str]:
-        nbytes = plan.offload.stand_in_bytes if plan.offload else 0
-        return [f"draft from fewer bits (the copies take {format_bytes(nbytes)})"] if nbytes else []
+        if not (nbytes := plan.offload and plan.offload.stand_in_bytes):
+            return []
+        means = "fewer bits" if self.config.bits not in (None, FEWEST_BITS) else "n-grams"
+        return [f"draft from {means} (the copies take {format_bytes(nbytes)})"]
 
 
 class SpeculatePlugin:
@@ -55,37 +57,46 @@ class SpeculatePlugin:
     def engine_speculate(self, outline: Outline, plan: Plan, settings: Settings) -> Speculation | None:
         if not (config := _config_in_use(plan, settings)):
             return None
-        source, draft_model, stand_in_bytes = "n-grams", None, {}
+        speculation = _Speculation(
+            feature=SPECULATION.name,
+            source="n-grams",
+            max_tokens=config.num_speculative_tokens,
+            config=config,
+        )
         if config.model:
             options = config.model_dump(include={"model", "revision", "quantization"})
             context = config.max_model_len or settings.core.max_model_len
-            source = config.model
             draft_model = DraftModel(options, context or min(plan.max_model_len, _USUAL_CONTEXT))
-        elif config.method == "self":
-            from engine_speculate.stand_ins import count_bytes
-
-            source = f"{config.bits}-bit copies of the offloaded weights"
-            stand_in_bytes = count_bytes(outline, config.bits)
-        return _Speculation(
-            feature=SPECULATION.name,
-            source=source,
-            max_tokens=config.num_speculative_tokens,
-            draft_model=draft_model,
-            stand_in_bytes=stand_in_bytes,
-            config=config,
-        )
+            return replace(speculation, source=config.model, draft_model=draft_model)
+        return _with_copies(speculation, outline) if config.method == "self" else speculation
 
     @hookimpl
     def engine_handle_steps(self, plan: Plan, settings: Settings) -> StandIns | None:
         if (config := _config_in_use(plan, settings)) and config.method == "self":
             from engine_speculate.stand_ins import StandIns
 
-            self._stand_ins = StandIns(config.bits)
+            widths = {_name_copies(bits): bits for bits in range(FEWEST_BITS, MOST_BITS + 1)}
+            self._stand_ins = StandIns(widths[plan.draft_source])
         return self._stand_ins
 
     @hookimpl
     def engine_wrap_site(self, site: Site) -> Wrapper[Tensor] | None:
         return self._stand_ins.wrap(site) if self._stand_ins else None
+
+
+def _with_copies(speculation: _Speculation, outline: Outline) -> _Speculation | None:
+    """The finest comes first: memory yields more tokens as bits than as resident weights."""
+    from engine_speculate.stand_ins import count_bytes, list_widths
+
+    finest = None
+    for bits in list_widths(speculation.config.bits, outline):
+        nbytes = count_bytes(outline, bits)
+        finest = replace(speculation, source=_name_copies(bits), stand_in_bytes=nbytes, leaner=finest)
+    return finest
+
+
+def _name_copies(bits: int) -> str:
+    return f"{bits}-bit copies of the offloaded weights"
 
 
 def _config_in_use(plan: Plan, settings: Settings) -> SpeculativeConfig | None:

@@ -25,6 +25,7 @@ _OLDER_OPTIONS = {
     "ngram_prompt_lookup_min": "prompt_lookup_min",
 }
 _SHORTEST_MATCH, _LONGEST_MATCH = 2, 8
+FEWEST_BITS, MOST_BITS = 3, 8
 
 
 class SpeculativeConfig(Options):
@@ -44,7 +45,8 @@ class SpeculativeConfig(Options):
     draft_tensor_parallel_size: PositiveInt = 1
     """Without effect: the first rank holds the draft model."""
 
-    bits: int = Field(4, ge=3, le=8)
+    bits: int | None = Field(None, ge=FEWEST_BITS, le=MOST_BITS)
+    """If unset, the most that fit."""
 
     @property
     def match_lengths(self) -> range:

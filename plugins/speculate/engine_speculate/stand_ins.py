@@ -5,26 +5,34 @@ from functools import partial
 from torch import Tensor
 
 from engine.plugin import Apply, Batch, Outline, Site, StepHandler, StepRows, UnsupportedError, Wrapper
-from engine_speculate.options import SPECULATION
+from engine_speculate.options import FEWEST_BITS, SPECULATION
 from engine_speculate.rounding import round_site, rounded_bytes
 
 _KINDS = "linear", "grouped"
 # Past this share of the weights' own size, the memory is better spent on keeping those.
 _LARGEST_SHARE = 0.8
+_USUAL_BITS, _UNASKED_BITS = 4, range(FEWEST_BITS, 7)
+
+
+def list_widths(bits: int | None, outline: Outline) -> list[int]:
+    """The bits that the copies may have, from the fewest up."""
+
+    def share_at(width: int) -> float:
+        own_bytes = sum(site.nbytes for site in outline.whole.sites if site.kind in _KINDS)
+        return sum(count_bytes(outline.whole, width).values()) / own_bytes
+
+    # Coarser copies of a model that is already about so small gain too little to be made unasked.
+    if (share := share_at(width := bits or _USUAL_BITS)) > _LARGEST_SHARE:
+        fewer = 'Lower "bits" in speculative_config, or draft' if width > FEWEST_BITS else "Draft"
+        raise UnsupportedError(
+            f"{width}-bit copies would take {share:.0%} of what this model's own weights do, so offloading "
+            f'those would save little or nothing. {fewer} with {{"method": "ngram"}} or a small model.'
+        )
+    return [bits] if bits else [width for width in _UNASKED_BITS if share_at(width) <= _LARGEST_SHARE]
 
 
 def count_bytes(outline: Outline, bits: int) -> dict[str, int]:
     """By the name of each site that could have one."""
-    whole = [site for site in outline.whole.sites if site.kind in _KINDS]
-    share = sum(rounded_bytes(site, bits, outline.target) for site in whole) / sum(
-        site.nbytes for site in whole
-    )
-    if share > _LARGEST_SHARE:
-        fewer = 'Lower "bits" in speculative_config, or draft' if bits > 3 else "Draft"
-        raise UnsupportedError(
-            f"{bits}-bit copies would take {share:.0%} of what this model's own weights do, so offloading "
-            f'those would save little or nothing. {fewer} with {{"method": "ngram"}} or a small model.'
-        )
     return {
         site.name: rounded_bytes(site, bits, outline.target) for site in outline.sites if site.kind in _KINDS
     }
