@@ -139,6 +139,7 @@ def _shape(field: FieldInfo) -> dict[str, Any]:
 
 def _parts(annotation: object) -> Iterator[object]:
     """Every type and literal that an annotation is built from."""
-    yield typing.get_origin(annotation) or annotation
-    for argument in typing.get_args(annotation):
+    origin, arguments = typing.get_origin(annotation), typing.get_args(annotation)
+    yield origin or annotation
+    for argument in arguments[:1] if origin is typing.Annotated else arguments:
         yield from _parts(argument)
