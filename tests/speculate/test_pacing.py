@@ -133,15 +133,23 @@ def test_a_load_that_leaves_no_rows_free_gets_hardly_any_drafts():
     assert sum(run.drafted) < 0.1 * 60 * 200
 
 
-def serve_long_prompts(num_tokens, catch_up_seconds):
+def test_it_notices_that_verifying_has_become_cheap():
+    run = Run(Machine(1, 1, 0))
+    assert run.decode([0.8], 300) < 1.05
+    run.machine = Machine(2, 0, 0)
+    assert run.decode([0.8], 1500) > 3
+
+
+def serve(prompt_length, num_tokens, catch_up_seconds, is_forgetful=False):
     """The speed-up from a draft model that is free and always right, once it has read a request's prompt."""
     paced, seconds = proposer.PacedProposer(SpeculativeConfig(model="small", num_speculative_tokens=1)), 0
     for _ in range(2000 // num_tokens):
-        tokens, is_read = [0] * 1000, False
-        tracks = [paced.track(tokens, 999 + num_tokens)]
-        while len(tokens) < 1000 + num_tokens:
+        tokens, is_read = [0] * prompt_length, False
+        tracks = [paced.track(tokens, prompt_length + num_tokens - 1)]
+        while len(tokens) < prompt_length + num_tokens:
             length = sum(paced.propose(tracks, 1))
-            drawing, is_read = catch_up_seconds * (length and not is_read), is_read or length
+            drawing = catch_up_seconds * (length and not is_read)
+            is_read = (is_read or length) and not is_forgetful
             tokens += [0] * (1 + length)
             verdicts = [Verdict(1, 1, False)] * length
             paced.observe(tracks, Outcome(verdicts, 1 + drawing, drawing, bool(drawing), not length))
@@ -149,6 +157,11 @@ def serve_long_prompts(num_tokens, catch_up_seconds):
     return 2000 / seconds
 
 
-def test_a_draft_model_reads_long_prompts_as_long_as_the_answers_repay_that():
-    assert serve_long_prompts(200, catch_up_seconds=20) > 1.6
-    assert 0.95 < serve_long_prompts(10, catch_up_seconds=20) < 1
+@pytest.mark.parametrize("prompt_length", [1000, 12, 2])
+def test_a_draft_model_reads_prompts_as_long_as_the_answers_repay_that(prompt_length):
+    assert serve(prompt_length, 200, catch_up_seconds=20) > 1.6
+    assert 0.95 < serve(prompt_length, 10, catch_up_seconds=10) < 1
+
+
+def test_a_draft_model_whose_cache_keeps_nothing_is_soon_left_alone():
+    assert serve(1000, 2000, catch_up_seconds=3, is_forgetful=True) > 0.95

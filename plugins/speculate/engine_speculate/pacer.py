@@ -67,7 +67,8 @@ class Pacer:
             worth = plain_seconds * (1 + num_accepted / num_sequences)
             # A step that was held up, as by a caller who paused, says nothing about speculation.
             lost = min(outcome.seconds - outcome.draft_seconds - worth, _OVERDRAFT * plain_seconds)
-        if outcome.has_caught_up:
+        # Reading that nobody asked for, as when sequences displace each other, ends only if drafts do.
+        if outcome.has_caught_up and self.allows_catching_up(num_sequences):
             self._catch_up_debt += outcome.draft_seconds
         else:
             lost += outcome.draft_seconds

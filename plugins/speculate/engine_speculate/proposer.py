@@ -11,8 +11,8 @@ from engine_speculate.odds import Odds
 from engine_speculate.options import SpeculativeConfig
 from engine_speculate.pacer import Pacer
 
-# A draft model reads so many in the time of one.
-_FEW_TOKENS = 64
+# Of each sequence, a draft model reads so many in the step that draws its first token.
+_FEW_TOKENS = 8
 
 
 @dataclass(eq=False, slots=True)
