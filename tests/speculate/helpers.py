@@ -26,3 +26,7 @@ def acceptance_of(llm, run):
     return (after.accepted_draft_tokens - before.accepted_draft_tokens) / (
         after.draft_tokens - before.draft_tokens
     )
+
+
+def speculator_of(llm):
+    return llm._front.loop.replicas[0].speculator

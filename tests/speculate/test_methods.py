@@ -8,7 +8,7 @@ import pytest
 from engine import SamplingParams
 from tests.lora.helpers import tuned
 from tests.offload.helpers import gib_for
-from tests.speculate.helpers import acceptance_of, count_accepted, endings_of, speculating
+from tests.speculate.helpers import acceptance_of, count_accepted, endings_of, speculating, speculator_of
 from tests.support.families import tiny_family
 from tests.support.guard import guarded
 from tests.support.reference import assert_idle, assert_matches, reference_logits
@@ -25,10 +25,7 @@ def engine(request, tiny, sibling, device):
     with open_engine(tiny.path, device=device, **speculating(request.param, sibling)) as llm:
         yield llm
         assert_idle(llm)
-
-
-def draft_cache_of(llm):
-    return llm._front.loop.replicas[0].speculator.draft_cache
+        assert not speculator_of(llm)._tracks
 
 
 @pytest.mark.parametrize("temperature", [0, 0.9])
@@ -81,7 +78,9 @@ def test_a_model_that_drafts_for_itself_is_never_wrong(family, device, tmp_path)
     params = SamplingParams(max_tokens=31, seed=0, ignore_eos=True, n=2)
     with open_engine(model.path, device=device, **options) as llm:
         assert acceptance_of(llm, lambda: generate(llm, random_prompts(600, 3, 40), params)) == 1
-        assert draft_cache_of(llm).kv.pool.census()[0] == 0
+        assert speculator_of(llm).draft_cache.kv.pool.census()[0] == 0
+        # Others waited for a place meanwhile.
+        assert llm.get_stats().accepted_draft_tokens > 6 * 20
 
 
 def test_a_draft_model_that_is_wrong_at_times_leaves_nothing_stale(tiny, sibling, device):
@@ -105,9 +104,42 @@ def test_sequences_share_a_small_draft_cache_and_outgrow_it(tiny, llm, device):
     ) as engine:
         outputs = generate(engine, prompts, params)
         assert engine.get_stats().accepted_draft_tokens == engine.get_stats().draft_tokens > 0
-        assert draft_cache_of(engine).kv.pool.census()[0] == 0
+        assert speculator_of(engine).draft_cache.kv.pool.census()[0] == 0
     assert endings_of(outputs) == endings_of(generate(llm, prompts, params))
     assert outputs[-1].num_accepted_draft_tokens == 0
+
+
+def test_sequences_that_draft_in_turns_displace_each_other_and_the_proposer_is_told(tiny, llm, device):
+    prompts, options = random_prompts(40, 41), speculating("draft_model", tiny.path, max_model_len=64)
+    outcomes, turns = [], iter([(2, 0), (2, 0), (0, 2), (2, 0)])
+    with open_engine(tiny.path, device=device, async_scheduling=False, **options) as engine:
+        proposer = speculator_of(engine)._proposer
+        proposer.propose = lambda tracks, room: next(turns, ())
+        proposer.observe = lambda tracks, outcome: outcomes.append(outcome)
+        outputs = generate(engine, prompts, scored(16))
+    assert endings_of(outputs) == endings_of(generate(llm, prompts, scored(16)))
+    assert [output.num_accepted_draft_tokens for output in outputs] == [6, 2]
+    assert [outcome.has_caught_up for outcome in outcomes[:5]] == [True, False, True, True, False]
+    assert all(0 < outcome.draft_seconds < outcome.seconds for outcome in outcomes[:4])
+
+
+def test_more_sequences_than_a_draft_model_takes(tiny, device):
+    options = speculating("draft_model", tiny.path, num_speculative_tokens=1, max_model_len=2048)
+    limits = {"max_num_seqs": 160, "max_num_batched_tokens": 256, "num_gpu_blocks_override": 160}
+    with open_engine(tiny.path, device=device, enforce_eager=True, **limits, **options) as engine:
+        outputs = generate(engine, random_prompts(*[2] * 70), SamplingParams(max_tokens=3, ignore_eos=True))
+    assert count_accepted(outputs) == 64
+
+
+def test_a_draft_model_that_overflows_drafts_nothing(tiny, llm, device, tmp_path):
+    broken = TinyModel(tmp_path)
+    broken.model.model.norm.weight.data.fill_(float("inf"))
+    broken.model.save_pretrained(tmp_path)
+    with open_engine(tiny.path, device=device, **speculating("draft_model", tmp_path)) as engine:
+        assert endings_of(generate(engine, PROMPTS, scored(6))) == endings_of(
+            generate(llm, PROMPTS, scored(6))
+        )
+        assert engine.get_stats().draft_tokens == 0
 
 
 @pytest.mark.parametrize("vocab_size", [VOCAB_SIZE - 100, VOCAB_SIZE + 100])

@@ -13,6 +13,7 @@ from engine.loading.core_plugin import create_host
 from engine.loading.planner import draw_up, draw_up_ranks
 from engine.plugin import Settings
 from engine_speculate.options import SpeculateOptions
+from tests.support.families import tiny_family
 from tests.support.plugins.seer import Seer
 
 pytestmark = pytest.mark.usefixtures("no_weights_read")
@@ -178,6 +179,12 @@ def test_an_unfit_draft_model_is_refused(shape, complaint, large):
         pytest.raises(UnsupportedError, match=f"^With the draft model.*{complaint}"),
     ):
         plan_for(large, {"model": folder}, gpu_memory="140GiB")
+
+
+def test_a_draft_model_stops_where_its_rope_would_change(tiny, tmp_path):
+    values = {"model": tiny.path, "speculative_config": {"model": tiny_family(tmp_path, "phi3").path}}
+    plan = draw_up(create_host(), values).draft_model.plan
+    assert plan.max_model_len == plan.kv_stale_after < plan.model_max_len
 
 
 def test_a_missing_draft_model_is_named_as_such(large, tmp_path):

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from engine import RequestOutputKind, SamplingParams
-from tests.speculate.helpers import count_accepted, endings_of
+from tests.speculate.helpers import count_accepted, endings_of, speculator_of
 from tests.structured.schemas import SCHEMAS
 from tests.support.families import tiny_family
 from tests.support.plugins.seer import Seer
@@ -50,15 +50,16 @@ def guessing(request, tiny, device):
         assert_idle(llm)
 
 
+def logprobs_of(output):
+    rows = [*(output.prompt_logprobs or ()), *(row for each in output.outputs for row in each.logprobs or ())]
+    return [{token_id: entry.logprob for token_id, entry in (row or {}).items()} for row in rows]
+
+
 def assert_same(outputs, expected):
     assert endings_of(outputs) == endings_of(expected)
     for output, other in zip(outputs, expected, strict=True):
-        assert len(output.prompt_logprobs or ()) == len(other.prompt_logprobs or ())
-        for mine, theirs in zip(output.outputs, other.outputs, strict=True):
-            for row, other_row in zip(mine.logprobs or (), theirs.logprobs or (), strict=True):
-                values = {token_id: entry.logprob for token_id, entry in other_row.items()}
-                found = {token_id: entry.logprob for token_id, entry in row.items()}
-                assert found == pytest.approx(values, abs=FLOAT32_TOLERANCE)
+        for found, values in zip(logprobs_of(output), logprobs_of(other), strict=True):
+            assert found == pytest.approx(values, abs=FLOAT32_TOLERANCE)
 
 
 @pytest.mark.parametrize("case", CASES)
@@ -84,7 +85,7 @@ def test_a_stream_and_the_counts_add_up(guessing, llm):
     engine, seer = guessing
     params = params_for("greedy", ignore_eos=True, output_kind=RequestOutputKind.DELTA)
     seer.foresee(expected := generate(llm, PROMPTS[1:2], params_for("greedy", ignore_eos=True)))
-    before, seer.verdicts = engine.get_stats(), []
+    before, seer.outcomes = engine.get_stats(), []
     deltas = list(engine.stream(PROMPTS[1:2], params))
     after, accepted = engine.get_stats(), deltas[-1].num_accepted_draft_tokens
     assert "".join(delta.outputs[0].text for delta in deltas) == expected[0].outputs[0].text
@@ -94,8 +95,20 @@ def test_a_stream_and_the_counts_add_up(guessing, llm):
         == after.num_steps - before.num_steps + accepted
     )
     assert after.accepted_draft_tokens - before.accepted_draft_tokens == accepted > 0
-    assert sum(verdict.num_accepted for verdict in seer.verdicts) == accepted
-    assert after.draft_tokens - before.draft_tokens == sum(verdict.num_drafted for verdict in seer.verdicts)
+    verdicts = [verdict for outcome in seer.outcomes for verdict in outcome.verdicts]
+    assert sum(verdict.num_accepted for verdict in verdicts) == accepted
+    assert after.draft_tokens - before.draft_tokens == sum(verdict.num_drafted for verdict in verdicts)
+    assert all(each.is_rejected == (each.num_accepted < each.num_drafted) for each in verdicts[:-1])
+    assert any(each.is_rejected for each in verdicts[:-1])
+
+
+def test_a_step_that_waited_in_vain_for_a_draft_is_not_plain(guessing, monkeypatch):
+    (engine, seer), asked = guessing, []
+    monkeypatch.setattr(seer, "propose", lambda tracks, room: asked.append(room) or [[5]] * (len(asked) == 6))
+    seer.outcomes = []
+    generate(engine, PROMPTS[:1], scored(12))
+    (odd,) = [outcome for outcome in seer.outcomes[1:] if not outcome.is_plain]
+    assert bool(odd.verdicts) != speculator_of(engine)._overlaps
 
 
 def test_a_later_turn_reuses_what_drafts_have_written(guessing, llm, tiny):

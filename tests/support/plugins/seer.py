@@ -9,7 +9,7 @@ from tests.support.plugins.inline import feature, plugin
 
 class Seer(Proposer):
     def __init__(self, vocab_size):
-        self.futures, self.verdicts, self._vocab_size, self._rng = [], [], vocab_size, random.Random(0)
+        self.futures, self.outcomes, self._vocab_size, self._rng = [], [], vocab_size, random.Random(0)
 
     def foresee(self, outputs):
         self.futures = [
@@ -24,7 +24,7 @@ class Seer(Proposer):
         return [self.guess(known) for known in tracks] if self._rng.random() < 0.9 else ()
 
     def observe(self, tracks, outcome):
-        self.verdicts += outcome.verdicts
+        self.outcomes.append(outcome)
 
     def as_plugin(self, max_tokens=20):
         seer = self
