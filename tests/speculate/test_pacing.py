@@ -8,6 +8,7 @@ from types import SimpleNamespace
 import pytest
 
 from engine.plugin import Outcome, Verdict
+from engine_offload.options import CPU_STEP_SIZES
 from engine_speculate import proposer
 from engine_speculate.options import SpeculativeConfig
 
@@ -20,6 +21,8 @@ class Machine:
     per_row: float
     per_draw: float
     per_wait: float = 0.0
+    without_cpu: float = 0.0
+    """What a step loses once it is too large for the CPU's share."""
 
     def seconds(self, rows, depth=0):
         return (
@@ -27,6 +30,7 @@ class Machine:
             + max(rows - self.free_rows, 0) * self.per_row
             + depth * self.per_draw
             + bool(depth) * self.per_wait
+            + (rows > max(CPU_STEP_SIZES)) * self.without_cpu
         )
 
     def best_speed_up(self, chance):
@@ -35,6 +39,7 @@ class Machine:
 
 MACHINES = {
     "behind a link": Machine(1000, 0, 0.015),
+    "behind a link, with the CPU": Machine(1000, 0, 0.03, without_cpu=1.1),
     "resident": Machine(32, 0.01, 0.2, per_wait=0.15),
     "a CPU": Machine(1, 0.4, 0.5),
 }
@@ -93,7 +98,7 @@ def test_it_comes_near_the_best_fixed_length(machine, chance):
     assert Run(MACHINES[machine]).decode([chance], 1500) > 0.9 * MACHINES[machine].best_speed_up(chance)
 
 
-@pytest.mark.parametrize("name", ["behind a link", "resident"])
+@pytest.mark.parametrize("name", ["behind a link", "behind a link, with the CPU", "resident"])
 def test_it_follows_a_change_of_text_both_ways(name):
     run, best = Run(MACHINES[name]), MACHINES[name].best_speed_up(0.9)
     for _ in range(2):
