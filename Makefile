@@ -32,8 +32,10 @@ sanitize: $(VENV)/.installed-dev
 	$(SANITIZE) --tool memcheck $(BIN)/pytest -m gpu -k cuda-bfloat16 $(PACKED_TESTS)
 	$(SANITIZE) --tool racecheck --kernel-name regex='_matmul|multiply' $(BIN)/pytest -m gpu -k cuda-bfloat16 $(PACKED_TESTS)
 
+# The pip that comes with Python 3.11 takes almost twice as long to install the rest.
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
+	$(INSTALL) --upgrade pip
 
 $(VENV)/.installed: pyproject.toml constraints.txt | $(BIN)/python
 	$(INSTALL) --editable .
