@@ -168,5 +168,20 @@ def test_a_draft_model_reads_prompts_as_long_as_the_answers_repay_that(prompt_le
     assert 0.95 < serve(prompt_length, 10, catch_up_seconds=10) < 1
 
 
+@pytest.mark.parametrize("gap", [9, 200])
+def test_a_draft_model_earns_a_prompt_back_though_steps_without_drafts_intervene(gap):
+    paced, tokens = proposer.PacedProposer(SpeculativeConfig(model="small")), [0] * 4000
+    tracks = [paced.track(tokens, 10**6)]
+    while not paced.propose(tracks, 1):
+        tokens.append(0)
+        paced.observe(tracks, Outcome([], 1, 0, False, True))
+    tokens += [0, 0]
+    paced.observe(tracks, Outcome([Verdict(1, 1, False)], 21, 20, True, False))
+    # As when another request's prompt is read.
+    tokens += [0] * gap
+    assert sum(paced.propose(tracks, 1))
+    assert not sum(paced.propose([paced.track([0] * 4000, 10**6)], 1))
+
+
 def test_a_draft_model_whose_cache_keeps_nothing_is_soon_left_alone():
     assert serve(1000, 2000, catch_up_seconds=3, is_forgetful=True) > 0.95

@@ -13,6 +13,8 @@ from engine_speculate.pacer import Pacer
 
 # Of each sequence, a draft model reads so many in the step that draws its first token.
 _FEW_TOKENS = 8
+# Of what it has read. Steps without drafts leave it behind, and stopping there would waste that reading.
+_SMALL_REST = 1 / 4
 
 
 @dataclass(eq=False, slots=True)
@@ -33,7 +35,7 @@ class Track:
 
     @property
     def is_read(self) -> bool:
-        return len(self.token_ids) - self.drafted_at <= _FEW_TOKENS
+        return len(self.token_ids) - self.drafted_at <= max(_FEW_TOKENS, _SMALL_REST * self.drafted_at)
 
     def look_ahead(self) -> int:
         """How long a draft it could have now."""
