@@ -2,6 +2,7 @@
 
 import json
 from contextlib import suppress
+from dataclasses import replace
 
 import pytest
 
@@ -9,8 +10,9 @@ from engine import InsufficientMemoryError, OptionError, PluginError, Unsupporte
 from engine.bench.shapes import model_for
 from engine.cli.main import main
 from engine.errors import CheckpointError
+from engine.loading import planner, seats
 from engine.loading.core_plugin import create_host
-from engine.loading.planner import draw_up, draw_up_ranks
+from engine.loading.planner import draw_up, draw_up_ranks, plan_of
 from engine.plugin import Settings
 from engine_speculate.options import SpeculateOptions
 from tests.support.families import tiny_family
@@ -19,6 +21,7 @@ from tests.support.plugins.seer import Seer
 pytestmark = pytest.mark.usefixtures("no_weights_read")
 SMALL_CARD = {"load_format": "dummy", "gpu_memory": "12GiB", "max_model_len": 8192}
 SELF = {"method": "self"}
+GIB = 2**30
 
 
 @pytest.fixture(scope="module")
@@ -33,9 +36,18 @@ def small():
         yield folder
 
 
-def plan_for(model, config, plugins=(), **options):
+def ranks_for(model, config, plugins=(), **options):
     values = {"model": model, "speculative_config": config, "cpu_offload_gb": "auto", **SMALL_CARD, **options}
-    return draw_up(create_host(plugins), values, may_imagine=True).plan
+    return draw_up_ranks(create_host(plugins), values, may_imagine=True)
+
+
+def plan_for(*given, **options):
+    return plan_of(ranks_for(*given, **options))
+
+
+def refit(blueprint):
+    """As a GPU's worker does."""
+    return blueprint.fitter.refit(blueprint.plan, blueprint.fitter.hardware.most_free_bytes).plan
 
 
 def config_of(**values):
@@ -119,6 +131,46 @@ def test_the_copies_are_the_finest_that_leave_room_for_the_context(gib, limit, e
     assert expected == 6 or not plan_with(expected + 1)
 
 
+@pytest.mark.parametrize("cache", [{"kv_cache_memory_bytes": 2**28}, {"num_gpu_blocks_override": 128}])
+def test_a_small_cache_of_a_set_size_costs_no_bits(cache, large):
+    (rank,) = ranks_for(large, SELF, max_model_len=None, **cache)
+    assert rank.plan == refit(rank) == plan_for(large, SELF | {"bits": 6}, max_model_len=None, **cache)
+
+
+@pytest.mark.parametrize(
+    ("host_gib", "layout"),
+    [(13, {"tensor_parallel_size": 2, "gpu_memory": "7GiB"}), (24, {"data_parallel_size": 2})],
+)
+def test_ranks_take_the_finest_copies_for_which_their_host_has_room(host_gib, layout, large, monkeypatch):
+    def imagine_seats(options):
+        return [replace(each, host_bytes=host_gib * GIB) for each in seats.imagine_seats(options)]
+
+    monkeypatch.setattr(planner, "imagine_seats", imagine_seats)
+    layout = layout | {"max_model_len": 4096}
+    ranks = ranks_for(large, SELF, **layout)
+    bits = int(ranks[0].plan.draft_source[0])
+    assert plan_of(ranks) == plan_for(large, SELF | {"bits": bits}, **layout)
+    assert [refit(each).offload for each in ranks] == [each.plan.offload for each in ranks]
+    with pytest.raises(InsufficientMemoryError, match="on one host"):
+        plan_for(large, SELF | {"bits": bits + 1}, **layout)
+
+
+def test_the_plan_names_the_copies_of_unequal_cards(large, monkeypatch):
+    def imagine_seats(options):
+        first, second = seats.imagine_seats(options)
+        return [first, replace(second, memory_bytes=11 * GIB // 2)]
+
+    monkeypatch.setattr(planner, "imagine_seats", imagine_seats)
+    shown = str(plan_for(large, SELF, gpu_memory="8GiB", tensor_parallel_size=2, max_model_len=4096))
+    assert "6-bit copies" in shown and "3-bit copies" in shown
+
+
+def test_memory_that_runs_short_after_loading_is_a_matter_of_bits(large):
+    (rank,) = ranks_for(large, SELF)
+    with pytest.raises(InsufficientMemoryError, match="draft from fewer bits"):
+        rank.fitter.size(rank.plan, rank.fitter.hardware.most_free_bytes - GIB)
+
+
 def test_copies_stay_well_below_the_size_of_the_weights(large):
     assert plan_for(large, SELF, quantization="fp8", cpu_offload_gb=3).draft_source.startswith("5-bit")
 
@@ -148,12 +200,11 @@ def test_with_nothing_on_the_host_self_drafts_are_switched_off(large):
 
 
 def test_copies_that_would_be_no_smaller_are_refused(large):
-    with pytest.raises(UnsupportedError, match=r'4-bit copies would take 10\d%.*Lower "bits"'):
-        plan_for(large, SELF, quantization="awq", gpu_memory="5GiB")
-    with pytest.raises(
-        UnsupportedError, match=r'3-bit copies would take 8\d%.* Draft with {"method": "ngram"}'
-    ):
-        plan_for(large, SELF | {"bits": 3}, quantization="awq", gpu_memory="5GiB")
+    with pytest.raises(UnsupportedError, match=r'8-bit copies would take 10\d%.*Lower "bits"'):
+        plan_for(large, SELF | {"bits": 8}, quantization="fp8", cpu_offload_gb=3)
+    for bits, share in (None, r"10\d"), (3, r"8\d"):
+        with pytest.raises(UnsupportedError, match=rf'would take {share}%.* Draft with {{"method": "ngram"'):
+            plan_for(large, SELF | {"bits": bits}, quantization="awq", gpu_memory="5GiB")
 
 
 def test_a_draft_model_is_reserved_on_the_first_rank_only(large, small):

@@ -11,6 +11,18 @@ from engine.plugin.plan import format_bytes
 
 
 def fit_all(sketches: Sequence[Blueprint]) -> list[Blueprint]:
+    fitted, size = _fit_each(sketches), sketches[0].settings.core.ranks_per_host
+    hosts = [fitted[first : first + size] for first in range(0, len(fitted), size)]
+    try:
+        return [each for ranks in hosts for each in _share_host(ranks)]
+    except InsufficientMemoryError:
+        if not any(each.fitter.leaner for each in sketches):
+            raise
+    # Smaller stand-ins push fewer weights onto the host.
+    return fit_all([replace(each, fitter=each.fitter.leaner or each.fitter) for each in sketches])
+
+
+def _fit_each(sketches: Sequence[Blueprint]) -> list[Blueprint]:
     fitted: list[Blueprint] = []
     failures: list[tuple[Blueprint, InsufficientMemoryError]] = []
     for sketch in sketches:
@@ -28,10 +40,7 @@ def fit_all(sketches: Sequence[Blueprint]) -> list[Blueprint]:
     for each in fitted:
         team = [other.plan for other in fitted if other.plan.rank.replica == each.plan.rank.replica]
         agreed.append(replace(each, plan=agree(each.plan, team)))
-    size = sketches[0].settings.core.ranks_per_host
-    return [
-        each for first in range(0, len(agreed), size) for each in _share_host(agreed[first : first + size])
-    ]
+    return agreed
 
 
 def measure_stages(sketches: Sequence[Blueprint]) -> list[int]:

@@ -13,6 +13,7 @@ from engine.loading.memory import (
     room_beside_steps,
     room_for_weights,
     size_kv_cache,
+    size_setting,
     wanted_context,
 )
 from engine.plugin import CoreOptions, Outline, Placement, Plan, Room, Settings, Speculation, traits
@@ -48,6 +49,13 @@ class Fitter:
     """Whether a feature would pass negotiation, if it were wanted."""
     speculation: Speculation | None = None
 
+    @property
+    def leaner(self) -> "Fitter | None":
+        """With a speculation that takes less memory, if there is one."""
+        if not (leaner := self.speculation and self.speculation.leaner):
+            return None
+        return replace(self, speculation=leaner, sketch=replace(self.sketch, draft_source=leaner.source))
+
     def fit(self) -> Fit:
         """On a device that nothing else uses."""
         return self._fit(self.sketch, self.hardware.most_free_bytes, may_grow=True)
@@ -76,14 +84,14 @@ class Fitter:
         return size_kv_cache(plan, self.settings.core, total_bytes, usable_bytes, advise)
 
     def _fit(self, sketch: Plan, free_bytes: int, may_grow: bool) -> Fit:
-        if not (leaner := self.speculation and self.speculation.leaner):
+        if not (leaner := self.leaner):
             return self._fit_limits(sketch, free_bytes, may_grow)
         with suppress(InsufficientMemoryError):
-            fit = self._fit_limits(sketch, free_bytes, may_grow)
-            if fit.plan.max_model_len >= wanted_context(sketch, self.settings.core):
+            fit, options = self._fit_limits(sketch, free_bytes, may_grow), self.settings.core
+            # A cache of a set size would get none of the memory that is saved.
+            if size_setting(options) or fit.plan.max_model_len >= wanted_context(sketch, options):
                 return fit
-        sketch = replace(sketch, draft_source=leaner.source)
-        return replace(self, speculation=leaner)._fit(sketch, free_bytes, may_grow)
+        return leaner._fit(replace(sketch, draft_source=leaner.sketch.draft_source), free_bytes, may_grow)
 
     def _fit_limits(self, sketch: Plan, free_bytes: int, may_grow: bool) -> Fit:
         if sketch.num_states:

@@ -25,7 +25,7 @@ def wanted_context(plan: Plan, options: CoreOptions) -> int:
 
 
 def room_for_weights(plan: Plan, options: CoreOptions, total_bytes: int, free_bytes: int) -> int:
-    if _size_setting(options) == "kv_cache_memory_bytes":
+    if size_setting(options) == "kv_cache_memory_bytes":
         cache_bytes = options.kv_cache_memory_bytes or 0
     else:
         num_blocks = options.num_gpu_blocks_override or plan.blocks_needed(wanted_context(plan, options))
@@ -46,7 +46,7 @@ def size_kv_cache(
     advise: Callable[[], Sequence[str]] = tuple,
 ) -> Plan:
     """The plan with its KV cache and context length fitted to a device that had this much memory free."""
-    setting, share = _size_setting(options), _share(plan, options)
+    setting, share = size_setting(options), _share(plan, options)
     budget_bytes = _budget(share, total_bytes, free_bytes)
     spare_bytes = budget_bytes - plan.fixed_bytes - plan.activation_bytes
     needed_blocks = plan.blocks_needed(options.max_model_len or 2)
@@ -79,7 +79,7 @@ def _divide_cache(plan: Plan, options: CoreOptions, spare_bytes: int) -> Plan:
     """Between states and blocks. Neither gets less than it needs, unless an option says so."""
     cache_bytes = min(_CPU_KV_BYTES, spare_bytes // 2) if plan.device == "cpu" else spare_bytes
     wanted_blocks = options.num_gpu_blocks_override or plan.blocks_needed(wanted_context(plan, options))
-    is_sized = _size_setting(options) == "kv_cache_memory_bytes"
+    is_sized = size_setting(options) == "kv_cache_memory_bytes"
     cache_bytes = (options.kv_cache_memory_bytes or 0) if is_sized else cache_bytes
     num_states = count_states(plan, options, cache_bytes, wanted_blocks * plan.block_bytes)
     # A stage may have no layer with keys and values.
@@ -90,7 +90,7 @@ def _divide_cache(plan: Plan, options: CoreOptions, spare_bytes: int) -> Plan:
 
 
 def _share(plan: Plan, options: CoreOptions) -> float:
-    return 1 if _size_setting(options) or plan.device == "cpu" else options.gpu_memory_utilization
+    return 1 if size_setting(options) or plan.device == "cpu" else options.gpu_memory_utilization
 
 
 def _budget(share: float, total_bytes: int, free_bytes: int) -> int:
@@ -102,7 +102,7 @@ def _longest_sequence(plan: Plan, num_blocks: int) -> int:
     return bisect_right(range(1, plan.max_model_len + 1), num_blocks, key=plan.blocks_needed)
 
 
-def _size_setting(options: CoreOptions) -> str | None:
+def size_setting(options: CoreOptions) -> str | None:
     """The option that sets the cache's size, if one does."""
     return next(
         (name for name in ("num_gpu_blocks_override", "kv_cache_memory_bytes") if getattr(options, name)),

@@ -35,6 +35,7 @@ def combine(ranks: Sequence[Plan]) -> Plan:
     return replace(
         agree(first, ranks),
         device=",".join(devices).replace(",cuda:", ","),
+        draft_source=" or ".join(dict.fromkeys(each.draft_source for each in ranks)),
         formats=add_up(each.formats for each in replica),
         reserved=add_up(each.reserved for each in replica),
         activation_bytes=sum(each.activation_bytes for each in replica),

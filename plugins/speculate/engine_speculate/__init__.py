@@ -39,7 +39,7 @@ class _Speculation(Speculation):
     def advise_on_memory(self, plan: Plan) -> list[str]:
         if not (nbytes := plan.offload and plan.offload.stand_in_bytes):
             return []
-        means = "fewer bits" if self.config.bits not in (None, FEWEST_BITS) else "n-grams"
+        means = "n-grams" if plan.draft_source == _name_copies(FEWEST_BITS) else "fewer bits"
         return [f"draft from {means} (the copies take {format_bytes(nbytes)})"]
 
 

@@ -23,7 +23,8 @@ def list_widths(bits: int | None, outline: Outline) -> list[int]:
 
     # Coarser copies of a model that is already about so small gain too little to be made unasked.
     if (share := share_at(width := bits or _USUAL_BITS)) > _LARGEST_SHARE:
-        fewer = 'Lower "bits" in speculative_config, or draft' if width > FEWEST_BITS else "Draft"
+        would_fewer_do = share_at(FEWEST_BITS) <= _LARGEST_SHARE
+        fewer = 'Lower "bits" in speculative_config, or draft' if would_fewer_do else "Draft"
         raise UnsupportedError(
             f"{width}-bit copies would take {share:.0%} of what this model's own weights do, so offloading "
             f'those would save little or nothing. {fewer} with {{"method": "ngram"}} or a small model.'
