@@ -166,6 +166,7 @@ def serve(prompt_length, num_tokens, catch_up_seconds, is_forgetful=False):
 def test_a_draft_model_reads_prompts_as_long_as_the_answers_repay_that(prompt_length):
     assert serve(prompt_length, 200, catch_up_seconds=20) > 1.6
     assert 0.95 < serve(prompt_length, 10, catch_up_seconds=10) < 1
+    assert 0.95 < serve(prompt_length, 10, catch_up_seconds=20) < 1
 
 
 @pytest.mark.parametrize("gap", [9, 200])
