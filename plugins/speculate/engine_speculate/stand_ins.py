@@ -16,9 +16,9 @@ _USUAL_BITS, _UNASKED_BITS = 4, range(FEWEST_BITS, 7)
 
 def list_widths(bits: int | None, outline: Outline) -> list[int]:
     """The bits that the copies may have, from the fewest up."""
+    own_bytes = sum(site.nbytes for site in outline.whole.sites if site.kind in _KINDS)
 
     def share_at(width: int) -> float:
-        own_bytes = sum(site.nbytes for site in outline.whole.sites if site.kind in _KINDS)
         return sum(count_bytes(outline.whole, width).values()) / own_bytes
 
     # Coarser copies of a model that is already about so small gain too little to be made unasked.
