@@ -1,11 +1,14 @@
 """The engine runs whatever other libraries have done to torch, and leaves it as found."""
 
 from contextlib import contextmanager
+from functools import partial
 
 import pytest
 import torch
 
 from engine import SamplingParams
+from engine.plugin import Target
+from engine.runtime.torch_state import isolated
 from tests.support.families import tiny_family
 from tests.support.reference import assert_matches
 from tests.support.tiny import generate, open_engine
@@ -68,6 +71,24 @@ def test_a_patched_torch(patch, kernels, model, device):
                 assert snapshot(device) == before
         assert snapshot(device) == before
     assert_matches(model.model, outputs)
+
+
+def test_a_precision_for_all_backends_can_still_be_taken_back(device):
+    matmul = (torch.backends.mkldnn if device == "cpu" else torch.backends.cuda).matmul
+    matmul.fp32_precision = "none"
+    with setting(partial(setattr, torch.backends, "fp32_precision"), "tf32", "none"):
+        with isolated(Target(torch.device(device), torch.float32, torch.float32, "torch")):
+            assert matmul.fp32_precision == "ieee"
+        assert matmul.fp32_precision == "tf32"
+    assert matmul.fp32_precision == "none"
+
+
+def test_float16_products_are_summed_in_float32_whatever_the_process_allows(device):
+    matmul = torch.backends.cuda.matmul
+    with setting(partial(setattr, matmul, "allow_fp16_accumulation"), True, False):
+        with isolated(Target(torch.device(device), torch.float16, torch.float16, "torch")):
+            assert not matmul.allow_fp16_accumulation
+        assert matmul.allow_fp16_accumulation
 
 
 @pytest.mark.gpu

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from typing import Any
 
 import torch
 
@@ -23,6 +24,16 @@ def isolated(target: Target) -> Iterator[None]:
         if target.exact:
             matmul = getattr(torch.backends, "cuda" if device_type == "cuda" else "mkldnn").matmul
             if (precision := matmul.fp32_precision) not in ("none", "ieee"):
-                stack.callback(setattr, matmul, "fp32_precision", precision)
+                stack.callback(_restore_precision, matmul, precision)
                 matmul.fp32_precision = "ieee"
+        elif target.dtype == torch.float16 and torch.backends.cuda.matmul.allow_fp16_accumulation:
+            stack.callback(setattr, torch.backends.cuda.matmul, "allow_fp16_accumulation", True)
+            torch.backends.cuda.matmul.allow_fp16_accumulation = False
         yield
+
+
+def _restore_precision(matmul: Any, precision: str) -> None:
+    """What was read may have come from a wider setting, which an equal one here would override for good."""
+    matmul.fp32_precision = "none"
+    if matmul.fp32_precision != precision:
+        matmul.fp32_precision = precision
