@@ -15,7 +15,7 @@ from typing import Any, NamedTuple, TypeVar
 from engine.errors import EngineError, WorkerError
 from engine.loading.ranks import add_up, combine
 from engine.parallel.channel import Channel, encode, exchange
-from engine.parallel.launch import Launch, Process
+from engine.parallel.launch import Connecting, Launch, Process
 from engine.parallel.nursery import UNKNOWN_CODE
 from engine.parallel.worker import Answer, WorkerFault
 from engine.plugin import Plan
@@ -28,6 +28,7 @@ _EXIT_SECONDS, _WATCH_SECONDS, _REAP_SECONDS = 5, 0.25, 0.005
 _GRACE_SECONDS = 0.5
 # Even a short step timeout must allow for a disk or a hub that is slow to answer.
 _LEAST_LOADING_PAUSE_SECONDS = 60
+_LEAST_CONNECTING_SECONDS = 120
 
 
 class _Question(NamedTuple):
@@ -66,10 +67,12 @@ class Crew:
             self.channels.append(channel := Channel(connection))
             orders = replace(self._launch.orders[rank], meeting_folder=self._meeting_folder)
             channel.outbox += encode([orders])
+        connecting = None
         while True:
-            are_ready, messages = zip(*self._hear_from_all(keeps_waiting), strict=True)
+            are_ready, messages = zip(*self._hear_from_all(keeps_waiting, connecting), strict=True)
             if all(are_ready):
                 return combine(messages)
+            connecting = messages[0] if isinstance(messages[0], Connecting) else None
             self._post(messages)
 
     def forward(self, step: Step) -> None:
@@ -148,20 +151,27 @@ class Crew:
         self._is_torn = was_torn
         return question.answer
 
-    def _hear_from_all(self, keeps_waiting: Callable[[], bool]) -> list[Any]:
-        """Loading may take hours, so a rank is waited for as long as it uses the processor."""
+    def _hear_from_all(self, keeps_waiting: Callable[[], bool], connecting: Connecting | None) -> list[Any]:
+        """Loading may take hours, so a rank is waited for as long as it uses the processor.
+
+        That tells nothing while they connect, since a rank that waits for a stuck GPU spins.
+        """
+        allowed, started_at = max(self._launch.timeout, _LEAST_CONNECTING_SECONDS), time.monotonic()
         longest_pause = max(self._launch.timeout, _LEAST_LOADING_PAUSE_SECONDS)
-        activity = [(0.0, time.monotonic())] * len(self.channels)
+        activity = [(0.0, started_at)] * len(self.channels)
         while self.is_failing or not all(channel.messages for channel in self.channels):
             owing = [number for number, channel in enumerate(self.channels) if not channel.messages]
             exchange(self.channels, _REAP_SECONDS if self.is_failing else _WATCH_SECONDS)
             if error := self._find_error():
                 raise error
+            if connecting and time.monotonic() > started_at + allowed:
+                cause = f"The ranks did not connect in {allowed:g} s (worker_timeout).{connecting.advice}"
+                raise self._locate(WorkerFault(cause), *owing)
             for number in owing:
                 if (seconds := self.processes[number].read_cpu_seconds()) != activity[number][0]:
                     activity[number] = seconds, time.monotonic()
             idle = [number for number in owing if time.monotonic() > activity[number][1] + longest_pause]
-            if idle or not keeps_waiting():
+            if (idle and not connecting) or not keeps_waiting():
                 raise self._hang(idle or owing)
         return [channel.messages.popleft() for channel in self.channels]
 

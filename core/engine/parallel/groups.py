@@ -9,7 +9,6 @@ from datetime import timedelta
 from pathlib import Path
 from typing import Any, TypeAlias
 
-import psutil
 import torch
 import torch.distributed as dist
 from torch import Tensor
@@ -17,19 +16,20 @@ from torch._C._distributed_c10d import FileStore, Store, TCPStore
 from torch.nn import functional
 
 from engine.errors import WorkerError
-from engine.parallel.launch import Orders
+from engine.parallel.launch import Connecting, Orders
+from engine.parallel.library_settings import choose_settings
 from engine.plugin import Parallelism, Peers, Plan
 from engine.runtime.team import Team
 
 Gather: TypeAlias = Callable[[Any], Sequence[Any]]
-_LOOPBACK = "127.0.0.1"
 # The front watches every rank. A stream's reader may leave ranks waiting for as long as it likes.
 _FOR_EVER = timedelta(days=20)
-# A watchdog that rethrows a GPU's fault aborts the rank, perhaps before it has reported the cause.
-_WITHOUT_WATCHDOGS = {
-    f"TORCH_NCCL_{name}": "0"
-    for name in ("ASYNC_ERROR_HANDLING", "ENABLE_MONITORING", "DUMP_ON_TIMEOUT", "RETHROW_CUDA_ERRORS")
-}
+# Enough for NCCL to move them as it does a large step's.
+_GREETING_FLOATS = 2**18
+_NCCL_ADVICE = (
+    " Some boards break direct transfers between cards: try NCCL_P2P_DISABLE=1. In a container, give "
+    "/dev/shm more room (--shm-size=2g). NCCL_DEBUG=INFO shows more."
+)
 # Up to this size, gloo's own sum loses more time in its rounds than gathering does in its bytes.
 _MOST_GATHERED_BYTES = 256 * 2**10
 # Its name from torch 2.13 on, and before.
@@ -49,30 +49,23 @@ class DistributedTeam(Team):
         return self._gather(plan)
 
     def join(self) -> None:
-        layout, stage = self._layout, self._rank.stage
-        self._configure_libraries()
+        os.environ.update(choose_settings(os.environ, self._host))
+        if self._orders.shares_card:
+            # NCCL refuses two ranks on one card, unless it takes them for two machines.
+            os.environ["NCCL_HOSTID"] = f"rank{self._number}"
+        advice = _NCCL_ADVICE if self._device.type == "cuda" else ""
         with self._meet_on_network(self._host) if self._host else self._meet_in_file() as store:
-            dist.init_process_group(
-                "nccl" if self._device.type == "cuda" else "gloo",
-                store=store,
-                rank=self._number,
-                world_size=layout.ranks_per_replica,
-                timeout=_FOR_EVER,
-            )
-            # NCCL connects at the first use. That needs the store, and takes memory that must be measured.
-            greeting = torch.zeros(1, device=self._device)
-            if layout.tensor > 1:
-                firsts = range(0, layout.ranks_per_replica, layout.tensor)
-                groups = [dist.new_group(list(range(n, n + layout.tensor)), _FOR_EVER) for n in firsts]
-                self.peers = _GroupPeers(groups[stage], firsts[stage])
-                self.peers.sum(greeting)
-            pairs = [[n, n + layout.tensor] for n in range(layout.ranks_per_replica - layout.tensor)]
-            self._links = [dist.new_group(pair, _FOR_EVER) for pair in pairs]
-            if stage > 0:
-                self.receive(greeting)
-            if stage < layout.pipeline - 1:
-                self.send(greeting)
-            greeting.item()
+            self._gather(Connecting(advice))
+            try:
+                self._form_groups(store)
+                is_intact = self._greet()
+            except dist.DistError as error:
+                # NCCL's reason is in the last of several lines.
+                reason = " ".join(str(error).split()).rstrip(".")
+                raise WorkerError(f"The ranks could not connect: {reason}.{advice}") from None
+            if not is_intact:
+                raise WorkerError(f"What the ranks sent each other as a test arrived changed.{advice}")
+            self._gather(None)
 
     def receive(self, state: Tensor) -> None:
         sender = self._number - self._layout.tensor
@@ -80,6 +73,26 @@ class DistributedTeam(Team):
 
     def send(self, state: Tensor) -> None:
         dist.send(state, self._number + self._layout.tensor, self._links[self._number])
+
+    def _form_groups(self, store: Store) -> None:
+        size, tensor = self._layout.ranks_per_replica, self._layout.tensor
+        backend = "nccl" if self._device.type == "cuda" else "gloo"
+        dist.init_process_group(backend, store=store, rank=self._number, world_size=size, timeout=_FOR_EVER)
+        if tensor > 1:
+            firsts = range(0, size, tensor)
+            groups = [dist.new_group(list(range(n, n + tensor)), _FOR_EVER) for n in firsts]
+            self.peers = _GroupPeers(groups[self._rank.stage], firsts[self._rank.stage])
+        self._links = [dist.new_group([n, n + tensor], _FOR_EVER) for n in range(size - tensor)]
+
+    def _greet(self) -> bool:
+        """NCCL connects at the first use. That needs the store, and takes memory that must be measured."""
+        greeting = torch.arange(_GREETING_FLOATS, dtype=torch.float32, device=self._device)
+        total, relayed = self.peers.sum(greeting.clone()), greeting
+        if self._rank.stage > 0:
+            self.receive(relayed := torch.zeros_like(greeting))
+        if self._rank.stage < self._layout.pipeline - 1:
+            self.send(greeting)
+        return torch.equal(total, greeting * self._layout.tensor) and torch.equal(relayed, greeting)
 
     @contextmanager
     def _meet_in_file(self) -> Iterator[Store]:
@@ -89,7 +102,6 @@ class DistributedTeam(Team):
             folder.mkdir(mode=0o700)
         self._gather(None)
         yield FileStore(str(folder / "ranks"), self._layout.ranks_per_replica)
-        self._gather(None)
         if not self._number:
             shutil.rmtree(folder)
 
@@ -110,18 +122,6 @@ class DistributedTeam(Team):
             wait_for_workers=False,
             master_listen_fd=listener.detach(),
         )
-
-    def _configure_libraries(self) -> None:
-        interface = _find_interface(self._host or _LOOPBACK)
-        settings = {"GLOO_SOCKET_IFNAME": interface, "NCCL_SOCKET_IFNAME": f"={interface}"}
-        if not self._host:
-            os.environ.update(settings, NCCL_IB_DISABLE="1")
-        # A cluster's operator may know of a faster network.
-        for name, value in (settings | _WITHOUT_WATCHDOGS).items():
-            os.environ.setdefault(name, value)
-        if self._orders.shares_card:
-            # NCCL refuses two ranks on one card, unless it takes them for two machines.
-            os.environ["NCCL_HOSTID"] = f"rank{self._number}"
 
 
 class _GroupPeers(Peers):
@@ -148,10 +148,3 @@ class _GroupPeers(Peers):
         gathered = x.new_empty(self._group.size(), *x.shape)
         _all_gather(gathered.flatten(0, 1), x, group=self._group)
         return gathered
-
-
-def _find_interface(host: str) -> str:
-    for name, addresses in psutil.net_if_addrs().items():
-        if any(each.address.partition("%")[0] == host for each in addresses):
-            return name
-    raise WorkerError(f"No network interface has the address {host}, by which ranks would reach each other.")

@@ -31,6 +31,13 @@ class Orders:
     """For a replica's ranks on one machine to make, and to find each other in."""
 
 
+@dataclass(frozen=True)
+class Connecting:
+    """Ranks say this to the front just before they connect, which it then allows only so much time."""
+
+    advice: str
+
+
 class Process(Protocol):
     def read_cpu_seconds(self) -> float: ...
 
