@@ -192,6 +192,18 @@ def test_chat(cpu_llm, tmp_path):
             prompt(messages)
 
 
+def test_a_template_that_never_ends_is_stopped_on_any_thread(cpu_llm, monkeypatch):
+    endless = "{% set n = range(99999) %}{% for i in n %}{% for j in n %}{% endfor %}{% endfor %}"
+    hello = [{"role": "user", "content": "hi"}]
+    with monkeypatch.context() as patch, ThreadPoolExecutor(1) as pool:
+        patch.setattr("engine.api.chat._MAX_SECONDS", 0.1)
+        elsewhere = pool.submit(cpu_llm.render_chat, hello, chat_template=endless)
+        for call in (lambda: cpu_llm.chat(hello, chat_template=endless), elsewhere.result):
+            with pytest.raises(RequestError, match=r"took more than 0\.1 seconds"):
+                call()
+    assert cpu_llm.render_chat(hello)["prompt"] == "<s>user: hi<|end|>assistant:"
+
+
 def test_tokens_that_the_publisher_suppresses_come_only_if_allowed(tiny, tmp_path):
     folder = shutil.copytree(tiny.path, tmp_path / "model")
     (folder / "generation_config.json").write_text(json.dumps({"suppress_tokens": [7, 10**6]}))

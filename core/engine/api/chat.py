@@ -4,12 +4,14 @@ import json
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
+from functools import partial
 from typing import Any, TypeAlias
 
 from transformers import PreTrainedTokenizerBase
 
 from engine.api.prompts import ThinkingStage
 from engine.api.reasoning import find_stage
+from engine.api.time_limit import call_within
 from engine.errors import OptionError, RequestError, first_line
 from engine.plugin import ReasoningParser
 from engine.plugin.options import user_path
@@ -17,6 +19,8 @@ from engine.plugin.options import user_path
 Message: TypeAlias = Mapping[str, Any]
 Conversation: TypeAlias = Sequence[Message]
 _TEXT_PARTS = None, "text", "input_text", "output_text"
+# A template is a program. Gemma 4's takes time with the square of the number of messages.
+_MAX_SECONDS = 30
 
 
 def read_template(template: str) -> str:
@@ -86,9 +90,13 @@ def render(
         "tokenize": False,
     }
     try:
-        return str(tokenizer.apply_chat_template(messages, **arguments))
+        return str(call_within(_MAX_SECONDS, partial(tokenizer.apply_chat_template, messages, **arguments)))
+    except TimeoutError:
+        raise RequestError(
+            f"The chat template took more than {_MAX_SECONDS} seconds. Send fewer messages, or use another."
+        ) from None
     except Exception as error:
-        # A template is a program, and rejects conversations with errors of any type.
+        # Templates reject conversations with errors of any type.
         raise RequestError(f"The chat template rejected the conversation: {first_line(error)}") from error
 
 
