@@ -212,7 +212,7 @@ FAULTS = {
     ),
     "bad dummies": ("dummy_weights_run", {"expect": invent_no_dummies}),
 }
-CHECKS = sorted(name.removeprefix("test_") for name in vars(FormatSuite) if name.startswith("test_"))
+CHECKS = sorted(name.removeprefix("test_") for name in dir(FormatSuite) if name.startswith("test_"))
 
 
 class Suite(FormatSuite):

@@ -35,6 +35,9 @@ class Place(NamedTuple):
     dtype: str
 
 
+HOST = Place("cpu", "torch", "float32")
+
+
 class Subject:
     def __init__(self, format_name: str, sample: Sample, place: Place) -> None:
         self.format_name, self.sample, self.place = format_name, sample, place
@@ -117,12 +120,15 @@ class Subject:
         rows = torch.tensor([len(matrix) - 1, 0, len(matrix) // 2, 0], dtype=torch.int32)
         self.check(weight.lookup(rows.to(self.target.device)), matrix[rows], f"lookup() of {what}")
 
+    def check_bytes(self, module: Module, shard: Shard, weight: Weight) -> None:
+        tensors = weight.tensors.values()
+        is_placed = all(tensor.device == self.target.device and tensor.is_contiguous() for tensor in tensors)
+        assert is_placed, "A tensor is not on the target's device, or not contiguous."
+        held = sum(tensor.untyped_storage().nbytes() for tensor in tensors)
+        assert held == sum(tensor.nbytes for tensor in tensors), "A tensor is a view that keeps more alive."
+        assert self.specs[module].nbytes(shard, self.target) == held, f"nbytes() of {module.name} is wrong."
+
     @cached_property
     def _reference(self) -> Blueprint:
-        options = {
-            "model": self.sample.reference,
-            **_SMALL_ENGINE,
-            **Place("cpu", "torch", "float32")._asdict(),
-        }
-        host = create_host(self.sample.plugins)
-        return draw_up(host, options)
+        options = {"model": self.sample.reference, **_SMALL_ENGINE, **HOST._asdict()}
+        return draw_up(create_host(self.sample.plugins), options)
