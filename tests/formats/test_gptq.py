@@ -228,5 +228,5 @@ def test_other_variants_are_refused_by_name(entries, tmp_path, no_weights_read):
 
 def test_a_packed_embedding_is_refused(tmp_path, no_weights_read):
     sample = gptq_sample(tmp_path, one_layer(vocab_size=320), is_chosen=lambda name: True)
-    with pytest.raises(UnsupportedError, match="its embedding in GPTQ"):
+    with pytest.raises(UnsupportedError, match="its embedding in the gptq format"):
         plan_of(sample.model)

@@ -17,6 +17,7 @@ _FIELDS_AT_ONCE = {"cpu": 1 << 20, "cuda": 1 << 24}
 
 
 def count_words(num_fields: int, bits: int) -> int:
+    """Of 32 bits, across which fields may straddle."""
     return -(-num_fields * bits // 32)
 
 
@@ -43,6 +44,7 @@ class PackedMatrix:
     """Whether a word holds fields of neighbouring rows or of neighbouring columns."""
     is_transposed: bool
     unpack: Callable[[Tensor, int], Tensor] = unpack_fields
+    """Turns rows of words into rows of uint8, given the bits. By default the lowest come first."""
 
     def read(self, checkpoint: Checkpoint, shard: Shard, device: torch.device) -> Iterator[Tensor]:
         """The shard in uint8, some rows at a time, since that is several times its packed size."""
@@ -68,7 +70,7 @@ class PackedMatrix:
 
 @dataclass(frozen=True)
 class SignedMatrix:
-    """The same with an int8 for each field, counted from the middle code."""
+    """Like a `PackedMatrix`, but with an int8 for each field, counted from the middle code."""
 
     name: str
     bits: int

@@ -4,18 +4,19 @@ import math
 from abc import abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import ClassVar, NamedTuple, cast
+from typing import ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
 
 from engine.errors import CheckpointError, UnsupportedError
-from engine.kernels.fp8 import SCALE_LIMIT, STRIP, TILE_ROWS, Fp8Layout, dequantize, pack_values
+from engine.kernels.fp8 import SCALE_LIMIT, STRIP, TILE_ROWS, Fp8Layout, pack_values
 from engine.plugin.checkpoint import Checkpoint, TensorInfo
 from engine.plugin.tuned import TunedWeight
 from engine.plugin.weights import Module, Shard, Target, Weight, WeightSpec
 
-E4M3 = torch.float8_e4m3fn
+__all__ = ["BaseFp8Spec", "Fp8Spec", "ScaleBlock", "ignore_activation_scales", "is_fp8"]
+
 _HOST = torch.device("cpu")
 _PIECE_VALUES = 1 << 23
 # Brings a dummy checkpoint's floats to the upper part of FP8's range.
@@ -25,14 +26,14 @@ _OF_ACTIVATIONS = ("input_scale", "input_scale_ub", "activation_scale", "output_
 _OF_ATTENTION = ("q_scale", "k_scale", "v_scale", "kv_scale", "prob_scale")
 
 
-class Block(NamedTuple):
+class ScaleBlock(NamedTuple):
     """The rows and columns that share a scale, from the first on. -1 stands for all."""
 
     rows: int
     columns: int
 
 
-PER_TENSOR, PER_CHANNEL, _USUAL_BLOCK = Block(-1, -1), Block(1, -1), Block(128, 128)
+_PER_TENSOR, _PER_ROW, _USUAL_BLOCK = ScaleBlock(-1, -1), ScaleBlock(1, -1), ScaleBlock(128, 128)
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,29 +44,23 @@ class Fp8Weight(TunedWeight[Fp8Layout]):
         "numba": "engine.kernels.cpu.fp8",
     }
 
-    def apply(self, x: Tensor) -> Tensor:
+    @property
+    def exact(self) -> bool:
         # The only rounding that its kernels know is to bfloat16, which is too coarse for a float16 model.
-        exact = self.target.dtype != torch.bfloat16
-        return cast(Tensor, self.kernels.linear(x, self.layout, self.tensors, exact))
-
-    def dequantize(self) -> Tensor:
-        return dequantize(self.layout, self.tensors).to(self.target.compute_dtype)
-
-    def lookup(self, token_ids: Tensor) -> Tensor:
-        return dequantize(self.layout, self.tensors, token_ids).to(self.target.compute_dtype)
+        return self.target.dtype != torch.bfloat16
 
     def join(self, others: Sequence[Weight]) -> Weight | None:
         """Exact, as no scale is shared beyond a tile of rows."""
         return self.join_alike(others)
 
 
-class BlockScaledSpec(WeightSpec):
+class BaseFp8Spec(WeightSpec):
     """A matrix of float8_e4m3fn with a scale for each block, wherever those come from."""
 
     # A cut through a block only repeats its scale.
     granularity = 1, STRIP
 
-    def __init__(self, module: Module, block: Block, first_row: int = 0) -> None:
+    def __init__(self, module: Module, block: ScaleBlock, first_row: int = 0) -> None:
         """Rows of blocks may start `first_row` rows above the module's."""
         self.module, self._first_row = module, first_row
         self._row_grain = math.gcd(max(block.rows, 0), first_row)
@@ -114,7 +109,7 @@ class BlockScaledSpec(WeightSpec):
         )
 
 
-class Fp8Spec(BlockScaledSpec):
+class Fp8Spec(BaseFp8Spec):
     """A module's `weight`, times the scales whose name is the weight's with a suffix.
 
     Scales are floats, or powers of two as bytes. Without a `block`, their number decides. Where experts are
@@ -122,10 +117,12 @@ class Fp8Spec(BlockScaledSpec):
     """
 
     def __init__(
-        self, module: Module, checkpoint: Checkpoint, block: Block | None = None, suffix: str = "_scale"
+        self, module: Module, checkpoint: Checkpoint, block: ScaleBlock | None = None, suffix: str = "_scale"
     ) -> None:
         self._checkpoint, shape = checkpoint, (module.rows, module.columns)
-        self._values = checkpoint.expect(f"{module.name}.weight", shape, E4M3, dummy=_dummy_values)
+        self._values = checkpoint.expect(
+            f"{module.name}.weight", shape, torch.float8_e4m3fn, dummy=_dummy_values
+        )
         source, index = checkpoint.origin(self._values.name)
         *stack, rows, columns = checkpoint.tensors[source].shape
         self._expert = [range(each, each + 1) for each in index if isinstance(each, int)]
@@ -169,13 +166,11 @@ def ignore_activation_scales(module: Module, checkpoint: Checkpoint) -> None:
             checkpoint.expect(name, tensors[name].shape)
 
 
-def _find_block(stated: Block | None, num_scales: int | None, rows: int) -> Block:
+def _find_block(stated: ScaleBlock | None, num_scales: int | None, rows: int) -> ScaleBlock:
     """A config gives one block for all modules, or leaves out the usual one."""
     if num_scales == 1:
-        return PER_TENSOR
-    return stated or (
-        PER_TENSOR if num_scales is None else PER_CHANNEL if num_scales == rows else _USUAL_BLOCK
-    )
+        return _PER_TENSOR
+    return stated or (_PER_TENSOR if num_scales is None else _PER_ROW if num_scales == rows else _USUAL_BLOCK)
 
 
 def _expect_loosely(

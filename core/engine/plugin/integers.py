@@ -11,9 +11,20 @@ from torch.nn import functional
 from engine.errors import CheckpointError, UnsupportedError
 from engine.kernels import IntLayout, Routing, packing
 from engine.kernels.integers import RUN_WORDS, WORD_BITS, pad_columns
-from engine.plugin.bit_fields import PackedMatrix, SignedMatrix
+from engine.plugin.bit_fields import PackedMatrix, SignedMatrix, count_words
 from engine.plugin.checkpoint import Checkpoint, TensorInfo
 from engine.plugin.weights import ExpertStack, Module, Shard, Target, Weight, WeightSpec
+
+__all__ = [
+    "IntSource",
+    "IntSpec",
+    "IntWeight",
+    "PackedMatrix",
+    "SignedMatrix",
+    "count_groups",
+    "count_words",
+    "expect_group_index",
+]
 
 _HOST = torch.device("cpu")
 _OF_EACH_ROW = ("codes", "scales", "zeros")
@@ -23,6 +34,8 @@ _FINEST_CUT = 32
 
 @dataclass(frozen=True, eq=False)
 class IntWeight(Weight):
+    """What an `IntSpec` loads, in the layout of `engine.kernels.integers`."""
+
     layout: IntLayout
 
     def dequantize(self) -> Tensor:
@@ -77,6 +90,8 @@ class IntSource:
 
 
 class IntSpec(WeightSpec):
+    """A subclass names its `format`, expects its tensors, and passes them on as an `IntSource`."""
+
     def __init__(self, module: Module, checkpoint: Checkpoint, source: IntSource) -> None:
         self.module, self.checkpoint, self.source = module, checkpoint, source
         self._group_size = source.group_size if source.group_size > 0 else module.columns
@@ -188,6 +203,7 @@ class IntSpec(WeightSpec):
 
 
 def count_groups(columns: int, group_size: int) -> int:
+    """The last may be short. A size of -1 means one group."""
     return math.ceil(columns / group_size) if group_size > 0 else 1
 
 

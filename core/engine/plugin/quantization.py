@@ -14,6 +14,16 @@ from engine.plugin.options import explain
 from engine.plugin.settings import Settings
 from engine.plugin.weights import Module
 
+__all__ = [
+    "GroupSize",
+    "QuantizationConfig",
+    "Unset",
+    "compile_pattern",
+    "names_of",
+    "quantizes_on_load",
+    "stated_quantization",
+]
+
 _known: WeakKeyDictionary[Checkpoint, dict[type, object]] = WeakKeyDictionary()
 _stated: WeakKeyDictionary[Checkpoint, dict[str, Any]] = WeakKeyDictionary()
 # What multimodal checkpoints, transformers 5 in memory, and text-only checkpoints call the same text model.

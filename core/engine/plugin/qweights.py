@@ -1,6 +1,9 @@
-"""The layouts of `qweight`, `qzeros` and `scales` that AutoGPTQ and AutoAWQ began, and others write too."""
+"""Two layouts of `qweight`, `qzeros` and `scales` that many quantizers write.
 
-from dataclasses import replace
+In both, each tensor has the inputs or their groups first, and a word of zeros holds neighbouring rows.
+"""
+
+from collections.abc import Callable
 from typing import ClassVar
 
 import torch
@@ -8,21 +11,27 @@ from torch import Tensor
 
 from engine.errors import CheckpointError, UnsupportedError
 from engine.plugin.bit_fields import PackedMatrix, count_words, unpack_fields
-from engine.plugin.checkpoint import Checkpoint
+from engine.plugin.checkpoint import Checkpoint, TensorInfo
 from engine.plugin.integers import IntSource, IntSpec, count_groups, expect_group_index
 from engine.plugin.weights import Module
 
-AWQ_BITS = 4
+__all__ = ["ColumnPackedSpec", "RowPackedSpec"]
+
+_ROW_PACKED_BITS = 4
 # Fewer might all be alike by chance.
 _ENOUGH_ZEROS = 32
 
 
-class GptqLayoutSpec(IntSpec):
-    """GPTQ's layout has two versions: the first stores each zero less one."""
+class ColumnPackedSpec(IntSpec):
+    """A word of codes holds neighbouring columns, lowest bits first. `g_idx` may give each column's group.
 
-    version_entry: ClassVar[str]
-    """The entry of the config that says which."""
-    version_names: ClassVar[tuple[str, str]]
+    Some writers *lower* the zeros: they store each less one.
+    """
+
+    zeros_entry: ClassVar[str]
+    """The entry of the config that says whether they are lowered."""
+    zeros_values: ClassVar[tuple[str, str]]
+    """Its value if they are, and if they are not."""
 
     def __init__(
         self,
@@ -31,28 +40,24 @@ class GptqLayoutSpec(IntSpec):
         *,
         bits: int,
         group_size: int,
-        is_v1: bool,
+        has_lowered_zeros: bool,
         is_symmetric: bool,
         is_shuffled: bool = False,
     ) -> None:
         if module.kind == "embedding":
             raise UnsupportedError(
-                f"{checkpoint.name} has its embedding in GPTQ, which is not supported. Use another export."
+                f"{checkpoint.name} has its embedding in the {self.format.name} format, which is not "
+                "supported. Use another export."
             )
-        self._is_symmetric, self._is_v1 = is_symmetric, is_v1
-        name, rows, columns = module.name, module.rows, module.columns
-        groups = count_groups(columns, group_size)
-        codes = PackedMatrix(f"{name}.qweight", bits, "columns", is_transposed=True)
-        unpack_zeros = _unpack_v1_zeros if is_v1 else unpack_fields
-        zeros = PackedMatrix(f"{name}.qzeros", bits, "rows", is_transposed=True, unpack=unpack_zeros)
-        # AutoRound may pad the last group.
+        self._is_symmetric, self._has_lowered_zeros = is_symmetric, has_lowered_zeros
+        rows, columns, groups = module.rows, module.columns, count_groups(module.columns, group_size)
+        codes = PackedMatrix(f"{module.name}.qweight", bits, "columns", is_transposed=True)
+        # Some writers pad the last group.
         padded, stored = (count_words(groups * group_size, bits), rows), checkpoint.tensors.get(codes.name)
         shape = padded if stored and stored.shape == padded else (count_words(columns, bits), rows)
         checkpoint.expect(codes.name, shape, torch.int32)
-        checkpoint.expect(zeros.name, (groups, count_words(rows, bits)), torch.int32)
-        scales = checkpoint.expect(
-            f"{name}.scales", (groups, rows), dummy=lambda noise: noise / 2 ** (bits - 1)
-        )
+        unpack_zeros = _unpack_lowered if has_lowered_zeros else unpack_fields
+        zeros, scales = _expect_groups(module, checkpoint, bits, groups, unpack_zeros)
 
         index, is_shuffled = None, is_shuffled and groups > 1
         # Old files have no index at all. If others have theirs, this one may well be shuffled.
@@ -70,11 +75,11 @@ class GptqLayoutSpec(IntSpec):
 
     def read_groups(self, rows: range, groups: range, device: torch.device) -> tuple[Tensor, Tensor]:
         scales, zeros = super().read_groups(rows, groups, device)
-        # Symmetric zeros are the middle code, so reading them as the wrong version shows.
-        misread = 2 ** (self.source.codes.bits - 1) + (1 if self._is_v1 else -1)
+        # Symmetric zeros are the middle code, so reading them in the wrong way shows.
+        misread = 2 ** (self.source.codes.bits - 1) + (1 if self._has_lowered_zeros else -1)
         if self._is_symmetric and zeros.numel() >= _ENOUGH_ZEROS and (zeros == misread).all():
-            stated, found = self.version_names if self._is_v1 else reversed(self.version_names)
-            fix = {"quantization_config": {self.version_entry: found}}
+            stated, found = self.zeros_values if self._has_lowered_zeros else reversed(self.zeros_values)
+            fix = {"quantization_config": {self.zeros_entry: found}}
             raise CheckpointError(
                 f"Tensor {self.module.name}.qzeros of {self.checkpoint.name} holds the zeros of {found}, "
                 f"but the config says {stated}. Pass hf_overrides={fix}."
@@ -82,27 +87,39 @@ class GptqLayoutSpec(IntSpec):
         return scales, zeros
 
 
-def find_awq_gemm(module: Module, checkpoint: Checkpoint, group_size: int) -> IntSource:
-    """AWQ's usual layout."""
-    name, words = module.name, count_words(module.rows, AWQ_BITS)
-    groups = count_groups(module.columns, group_size)
-    codes = PackedMatrix(f"{name}.qweight", AWQ_BITS, "rows", is_transposed=True, unpack=_unpack_gemm)
-    zeros = replace(codes, name=f"{name}.qzeros")
-    checkpoint.expect(codes.name, (module.columns, words), torch.int32)
-    checkpoint.expect(zeros.name, (groups, words), torch.int32)
-    scales = checkpoint.expect(f"{name}.scales", (groups, module.rows), dummy=lambda noise: noise / 8)
-    return IntSource(codes=codes, zeros=zeros, scales=scales, group_size=group_size)
+class RowPackedSpec(IntSpec):
+    """A word of codes or of zeros holds eight neighbouring rows: the four even ones, and then the odd."""
+
+    def __init__(self, module: Module, checkpoint: Checkpoint, *, group_size: int) -> None:
+        bits, groups = _ROW_PACKED_BITS, count_groups(module.columns, group_size)
+        codes = PackedMatrix(
+            f"{module.name}.qweight", bits, "rows", is_transposed=True, unpack=_unpack_even_first
+        )
+        checkpoint.expect(codes.name, (module.columns, count_words(module.rows, bits)), torch.int32)
+        zeros, scales = _expect_groups(module, checkpoint, bits, groups, _unpack_even_first)
+        source = IntSource(codes=codes, zeros=zeros, scales=scales, group_size=group_size)
+        super().__init__(module, checkpoint, source)
 
 
-def _unpack_v1_zeros(words: Tensor, bits: int) -> Tensor:
+def _expect_groups(
+    module: Module, checkpoint: Checkpoint, bits: int, groups: int, unpack: Callable[[Tensor, int], Tensor]
+) -> tuple[PackedMatrix, TensorInfo]:
+    """The zeros and the scales."""
+    name, rows = module.name, module.rows
+    zeros = PackedMatrix(f"{name}.qzeros", bits, "rows", is_transposed=True, unpack=unpack)
+    checkpoint.expect(zeros.name, (groups, count_words(rows, bits)), torch.int32)
+    scales = checkpoint.expect(f"{name}.scales", (groups, rows), dummy=lambda noise: noise / 2 ** (bits - 1))
+    return zeros, scales
+
+
+def _unpack_lowered(words: Tensor, bits: int) -> Tensor:
     """Except at 3 bits, a zero of 0 borrowed from its neighbour."""
     if bits == 3:
         return unpack_fields(words, bits) + 1 & 7
     return unpack_fields(words + sum(1 << shift for shift in range(0, 32, bits)), bits)
 
 
-def _unpack_gemm(words: Tensor, bits: int) -> Tensor:
-    """A word holds its four even fields, and then its four odd ones."""
+def _unpack_even_first(words: Tensor, bits: int) -> Tensor:
     fields = torch.arange(8, dtype=torch.int32, device=words.device)[:, None]
     shifts = bits * (fields // 2 + fields % 2 * 4)
     # The result is wanted transposed, and words are eight times quicker to transpose than fields.

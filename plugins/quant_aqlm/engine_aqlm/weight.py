@@ -3,11 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from torch import Tensor
-
 from engine.plugin import Weight
 from engine.plugin.tuned import TunedWeight
-from engine_aqlm import reference
 from engine_aqlm.layout import Layout
 
 _MODULES = {"torch": "engine_aqlm.reference", "triton": "engine_aqlm.gpu", "numba": "engine_aqlm.cpu"}
@@ -16,12 +13,6 @@ _MODULES = {"torch": "engine_aqlm.reference", "triton": "engine_aqlm.gpu", "numb
 @dataclass(frozen=True, eq=False)
 class AqlmWeight(TunedWeight[Layout]):
     kernel_modules = _MODULES
-
-    def dequantize(self) -> Tensor:
-        return reference.dequantize(self.layout, self.tensors).to(self.target.compute_dtype)
-
-    def lookup(self, token_ids: Tensor) -> Tensor:
-        return reference.dequantize(self.layout, self.tensors, token_ids).to(self.target.compute_dtype)
 
     def join(self, others: Sequence[Weight]) -> Weight | None:
         ends = list(self.layout.part_ends)

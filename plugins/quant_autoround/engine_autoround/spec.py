@@ -1,19 +1,18 @@
 """AutoRound packs as GPTQ does, in either version, or as AWQ does."""
 
 from engine.plugin import Checkpoint, Module
-from engine.plugin.bit_fields import count_words
-from engine.plugin.integers import IntSpec, count_groups
-from engine.plugin.qweights import GptqLayoutSpec, find_awq_gemm
+from engine.plugin.integers import IntSpec, count_groups, count_words
+from engine.plugin.qweights import ColumnPackedSpec, RowPackedSpec
 from engine_autoround.config import AUTOROUND, AutoRoundConfig, Precision
 
 
-class AsAwqSpec(IntSpec):
+class AsAwqSpec(RowPackedSpec):
     format = AUTOROUND
 
 
-class AsGptqSpec(GptqLayoutSpec):
+class AsGptqSpec(ColumnPackedSpec):
     format = AUTOROUND
-    version_entry, version_names = "packing_format", ("auto_round:auto_gptq", "auto_round")
+    zeros_entry, zeros_values = "packing_format", ("auto_round:auto_gptq", "auto_round")
 
 
 def claim(module: Module, checkpoint: Checkpoint, config: AutoRoundConfig) -> IntSpec:
@@ -25,12 +24,12 @@ def claim(module: Module, checkpoint: Checkpoint, config: AutoRoundConfig) -> In
     precisions = config.precisions_for(module)
     precision = next(filter(fits, precisions), precisions[0])
     if config.is_awq:
-        return AsAwqSpec(module, checkpoint, find_awq_gemm(module, checkpoint, precision.group_size))
+        return AsAwqSpec(module, checkpoint, group_size=precision.group_size)
     return AsGptqSpec(
         module,
         checkpoint,
         bits=precision.bits,
         group_size=precision.group_size,
-        is_v1=config.packing_format == AsGptqSpec.version_names[0],
+        has_lowered_zeros=config.packing_format == AsGptqSpec.zeros_values[0],
         is_symmetric=precision.sym,
     )

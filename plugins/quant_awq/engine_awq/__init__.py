@@ -11,7 +11,9 @@ def engine_plugin_info() -> PluginInfo:
 
 @hookimpl
 def engine_load_weight(module: Module, checkpoint: Checkpoint, settings: Settings) -> WeightSpec | None:
-    from engine_awq.spec import AwqSpec
+    from engine_awq.spec import GemmSpec, GemvSpec
 
-    config = AwqConfig.for_module(module, checkpoint, settings)
-    return AwqSpec(module, checkpoint, config) if config else None
+    if (config := AwqConfig.for_module(module, checkpoint, settings)) is None:
+        return None
+    spec = GemmSpec if config.version == "gemm" else GemvSpec
+    return spec(module, checkpoint, group_size=config.group_size)

@@ -8,7 +8,6 @@ from torch import Tensor
 
 from engine.plugin import Weight
 from engine.plugin.tuned import TunedWeight
-from engine_bitsandbytes import reference
 from engine_bitsandbytes.layout import Layout
 
 _MODULES = {
@@ -21,9 +20,6 @@ _MODULES = {
 @dataclass(frozen=True, eq=False)
 class TableWeight(TunedWeight[Layout]):
     kernel_modules = _MODULES
-
-    def dequantize(self) -> Tensor:
-        return reference.dequantize(self.layout, self.tensors).to(self.target.compute_dtype)
 
     def lookup(self, token_ids: Tensor) -> Tensor:
         lookup = self.kernels.lookup

@@ -6,9 +6,16 @@ import torch
 from torch import Tensor
 
 from engine.plugin import Checkpoint, Module, TensorInfo, WeightSpec
-from engine.plugin.bit_fields import PackedMatrix, SignedMatrix, count_words
-from engine.plugin.fp8 import Block, Fp8Spec, ignore_activation_scales, is_fp8
-from engine.plugin.integers import IntSource, IntSpec, count_groups, expect_group_index
+from engine.plugin.fp8 import Fp8Spec, ScaleBlock, ignore_activation_scales, is_fp8
+from engine.plugin.integers import (
+    IntSource,
+    IntSpec,
+    PackedMatrix,
+    SignedMatrix,
+    count_groups,
+    count_words,
+    expect_group_index,
+)
 from engine_compressed_tensors.config import COMPRESSED_TENSORS, CompressedTensorsConfig
 from engine_compressed_tensors.schemes import Grid
 
@@ -59,7 +66,7 @@ def claim(module: Module, checkpoint: Checkpoint, config: CompressedTensorsConfi
     grids = config.grids_for(module)
     grid = next((each for each in grids if _fits(module, checkpoint, each)), grids[0])
     if grid.type == "float":
-        return FloatSpec(module, checkpoint, Block(*grid.block))
+        return FloatSpec(module, checkpoint, ScaleBlock(*grid.block))
     return IntegerSpec(module, checkpoint, grid)
 
 

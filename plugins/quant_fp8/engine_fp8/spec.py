@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from engine.plugin import Checkpoint, Module, Settings, Shard
-from engine.plugin.fp8 import E4M3, PER_CHANNEL, Block, BlockScaledSpec, Fp8Spec
+from engine.plugin.fp8 import BaseFp8Spec, Fp8Spec, ScaleBlock
 from engine.plugin.quantization import quantizes_on_load
 from engine_fp8.config import FP8, Fp8Config
 
@@ -18,17 +18,17 @@ class StoredSpec(Fp8Spec):
     def __init__(self, module: Module, checkpoint: Checkpoint, config: Fp8Config) -> None:
         source, _ = checkpoint.origin(f"{module.name}.weight")
         suffix = "_scale" if f"{source}_scale" in checkpoint.tensors else _INVERSE
-        block = Block(*config.weight_block_size) if config.weight_block_size else None
+        block = ScaleBlock(*config.weight_block_size) if config.weight_block_size else None
         super().__init__(module, checkpoint, block, suffix)
 
 
-class QuantizingSpec(BlockScaledSpec):
+class QuantizingSpec(BaseFp8Spec):
     """A scale for each row costs no more than one for the matrix, and is the same on any number of ranks."""
 
     format = FP8
 
     def __init__(self, module: Module, checkpoint: Checkpoint) -> None:
-        super().__init__(module, PER_CHANNEL)
+        super().__init__(module, ScaleBlock(rows=1, columns=-1))
         self._checkpoint = checkpoint
         self._dense = checkpoint.expect(f"{module.name}.weight", (module.rows, module.columns))
 
@@ -36,9 +36,9 @@ class QuantizingSpec(BlockScaledSpec):
         rows = self._checkpoint.read(self._dense.name, device, shard.rows).float()
         largest = rows.abs().amax(1, keepdim=True)
         # A GPU would multiply by the reciprocal of a plain number, and so round otherwise than a CPU.
-        scales = largest / torch.full_like(largest, torch.finfo(E4M3).max)
+        scales = largest / torch.full_like(largest, torch.finfo(torch.float8_e4m3fn).max)
         scales.clamp_(min=torch.finfo(torch.float32).tiny)
-        return (rows[:, shard.columns.start : shard.columns.stop] / scales).to(E4M3), scales
+        return (rows[:, shard.columns.start : shard.columns.stop] / scales).to(torch.float8_e4m3fn), scales
 
 
 def is_to_be_quantized(module: Module, checkpoint: Checkpoint, settings: Settings) -> bool:

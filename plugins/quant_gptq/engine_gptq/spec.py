@@ -1,13 +1,13 @@
 """GPTQ's tensors. The toolkit reads them, since other quantizers write the same."""
 
 from engine.plugin import Checkpoint, Module
-from engine.plugin.qweights import GptqLayoutSpec
+from engine.plugin.qweights import ColumnPackedSpec
 from engine_gptq.config import GPTQ, GptqConfig
 
 
-class GptqSpec(GptqLayoutSpec):
+class GptqSpec(ColumnPackedSpec):
     format = GPTQ
-    version_entry, version_names = "checkpoint_format", ("gptq", "gptq_v2")
+    zeros_entry, zeros_values = "checkpoint_format", ("gptq", "gptq_v2")
 
     def __init__(self, module: Module, checkpoint: Checkpoint, config: GptqConfig) -> None:
         precision = config.precision_of(module)
@@ -16,7 +16,7 @@ class GptqSpec(GptqLayoutSpec):
             checkpoint,
             bits=precision.bits,
             group_size=precision.group_size,
-            is_v1=config.checkpoint_format == "gptq",
+            has_lowered_zeros=config.checkpoint_format == "gptq",
             is_symmetric=precision.sym,
             is_shuffled=precision.desc_act,
         )
