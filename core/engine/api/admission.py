@@ -2,12 +2,11 @@
 
 import itertools
 import random
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from typing import TypeAlias
 
 from engine.api.codec import Codec
-from engine.api.gatekeepers import Gatekeepers
 from engine.api.grammar.compiler import Grammar
 from engine.api.grammar.params import write_grammars
 from engine.api.prompts import ParsedPrompt, check_text, parse_prompt
@@ -15,6 +14,7 @@ from engine.api.reasoning import CUE_CHARACTERS, is_opened
 from engine.api.recipe import Recipe, Vocabulary
 from engine.api.request import Request, Tickets
 from engine.api.sampling_params import RequestOutputKind, SamplingParams
+from engine.api.ticketing import Ticketing
 from engine.errors import RequestError
 from engine.plugin import CoreOptions, Plan
 
@@ -27,14 +27,15 @@ TOO_LONG = "This model's maximum context length is"
 class Admission:
     def __init__(
         self,
-        plan: Plan,
+        get_plan: Callable[[], Plan],
         options: CoreOptions,
         vocabulary: Vocabulary,
         defaults: SamplingParams,
-        gatekeepers: Gatekeepers,
+        ticketing: Ticketing,
     ) -> None:
-        self.plan, self._options, self._vocabulary = plan, options, vocabulary
-        self.defaults, self._gatekeepers = defaults, gatekeepers
+        """The plan changes when a new worker finds more or less memory than the last."""
+        self._get_plan, self._options, self._vocabulary = get_plan, options, vocabulary
+        self.defaults, self._ticketing = defaults, ticketing
         self._seeds = random.Random(options.seed)
         self._ids = itertools.count()
 
@@ -76,7 +77,7 @@ class Admission:
         grammars: _Grammars = {}
         for index, given in enumerate(each):
             if id(given) not in recipes:
-                with _naming(index, count):
+                with naming_prompt(index, count):
                     recipes[id(given)] = self._recipe(given, default_kind, grammars)
         return [recipes[id(given)] for given in each]
 
@@ -84,7 +85,7 @@ class Admission:
         """Each with its tokens, checked."""
         parsed = []
         for index, prompt in enumerate(prompts):
-            with _naming(index, len(prompts)):
+            with naming_prompt(index, len(prompts)):
                 parsed.append(parse_prompt(prompt))
                 if parsed[-1].token_ids is None:
                     self._check_text_length(parsed[-1].text or "")
@@ -94,7 +95,7 @@ class Admission:
             for prompt, token_ids in zip(as_text, encoded, strict=True):
                 prompt.token_ids = token_ids if prompt.text else []
         for index, prompt in enumerate(parsed):
-            with _naming(index, len(prompts)):
+            with naming_prompt(index, len(prompts)):
                 self._check_tokens(prompt.token_ids or [])
         return parsed
 
@@ -103,9 +104,9 @@ class Admission:
     ) -> list[Request]:
         """The last of the steps, because a plugin may read files."""
         tickets = []
-        for index, own in enumerate(self._gatekeepers.spread(plugin_arguments, len(prompts))):
-            with _naming(index, len(prompts)):
-                tickets.append(self._gatekeepers.issue_tickets(own))
+        for index, own in enumerate(self._ticketing.spread(plugin_arguments, len(prompts))):
+            with naming_prompt(index, len(prompts)):
+                tickets.append(self._ticketing.issue_tickets(own))
         parts = zip(prompts, recipes, tickets, strict=True)
         return [self._request(index, *each) for index, each in enumerate(parts)]
 
@@ -123,7 +124,7 @@ class Admission:
 
     def _check_text_length(self, text: str) -> None:
         """Refuse a huge text without the seconds and the memory that tokenizing all of it would take."""
-        limit = self.plan.max_model_len
+        limit = self._get_plan().max_model_len
         if len(text) > 8 * limit and self.codec.is_far_longer(text, limit):
             raise self._too_long(f"{len(text):,} characters")
 
@@ -142,7 +143,7 @@ class Admission:
     def _check_tokens(self, token_ids: list[int]) -> None:
         if not token_ids:
             raise RequestError("The prompt is empty. Give it at least one token.")
-        if len(token_ids) >= self.plan.max_model_len:
+        if len(token_ids) >= self._get_plan().max_model_len:
             raise self._too_long(f"{len(token_ids)} tokens")
         for token_id in (min(token_ids), max(token_ids)):
             if not 0 <= token_id < self._vocabulary.size:
@@ -152,7 +153,7 @@ class Admission:
                 )
 
     def _too_long(self, size: str) -> RequestError:
-        plan, way_out = self.plan, ""
+        plan, way_out = self._get_plan(), ""
         if plan.max_model_len < plan.model_max_len:
             limit = (
                 "raise max_model_len"
@@ -172,11 +173,13 @@ class Admission:
         elif recipe.heeds_thinking and prompt.thinking is None:
             ending = self.codec.decode_whole((prompt.token_ids or [])[-CUE_CHARACTERS:])
             prompt.thinking = "open" if is_opened(parser, ending) else None
-        return Request(str(next(self._ids)), index, prompt, recipe, tickets, seed, self.plan.max_model_len)
+        max_model_len = self._get_plan().max_model_len
+        return Request(str(next(self._ids)), index, prompt, recipe, tickets, seed, max_model_len)
 
 
 @contextmanager
-def _naming(index: int, count: int) -> Iterator[None]:
+def naming_prompt(index: int, count: int) -> Iterator[None]:
+    """Adds to a `RequestError` which of a call's prompts it is about."""
     try:
         yield
     except RequestError as error:

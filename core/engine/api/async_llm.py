@@ -94,7 +94,7 @@ class AsyncLLM(BaseLLM):
 
     async def add_lora(self, lora_request: LoRARequest) -> bool:
         """Read an adapter ahead of its first request. A bad one raises `RequestError`."""
-        check = partial(self._front.gatekeepers.check, {"lora_request": lora_request})
+        check = partial(self._front.ticketing.check, {"lora_request": lora_request})
         await asyncio.get_running_loop().run_in_executor(self._plugin_threads, check)
         return True
 
@@ -125,7 +125,7 @@ class AsyncLLM(BaseLLM):
         constrained = [one for one in each if isinstance(one, SamplingParams) and one.structured_outputs]
         if constrained and not await asyncio.to_thread(admission.are_grammars_quick, constrained):
             threads = self._grammar_threads
-        elif self._front.gatekeepers.may_block(arguments):
+        elif self._front.ticketing.may_block(arguments):
             threads = self._plugin_threads
         elif constrained:
             threads = None

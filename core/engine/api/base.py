@@ -44,7 +44,7 @@ class BaseLLM:
         return self._front.admission.defaults.model_copy(deep=True)
 
     def get_counters(self) -> Mapping[str, int]:
-        """What offloading has done so far, such as `streamed_bytes`. This waits for the step in flight."""
+        """What plugins have counted, such as `streamed_bytes`. This waits for the step in flight."""
         return self._front.read_counters()
 
     def get_stats(self) -> Stats:

@@ -15,7 +15,6 @@ from transformers import PreTrainedTokenizerBase
 from engine.api import chat
 from engine.api.admission import Admission
 from engine.api.codec import Codec
-from engine.api.gatekeepers import Gatekeepers
 from engine.api.generation_config import find_eos_ids, find_suppressed_ids, read_defaults, read_published
 from engine.api.grammar.compiler import Compiler
 from engine.api.interrupts import interrupts_deferred
@@ -27,6 +26,7 @@ from engine.api.reasoning import choose_parser
 from engine.api.recipe import Vocabulary
 from engine.api.request import News, Request
 from engine.api.speculator import Speculator
+from engine.api.ticketing import Ticketing
 from engine.api.turns import Turns
 from engine.errors import EngineError, OptionError, WorkerError, first_line
 from engine.loading.blueprint import Blueprint
@@ -79,10 +79,10 @@ class Front:
         defaults = read_defaults(published, options)
         planned = plan_of(blueprints)
         handlers = [_request_handlers(blueprint, planned) for _ in range(options.data_parallel_size)]
-        self.gatekeepers = Gatekeepers(handlers[0])
+        self.ticketing = Ticketing(handlers[0])
         for name, known_values in (expected_arguments or {}).items():
             for value in known_values:
-                self.gatekeepers.check({name: value})
+                self.ticketing.check({name: value})
 
         with ExitStack() as cleanup, ThreadPoolExecutor(1) as aside:
             if compiler:
@@ -91,9 +91,10 @@ class Front:
                     aside.submit(compiler.prepare)
             self._supervisors = _start_workers(blueprints, plugins, cleanup)
             self._close_workers = weakref.finalize(self, cleanup.pop_all().close)
-        self.loop = Loop(self._supervisors, options, vocab_size, handlers, partial(_speculator, blueprint))
+        make_speculator = partial(_speculator, blueprint)
+        self.loop = loop = Loop(self._supervisors, options, vocab_size, handlers, make_speculator)
         _announce(blueprint, self.plan)
-        self.admission = Admission(self.plan, options, vocabulary, defaults, self.gatekeepers)
+        self.admission = Admission(lambda: loop.plan, options, vocabulary, defaults, self.ticketing)
         self._turns = Turns()
         self._is_closed = False
 
@@ -133,9 +134,7 @@ class Front:
         with self._turns.exclusive():
             try:
                 self._check_open()
-                deliveries = self.loop.step(are_readers_free)
-                self.admission.plan = self.plan
-                deliver(deliveries)
+                deliver(self.loop.step(are_readers_free))
             except EngineError as error:
                 deliver(self.loop.fail_all(error))
             except BaseException as error:
@@ -150,7 +149,6 @@ class Front:
         with self._turns.exclusive():
             self._check_open()
             self.loop.probe_workers(anew)
-            self.admission.plan = self.plan
 
     def read_counters(self) -> Mapping[str, int]:
         self.check_workers(anew=True)

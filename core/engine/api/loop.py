@@ -80,7 +80,7 @@ class Loop:
         self._inbox.append(self._forget_prefixes)
 
     def read_stats(self) -> Stats:
-        stats, schedulers = self._ledger.meter.stats.copy(), [each.scheduler for each in self.replicas]
+        stats, schedulers = self._ledger.meter.read(), [each.scheduler for each in self.replicas]
         stats.num_running = sum(len(each.running) for each in schedulers)
         stats.num_waiting = max(self._ledger.meter.num_unfinished - stats.num_running, 0)
         stats.num_preemptions = sum(each.num_preemptions for each in schedulers)

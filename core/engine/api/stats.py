@@ -1,12 +1,11 @@
 """What an engine has done so far, and what it is doing. Latencies are in seconds."""
 
-from bisect import bisect_left
 from collections import Counter
-from dataclasses import dataclass, field, replace
-from typing import ClassVar, Self
+from dataclasses import dataclass, field
+from typing import ClassVar
 
 
-@dataclass
+@dataclass(kw_only=True)
 class Histogram:
     BOUNDS: ClassVar = (
         *(0.001, 0.0025, 0.005, 0.0075, 0.01, 0.015, 0.025, 0.05, 0.075, 0.1, 0.15, 0.25, 0.5, 0.75),
@@ -15,13 +14,10 @@ class Histogram:
     counts: list[int] = field(default_factory=lambda: [0] * len(Histogram.BOUNDS))
     """Of the values up to each bound, and above the one before."""
     total: float = 0.0
-
-    def add(self, value: float, count: int = 1) -> None:
-        self.counts[bisect_left(self.BOUNDS, value)] += count
-        self.total += value * count
+    """The sum of the values."""
 
 
-@dataclass
+@dataclass(kw_only=True)
 class Stats:
     """A request with `n` completions counts `n` times, except in its prompt's tokens."""
 
@@ -48,12 +44,3 @@ class Stats:
     time_to_first_token: Histogram = field(default_factory=Histogram)
     inter_token_latency: Histogram = field(default_factory=Histogram)
     request_latency: Histogram = field(default_factory=Histogram)
-
-    def copy(self) -> Self:
-        """Safe while another thread counts, which `deepcopy` is not."""
-        histograms = {
-            name: Histogram(list(value.counts), value.total)
-            for name, value in vars(self).items()
-            if isinstance(value, Histogram)
-        }
-        return replace(self, finish_reasons=self.finish_reasons.copy(), **histograms)  # type: ignore[arg-type]

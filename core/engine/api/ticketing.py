@@ -8,7 +8,7 @@ from engine.errors import RequestError, suggest
 from engine.plugin import RequestHandler
 
 
-class Gatekeepers:
+class Ticketing:
     def __init__(self, handlers: Sequence[RequestHandler[Any, Any]]) -> None:
         self._handlers = handlers
 
