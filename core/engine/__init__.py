@@ -20,9 +20,9 @@ if TYPE_CHECKING:
     from engine.api.llm import LLM
     from engine.api.output_stream import OutputStream
     from engine.api.outputs import CompletionOutput, Logprob, RequestOutput
-    from engine.api.prompts import TextPrompt, TokensPrompt
+    from engine.api.prompts import PromptType, TextPrompt, TokensPrompt
     from engine.api.sampling_params import RequestOutputKind, SamplingParams
-    from engine.api.stats import Stats
+    from engine.api.stats import Histogram, Stats
     from engine.parallel.health import Health
     from engine.plugin.adapters import LoRARequest
     from engine.plugin.plan import Plan
@@ -35,6 +35,7 @@ __all__ = [
     "CompletionOutput",
     "EngineError",
     "Health",
+    "Histogram",
     "InsufficientMemoryError",
     "LoRARequest",
     "Logprob",
@@ -42,6 +43,7 @@ __all__ = [
     "OutputStream",
     "Plan",
     "PluginError",
+    "PromptType",
     "RequestError",
     "RequestOutput",
     "RequestOutputKind",
@@ -59,11 +61,13 @@ _HOMES = {
     "AsyncLLM": "api.async_llm",
     "CompletionOutput": "api.outputs",
     "Health": "parallel.health",
+    "Histogram": "api.stats",
     "LLM": "api.llm",
     "LoRARequest": "plugin.adapters",
     "Logprob": "api.outputs",
     "OutputStream": "api.output_stream",
     "Plan": "plugin.plan",
+    "PromptType": "api.prompts",
     "RequestOutput": "api.outputs",
     "RequestOutputKind": "api.sampling_params",
     "SamplingParams": "api.sampling_params",

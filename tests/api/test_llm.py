@@ -5,6 +5,7 @@ import signal
 import time
 import weakref
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -38,7 +39,7 @@ def test_prompts_come_in_many_forms(cpu_llm, tiny):
         ids,
     ):
         assert tokens_of(generate(cpu_llm, batch, scored())) == tokens_of(expected)
-    for single in (TEXTS[0], {"prompt": TEXTS[0]}, ids[0], np.array(ids[0])):
+    for single in (TEXTS[0], {"prompt": TEXTS[0], "multi_modal_data": None}, ids[0], np.array(ids[0])):
         assert tokens_of(generate(cpu_llm, single, scored())) == tokens_of(expected[:1])
     assert generate(cpu_llm, [], scored()) == []
 
@@ -190,6 +191,20 @@ def test_chat(cpu_llm, tmp_path):
     ):
         with pytest.raises(RequestError, match=message):
             prompt(messages)
+
+
+def test_chat_takes_the_arguments_of_vllms(cpu_llm, monkeypatch):
+    hello, templates = [{"role": "user", "content": "hi"}], {"default": "a", "tool_use": "the"}
+    monkeypatch.setattr(cpu_llm.get_tokenizer(), "chat_template", templates)
+    arguments = {"chat_template": "tool_use", "chat_template_content_format": "string"}
+    assert cpu_llm.chat(hello, scored(1), False, None, **arguments)[0].prompt == "the"
+    for messages, arguments, message in (
+        (hello, {"chat_template": Path("missing.jinja")}, "neither a file nor"),
+        (hello, {"chat_template_content_format": "openai"}, "as a string"),
+        ([hello, [{"role": "user"}]], {}, "no 'content'.*index 1"),
+    ):
+        with pytest.raises(RequestError, match=message):
+            cpu_llm.chat(messages, **arguments)
 
 
 def test_a_template_that_never_ends_is_stopped_on_any_thread(cpu_llm, monkeypatch):

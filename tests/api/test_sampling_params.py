@@ -54,6 +54,7 @@ def test_values_as_scripts_write_them():
         seed=-1,
         logit_bias={"5": 1},
         logits_processors=None,
+        spaces_between_special_tokens=False,
     )
     assert (params.stop, params.stop_token_ids, params.top_k, params.top_p) == (["\n"], [], 4, 0.5)
     assert (params.seed, params.logit_bias) == (None, {5: 1.0})

@@ -75,7 +75,7 @@ def render(
         raise RequestError("A conversation should be a list of at least one message.")
     if not isinstance(chat_template_kwargs or {}, Mapping):
         raise RequestError(f"chat_template_kwargs should be a dict, not {chat_template_kwargs!r:.60}.")
-    template = read_template(chat_template) if chat_template else None
+    template = _find_template(tokenizer, chat_template) if chat_template else None
     # OpenAI's newer name for the system's messages. A template that has not heard of it would drop them.
     if "developer" not in str(template or tokenizer.chat_template):
         messages = [each | {"role": "system"} if each["role"] == "developer" else each for each in messages]
@@ -98,6 +98,16 @@ def render(
     except Exception as error:
         # Templates reject conversations with errors of any type.
         raise RequestError(f"The chat template rejected the conversation: {first_line(error)}") from error
+
+
+def _find_template(tokenizer: PreTrainedTokenizerBase, given: str) -> str:
+    """A call may also name one of the tokenizer's own, such as "tool_use"."""
+    if isinstance(own := tokenizer.chat_template, dict) and given in own:
+        return str(own[given])
+    try:
+        return read_template(str(given))
+    except OptionError as error:
+        raise RequestError(str(error)) from error.__cause__
 
 
 def normalize(message: object) -> dict[str, Any]:

@@ -3,9 +3,9 @@
 import os
 from collections.abc import Callable, Generator, Mapping, Sequence
 from contextlib import closing
-from typing import Any, Self
+from typing import Any, Literal, Self
 
-from engine.api.admission import ParamsPerPrompt
+from engine.api.admission import ParamsPerPrompt, naming_prompt
 from engine.api.base import AdapterPerPrompt, BaseLLM
 from engine.api.chat import Conversation, as_conversations
 from engine.api.front import Front
@@ -13,6 +13,7 @@ from engine.api.outputs import RequestOutput
 from engine.api.progress import with_progress
 from engine.api.prompts import Prompts, as_batch
 from engine.api.sampling_params import RequestOutputKind
+from engine.errors import RequestError
 
 
 class LLM(BaseLLM):
@@ -52,10 +53,11 @@ class LLM(BaseLLM):
         self,
         messages: Conversation | Sequence[Conversation],
         sampling_params: ParamsPerPrompt = None,
-        *,
         use_tqdm: bool | Callable[..., Any] = True,
         lora_request: AdapterPerPrompt = None,
+        *,
         chat_template: str | None = None,
+        chat_template_content_format: Literal["auto", "string"] = "auto",
         add_generation_prompt: bool | None = None,
         continue_final_message: bool = False,
         tools: Sequence[Any] | None = None,
@@ -63,17 +65,23 @@ class LLM(BaseLLM):
         **plugin_arguments: object,
     ) -> list[RequestOutput]:
         """`generate`, for one conversation or a list of them."""
-        prompts = [
-            self.render_chat(
-                conversation,
-                chat_template=chat_template,
-                add_generation_prompt=add_generation_prompt,
-                continue_final_message=continue_final_message,
-                tools=tools,
-                chat_template_kwargs=chat_template_kwargs,
+        if chat_template_content_format not in ("auto", "string"):
+            raise RequestError(
+                f"chat_template_content_format={chat_template_content_format!r:.60} is not supported: "
+                "templates get each message's content as a string. Leave it out."
             )
-            for conversation in as_conversations(messages)
-        ]
+        conversations, prompts = as_conversations(messages), []
+        for index, conversation in enumerate(conversations):
+            with naming_prompt(index, len(conversations)):
+                prompt = self.render_chat(
+                    conversation,
+                    chat_template=chat_template,
+                    add_generation_prompt=add_generation_prompt,
+                    continue_final_message=continue_final_message,
+                    tools=tools,
+                    chat_template_kwargs=chat_template_kwargs,
+                )
+            prompts.append(prompt)
         return self.generate(
             prompts, sampling_params, use_tqdm=use_tqdm, lora_request=lora_request, **plugin_arguments
         )

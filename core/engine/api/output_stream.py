@@ -25,6 +25,7 @@ class OutputStream:
 
     def __init__(self, requests: Sequence[Request], abort: Callable[[Sequence[Request]], None]) -> None:
         self.prompt_token_ids = [request.prompt_token_ids for request in requests]
+        """Of each prompt. They are known before any output."""
         self._requests, self._abort, self._num_open = requests, abort, len(requests)
         self._mailbox = _Mailbox([request.recipe.kind == RequestOutputKind.DELTA for request in requests])
         for request in requests:

@@ -32,6 +32,8 @@ class TokensPrompt(TypedDict):
 
 
 Prompt: TypeAlias = str | TextPrompt | TokensPrompt | list[int]
+PromptType: TypeAlias = Prompt
+"""vLLM's name for it."""
 Prompts: TypeAlias = Prompt | Iterable[Prompt]
 PROMPT_KEYS = ("prompt", "prompt_token_ids", "cache_salt", "add_special_tokens", "thinking_stage")
 
@@ -66,6 +68,8 @@ def parse_prompt(prompt: object) -> ParsedPrompt:
         )
     for key in prompt:
         if key == "multi_modal_data":
+            if prompt[key] is None:
+                continue
             raise RequestError(
                 "multi_modal_data is not supported: this engine takes text, not images or audio."
             )

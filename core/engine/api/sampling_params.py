@@ -1,6 +1,8 @@
 """How to generate. Names, defaults and meanings are vLLM's."""
 
+import logging
 from enum import Enum
+from functools import cache
 from typing import TYPE_CHECKING, Annotated, Any, Self
 
 from pydantic import (
@@ -18,6 +20,7 @@ from engine.api.grammar.params import StructuredOutputsParams, refuse_unknown_ke
 from engine.errors import RequestError, suggest
 from engine.plugin.options import FromJson, explain
 
+logger = logging.getLogger(__name__)
 GREEDY_BELOW = 1e-5
 REFUSED_PARAMETERS = {
     "logits_processors": (
@@ -26,6 +29,8 @@ REFUSED_PARAMETERS = {
     ),
     "guided_decoding": "is not supported: structured_outputs has taken its place",
 }
+# Accepted so that vLLM's scripts run. Text is always the tokenizer's decoding, and parameters are copied.
+_IGNORED_PARAMETERS = "spaces_between_special_tokens", "skip_clone"
 
 
 class RequestOutputKind(Enum):
@@ -35,6 +40,11 @@ class RequestOutputKind(Enum):
     """Each output holds what is new."""
     FINAL_ONLY = 2
     """There is one output, at the end."""
+
+
+@cache
+def _say_ignored(name: str) -> None:
+    logger.warning("Accepted, but without effect here: %s.", name)
 
 
 def _as_list(value: object) -> object:
@@ -114,7 +124,9 @@ class SamplingParams(BaseModel):
             for name, value in values.items():
                 if name in REFUSED_PARAMETERS and value:
                     raise RequestError(f"{name} {REFUSED_PARAMETERS[name]}.")
-                if name not in REFUSED_PARAMETERS and name not in SamplingParams.model_fields:
+                if name in _IGNORED_PARAMETERS:
+                    _say_ignored(name)
+                elif name not in REFUSED_PARAMETERS and name not in SamplingParams.model_fields:
                     hint = suggest(name, SamplingParams.model_fields)
                     raise RequestError(f"Unknown sampling parameter {name!r}.{hint}")
             try:

@@ -1,7 +1,7 @@
 """The forms that a constraint comes in, and each of them as a grammar."""
 
 import json
-from dataclasses import dataclass, fields
+from dataclasses import KW_ONLY, dataclass, fields
 from typing import Annotated, Any
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
@@ -55,6 +55,7 @@ class StructuredOutputsParams:
     """An object that lists its properties gets no others, unless its schema allows them outright."""
     whitespace_pattern: str | None = None
     """A regex for the whitespace in JSON. Unset, a space, or a line break with its indent."""
+    _: KW_ONLY
     alternative_grammar: str | None = None
     """A grammar that the answer may follow instead, such as that of a tool call."""
 
