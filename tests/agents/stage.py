@@ -41,9 +41,9 @@ class Stage:
 
         self.service.llm.submit = note_and_submit
 
-    def post(self, path, body):
+    def post(self, path, body, headers=()):
         connection = http.client.HTTPConnection(self.url.removeprefix("http://"), timeout=300)
-        connection.request("POST", path, json.dumps(body))
+        connection.request("POST", path, json.dumps(body), dict(headers))
         return read_answer(connection)
 
     def ask(self, api, **fields):

@@ -134,7 +134,7 @@ def test_an_overlong_prompt_is_told_in_each_clients_own_words(talk):
         talk.say("z" * CONTEXT).ask()
     error = caught.value.body.get("error", caught.value.body)
     assert error["message"].startswith(f"This model's maximum context length is {CONTEXT}")
-    assert (error.get("code") == "context_length_exceeded") == (type(talk) is TALKS["responses"])
+    assert (error.get("code") == "context_length_exceeded") == (type(talk) is not TALKS["messages"])
     assert ("prompt is too long" in error["message"]) == (type(talk) is TALKS["messages"])
 
 

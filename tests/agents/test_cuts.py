@@ -17,7 +17,7 @@ from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 from engine.server.bodies import ChatBody
 from engine.server.messages.reply import MessagesReply
-from engine.server.messages.request import MessagesBody, translate
+from engine.server.messages.request import MessagesBody
 from engine.server.responses.reply import ResponsesReply
 from engine.server.responses.request import ResponsesBody
 from engine.server.routes.chat import _ChatReply
@@ -82,8 +82,7 @@ def make_reply(api, service, **fields):
         tools, reasoning = [{"type": "function", **function}], {"effort": "low"}
         return ResponsesReply(service, ResponsesBody(input=HELLO, tools=tools, reasoning=reasoning, **fields))
     tools, thinking = [{"name": "weather", "input_schema": SCHEMA}], {"type": "adaptive"}
-    body = MessagesBody(messages=HELLO, tools=tools, thinking=thinking, **fields)
-    return MessagesReply(service, translate(body, {}))
+    return MessagesReply(service, MessagesBody(messages=HELLO, tools=tools, thinking=thinking, **fields))
 
 
 def write(reply, token_ids, rng):

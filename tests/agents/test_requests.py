@@ -193,6 +193,9 @@ def test_usage_counts_the_thinking(stage):
     }
     stage.dictate(f"{OWN.thinking}So")
     assert stage.ask("responses", input="Hi")["usage"]["output_tokens_details"] == {"reasoning_tokens": count}
+    stage.dictate(f"{OWN.thinking}So")
+    usage = stage.ask("messages", messages=HELLO, thinking={"type": "adaptive"})["usage"]
+    assert usage["output_tokens_details"] == {"thinking_tokens": count}
 
 
 @pytest.mark.parametrize(
@@ -260,6 +263,22 @@ BAD_CALL = {"role": "assistant", "tool_calls": [{"function": {"name": "f", "argu
             {"response_format": {"type": "json_object"}, "structured_outputs": {"regex": "a"}},
             "Exactly one",
         ),
+        ("chat", {"web_search_options": {}}, "web_search_options is not supported"),
+        ("chat", {"moderation": {"model": "a"}}, "moderation is not supported"),
+        ("chat", {"verbosity": "low"}, "verbosity is not supported"),
+        ("chat", {"modalities": ["text", "audio"]}, "text only"),
+        ("chat", {"function_call": {"name": "f"}}, "tool_choice has taken its place"),
+        ("chat", {"messages": [{"role": "function", "name": "f", "content": "a"}]}, "the role 'tool'"),
+        ("chat", {"messages": [HELLO[0] | {"function_call": {"name": "f"}}]}, "send tool_calls"),
+        ("chat", {"messages": [HELLO[0] | {"audio": {"id": "a"}}]}, "text only"),
+        ("responses", {"context_management": [{"type": "compaction"}]}, "context_management is not"),
+        ("responses", {"prompt_cache_options": {"prewarm": True}}, "prewarm is not supported"),
+        ("responses", {"reasoning": {"mode": "pro"}}, "reasoning.mode is not supported"),
+        ("responses", {"text": {"verbosity": "low"}}, "text.verbosity is not supported"),
+        ("messages", {"container": "a"}, "container is not supported"),
+        ("messages", {"thread": {"type": "continue", "previous_message_id": "a"}}, "stores nothing"),
+        ("messages", {"compaction": {"type": "summarize"}}, "compaction is not supported"),
+        ("messages", {"context_management": {"edits": [{"type": "compact_20260112"}]}}, "'compact_20260112'"),
         ("responses", {"previous_response_id": "resp_1"}, "stores nothing"),
         ("responses", {"input": [{"type": "item_reference", "id": "a"}]}, "stores nothing"),
         ("responses", {"input": [{"role": "user", "content": [{"type": "input_image"}]}]}, "'input_image'"),

@@ -194,7 +194,8 @@ def test_each_choice_finishes_once_then_comes_the_usage_then_the_end(path, serve
     assert sorted(c["index"] for chunk in chunks for c in chunk["choices"] if c["finish_reason"]) == [0, 1]
     assert (last["choices"], last["usage"]["completion_tokens"]) == ([], 10)
     assert len({chunk["id"] for chunk in answer.events}) == 1
-    assert not any("usage" in chunk for chunk in (*chunks, *server.call(path, body).events))
+    assert all(chunk["usage"] is None for chunk in chunks)
+    assert not any("usage" in chunk for chunk in server.call(path, body).events)
 
 
 @both_ways
@@ -265,7 +266,7 @@ def test_bad_parameters_are_refused_in_pythons_words(values, server):
             "message": str(caught.value),
             "type": "BadRequestError",
             "param": next(iter(values)),
-            "code": 400,
+            "code": "400",
         }
     }
 
@@ -309,7 +310,7 @@ TOOL = {"type": "function", "function": {"name": "f"}}
 def test_refusals_name_their_cause_before_any_event(fields, status, words, server):
     path = "/v1/chat/completions" if "messages" in fields else "/v1/completions"
     answer = server.call(path, fields | {"stream": True})
-    assert (answer.status, answer.json["error"]["code"]) == (status, status)
+    assert (answer.status, answer.json["error"]["code"]) == (status, str(status))
     assert words in answer.json["error"]["message"]
 
 

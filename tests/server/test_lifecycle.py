@@ -121,7 +121,7 @@ def test_past_its_budget_the_server_tells_its_clients_and_exits_with_the_cause(s
         server.wait_for_load(running=2)
         server.order("once", "raise")
         for error in read_answer(streamed).events[-1], read_answer(whole).json:
-            assert error["error"]["code"] == 503
+            assert error["error"]["code"] == "503"
             assert "ZeroDivisionError: planted in a step" in error["error"]["message"]
         assert pester(server) == 1
         assert "given up" in server.log.splitlines()[-1]

@@ -1,14 +1,25 @@
 """What clients send. Unknown fields are ignored, but those that would change a result are refused."""
 
 from collections.abc import Mapping
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, StrictInt, TypeAdapter, ValidationError, WrapValidator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    ConfigDict,
+    Field,
+    StrictInt,
+    TypeAdapter,
+    ValidationError,
+    WrapValidator,
+    model_validator,
+)
 from pydantic_core.core_schema import ValidatorFunctionWrapHandler
 
 from engine.api.grammar.params import StructuredOutputsParams
-from engine.api.sampling_params import REFUSED_PARAMETERS, SamplingParams
+from engine.api.sampling_params import SamplingParams
 from engine.server.errors import ApiError
+from engine.server.refusals import OF_EVERY_API, TEXT_ONLY, Refusal, check_fields
 
 MAX_N = 1024
 MAX_TOOLS = 1024
@@ -33,17 +44,6 @@ _OLDER_SPELLINGS = {
     "json_schema": "json",
     "grammar": "grammar",
 }
-_REFUSED = {
-    **REFUSED_PARAMETERS,
-    "structural_tag": "is not supported: structured_outputs takes a grammar",
-    "repetition_detection": "is not supported: repetition_penalty discourages repeats",
-    "use_beam_search": "is not supported: n draws several completions",
-    "suffix": "is not supported: write the model's fill-in-the-middle tokens into the prompt",
-    "prompt_embeds": "is not supported: send text or token ids",
-    "audio": "is not supported: this engine makes text only",
-    "thinking_token_budget": "is not supported: max_tokens limits thinking and answer together",
-    "functions": "is not supported: tools has taken its place",
-}
 TokenIds = Annotated[list[StrictInt], Field(fail_fast=True)]
 Objects = Annotated[list[dict[str, Any]], Field(fail_fast=True)]
 
@@ -59,13 +59,31 @@ def _describe_sampling(schema: dict[str, Any]) -> None:
     }
 
 
-def _explain_prompt(prompt: object, validate: ValidatorFunctionWrapHandler) -> object:
-    try:
-        if prompt != []:
-            return validate(prompt)
-    except ValidationError:
-        pass
-    raise ValueError("should be a string, a list of token ids, or a list of several of either")
+def one_of(forms: str) -> WrapValidator:
+    """For a union, of which pydantic would tell only why the value is not its first form."""
+
+    def explain(value: object, validate: ValidatorFunctionWrapHandler) -> object:
+        try:
+            return validate(value)
+        except ValidationError:
+            raise ValueError(f"should be {forms}") from None
+
+    return WrapValidator(explain)
+
+
+def _read_message(message: dict[str, Any]) -> dict[str, Any]:
+    """Templates would pass over these parts of it without a word."""
+    if message.get("function_call") or message.get("role") == "function":
+        raise ValueError("the older function calls are not supported: send tool_calls, and the role 'tool'")
+    if message.get("audio"):
+        raise ValueError(f"audio is not supported: {TEXT_ONLY}")
+    is_refusal = message.get("refusal") and not message.get("content")
+    return message | {"content": message["refusal"]} if is_refusal else message
+
+
+ChatMessages = Annotated[
+    list[Annotated[dict[str, Any], AfterValidator(_read_message)]], Field(fail_fast=True)
+]
 
 
 class Body(BaseModel):
@@ -121,6 +139,7 @@ class FunctionTool(BaseModel):
 
 class Generation(Body):
     model_config = ConfigDict(extra="allow", json_schema_extra=_describe_sampling)
+    refusals: ClassVar[Mapping[str, Refusal]] = OF_EVERY_API
 
     stream: bool | None = None
     stream_options: StreamOptions | None = None
@@ -135,9 +154,17 @@ class Generation(Body):
     return_token_ids: bool | None = None
     return_tokens_as_token_ids: bool | None = None
 
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_unsupported(cls, body: object) -> object:
+        if isinstance(body, dict):
+            check_fields(body, cls.refusals)
+            if body.get("best_of") not in (None, 1, body.get("n")):
+                raise ApiError("best_of is not supported: n draws several completions.", param="best_of")
+        return body
+
     def sampling_values(self) -> dict[str, Any]:
         extra = self.model_extra or {}
-        _refuse_unsupported(extra)
         values = {name: extra[name] for name in _SAMPLING if extra.get(name) is not None}
         if self.max_completion_tokens is not None:
             values["max_tokens"] = self.max_completion_tokens
@@ -174,7 +201,7 @@ class Generation(Body):
 
 
 class Conversation(Body):
-    messages: Objects
+    messages: ChatMessages
     tools: Annotated[list[FunctionTool], Field(fail_fast=True, max_length=MAX_TOOLS)] | None = None
     documents: Objects | None = None
     reasoning_effort: str | None = None
@@ -209,22 +236,12 @@ class ChatBody(Generation, Conversation):
 class CompletionBody(Generation):
     prompt: Annotated[
         str
-        | Annotated[list[str], Field(fail_fast=True)]
-        | TokenIds
-        | Annotated[list[TokenIds], Field(fail_fast=True)],
+        | Annotated[list[str], Field(fail_fast=True, min_length=1)]
+        | Annotated[TokenIds, Field(min_length=1)]
+        | Annotated[list[TokenIds], Field(fail_fast=True, min_length=1)],
         Field(union_mode="left_to_right"),
-        WrapValidator(_explain_prompt),
+        one_of("a string, a list of token ids, or a list of several of either"),
     ]
     echo: bool | None = None
     logprobs: int | None = None
     add_special_tokens: bool | None = None
-
-
-def _refuse_unsupported(extra: Mapping[str, Any]) -> None:
-    for name, reason in _REFUSED.items():
-        if extra.get(name):
-            raise ApiError(f"{name} {reason}.", param=name)
-    if extra.get("modalities") not in (None, [], ["text"]):
-        raise ApiError(f"modalities, other than text, {_REFUSED['audio']}.", param="modalities")
-    if extra.get("best_of") not in (None, 1, extra.get("n")):
-        raise ApiError("best_of is not supported: n draws several completions.", param="best_of")

@@ -56,8 +56,8 @@ class ChoiceReply(Reply):
             for choice in self.write_choices(output, completion):
                 chunk = self._head() if self._has_written else self._head() | self.write_extras(output)
                 chunk["choices"], self._has_written = [choice], True
-                if self._options.include_usage and self._options.continuous_usage_stats:
-                    chunk["usage"] = self.write_usage()
+                if self._options.include_usage:
+                    chunk["usage"] = self.write_usage() if self._options.continuous_usage_stats else None
                 events.append(write_event(chunk))
         return b"".join(events)
 

@@ -27,7 +27,6 @@ _ANTHROPIC_TYPES: Mapping[int, str] = {
     HTTPStatus.UNAUTHORIZED: "authentication_error",
     HTTPStatus.FORBIDDEN: "permission_error",
     HTTPStatus.NOT_FOUND: "not_found_error",
-    HTTPStatus.REQUEST_ENTITY_TOO_LARGE: "request_too_large",
     HTTPStatus.TOO_MANY_REQUESTS: "rate_limit_error",
     HTTPStatus.INTERNAL_SERVER_ERROR: "api_error",
     HTTPStatus.SERVICE_UNAVAILABLE: "overloaded_error",
@@ -41,9 +40,9 @@ class ApiError(HTTPException):
 
     def as_dict(self) -> dict[str, Any]:
         kind = HTTPStatus(self.status_code).phrase.replace(" ", "").removesuffix("Error") + "Error"
-        return {
-            "error": {"message": self.detail, "type": kind, "param": self.param, "code": self.status_code}
-        }
+        # On this code Codex compacts its conversation.
+        code = "context_length_exceeded" if self.detail.startswith(TOO_LONG) else str(int(self.status_code))
+        return {"error": {"message": self.detail, "type": kind, "param": self.param, "code": code}}
 
     def as_anthropic(self) -> dict[str, Any]:
         # On these words Claude Code compacts its conversation.
@@ -53,9 +52,6 @@ class ApiError(HTTPException):
 
     def as_response(self, path: str) -> Response:
         content = self.as_anthropic() if path.startswith("/v1/messages") else self.as_dict()
-        if path.startswith("/v1/responses") and self.detail.startswith(TOO_LONG):
-            # And Codex on this code.
-            content["error"]["code"] = "context_length_exceeded"
         return json_response(content, self.status_code, self.headers)
 
 

@@ -3,37 +3,23 @@
 from collections.abc import Mapping
 from typing import Annotated, Any
 
-from pydantic import Field, ValidationError, WrapValidator
-from pydantic_core.core_schema import ValidatorFunctionWrapHandler
+from pydantic import Field, ValidationError
 
 from engine.plugin.options import reword
-from engine.server.bodies import ChatBody, Function, Generation, Objects
+from engine.server.bodies import ChatBody, Function, Generation, Objects, one_of
 from engine.server.errors import ApiError, explain_invalid
 
-
-def _explain_content(content: object, validate: ValidatorFunctionWrapHandler) -> object:
-    """pydantic would tell only why it is not a string."""
-    try:
-        return validate(content)
-    except ValidationError:
-        raise ValueError("should be a string, or a list of objects") from None
-
-
-TextOrObjects = Annotated[str | Objects, Field(union_mode="left_to_right"), WrapValidator(_explain_content)]
+TextOrObjects = Annotated[
+    str | Objects, Field(union_mode="left_to_right"), one_of("a string, or a list of objects")
+]
 
 
 def as_chat_body(body: Generation, **fields: Any) -> ChatBody:
     """With the fields that all APIs share, such as the sampling parameters."""
-    extra = body.model_extra or {}
-    for name in ("logprobs", "top_logprobs", "prompt_logprobs", "logprob_token_ids"):
-        if extra.get(name):
-            raise ApiError(f"This API has no place for {name}. Use /v1/chat/completions.", param=name)
-    if extra.get("n") not in (None, 1):
-        raise ApiError("This API has no place for several choices. Use /v1/chat/completions.", param="n")
     shared = {name: getattr(body, name) for name in Generation.model_fields}
     given = {name: value for name, value in fields.items() if value is not None}
     try:
-        return ChatBody.model_validate({**extra, **shared, **given})
+        return ChatBody.model_validate({**(body.model_extra or {}), **shared, **given})
     except ValidationError as error:
         raise explain_invalid(error.errors()[0]["loc"], error.errors()[0]["msg"]) from None
 

@@ -1,14 +1,17 @@
 """A request for a message, as one for a chat completion."""
 
+import json
 import re
 from collections.abc import Iterator, Mapping
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BaseModel, Field
 
 from engine.server.bodies import ChatBody, Generation, Objects
 from engine.server.errors import ApiError
 from engine.server.media import LEFT_OUT
+from engine.server.messages.signatures import read_signature
+from engine.server.refusals import COMPACTION, OF_SINGLE_REPLIES, STATELESS, Refusal
 from engine.server.rewriting import Messages, join_first_system
 from engine.server.translating import TextOrObjects, as_call, as_chat_body, as_format, as_function, refuse
 
@@ -19,6 +22,7 @@ _BILLING_LINE = re.compile(r"\Ax-anthropic-billing-header:.*\n?")
 class Message(BaseModel):
     role: Literal["user", "assistant", "system"]
     content: TextOrObjects
+    clear_at: Literal["next_user_message", "never"] | None = None
 
 
 class ToolChoice(BaseModel):
@@ -30,13 +34,28 @@ class ToolChoice(BaseModel):
 class Thinking(BaseModel):
     type: str
     """Any but "disabled" turns it on, if the template has a switch. A budget is not enforced."""
+    display: str | None = None
+    """With "omitted", thinking blocks have only a signature."""
+
+
+class ContextManagement(BaseModel):
+    edits: Objects | None = None
 
 
 class OutputConfig(BaseModel):
+    effort: str | None = None
     format: dict[str, Any] | None = None
 
 
 class MessagesBody(Generation):
+    refusals: ClassVar[Mapping[str, Refusal]] = {
+        **OF_SINGLE_REPLIES,
+        "compaction": COMPACTION,
+        "container": Refusal("this server runs no tools itself"),
+        "mcp_servers": Refusal("connect to them in the client, and send their tools"),
+        "thread.previous_message_id": Refusal(STATELESS),
+    }
+
     messages: Annotated[list[Message], Field(fail_fast=True)]
     system: TextOrObjects | None = None
     stop_sequences: Annotated[list[str], Field(fail_fast=True)] | None = None
@@ -46,20 +65,22 @@ class MessagesBody(Generation):
     output_config: OutputConfig | None = None
     output_format: dict[str, Any] | None = None
     """The older place of `output_config.format`."""
+    context_management: ContextManagement | None = None
     chat_template_kwargs: dict[str, Any] | None = None
 
 
 def translate(body: MessagesBody, default_variables: Mapping[str, Any]) -> ChatBody:
-    if (body.model_extra or {}).get("mcp_servers"):
-        message = "mcp_servers is not supported. Connect to them in the client, and send their tools."
-        raise ApiError(message, param="mcp_servers")
+    for edit in (body.context_management and body.context_management.edits) or ():
+        # Claude Code always sends this one. How much earlier thinking is shown is the template's choice.
+        if not str(edit.get("type")).startswith("clear_thinking"):
+            raise refuse("An edit", edit, "context_management", "Shorten the conversation in the client")
     system = _read_text(body.system or "", is_system=True)
     messages: Messages = [{"role": "system", "content": system}] if system else []
-    messages += [each for message in body.messages for each in _read_message(message)]
+    messages += [each for message in _drop_cleared(body.messages) for each in _read_message(message)]
     # Here thinking is off unless it is asked for, by the client or by the server's operator.
     thinks = body.thinking.type != "disabled" if body.thinking else default_variables.get("enable_thinking")
-    form = as_format(body.output_config.format if body.output_config else None, "output_config.format")
-    choice = body.tool_choice
+    output, choice = body.output_config or OutputConfig(), body.tool_choice
+    form = as_format(output.format, "output_config.format")
     # The reply goes on from a last message of its own, unless there is nothing in that.
     is_begun = bool(messages) and messages[-1]["role"] == "assistant" and not messages[-1].get("tool_calls")
     if is_begun and not messages[-1]["content"]:
@@ -73,8 +94,15 @@ def translate(body: MessagesBody, default_variables: Mapping[str, Any]) -> ChatB
         tool_choice=choice and _read_choice(choice),
         parallel_tool_calls=not (choice and choice.disable_parallel_tool_use),
         response_format=form or as_format(body.output_format, "output_format"),
+        reasoning_effort=output.effort if thinks else None,
         chat_template_kwargs={"enable_thinking": bool(thinks), **(body.chat_template_kwargs or {})},
     )
+
+
+def _drop_cleared(messages: list[Message]) -> list[Message]:
+    last_user = max((at for at, each in enumerate(messages) if each.role == "user"), default=0)
+    earlier = (each for each in messages[:last_user] if each.clear_at != "next_user_message")
+    return [*earlier, *messages[last_user:]]
 
 
 def _read_message(message: Message) -> Iterator[dict[str, Any]]:
@@ -85,12 +113,13 @@ def _read_message(message: Message) -> Iterator[dict[str, Any]]:
         match message.role, block:
             case "user", {"type": "tool_result", "tool_use_id": str(id_), **rest}:
                 result, has_results = _read_text(rest.get("content") or "", is_result=True), True
-                result = f"Error: {result}" if rest.get("is_error") else result
+                if rest.get("is_error") or rest.get("status") == "failed":
+                    result = f"Error: {result}"
                 yield {"role": "tool", "tool_call_id": id_, "content": result}
             case "assistant", {"type": "tool_use", "id": str(id_), "name": str(name), "input": arguments}:
                 calls.append(as_call(id_, name, arguments))
-            case "assistant", {"type": "thinking", "thinking": str(thought)}:
-                thoughts.append(thought)
+            case "assistant", {"type": "thinking", "thinking": str(thought), **rest}:
+                thoughts.append(thought or read_signature(rest.get("signature")))
             case "assistant", {"type": "redacted_thinking"}:
                 pass
             case _:
@@ -126,7 +155,11 @@ def _read_text(content: object, is_system: bool = False, is_result: bool = False
 def _read_tool(tool: dict[str, Any]) -> dict[str, Any]:
     if tool.get("type") not in (None, "custom") or "name" not in tool:
         raise refuse("A tool", tool, "tools", "This server runs none itself: give each a name and a schema")
-    about = tool.get("description"), tool.get("input_schema"), tool.get("strict")
+    description = tool.get("description")
+    if examples := tool.get("input_examples"):
+        listed = json.dumps(examples, ensure_ascii=False)
+        description = f"{description or ''}\n\nExamples of its input: {listed}".lstrip()
+    about = description, tool.get("input_schema"), tool.get("strict")
     return as_function(tool["name"], *about, schema_key="input_schema")
 
 

@@ -52,8 +52,8 @@ class ResponsesReply(BlockReply):
         cause = {"code": code, "message": error.detail}
         failed = self.describe() | {"status": "failed", "error": cause}
         # OpenAI's clients raise on the first, and Codex reads either.
-        events = {"type": "error", **cause, "error": cause}, {"type": "response.failed", "response": failed}
-        return self.write_events(events)
+        told = {"type": "error", **cause, "error": error.as_dict()["error"] | cause}
+        return self.write_events([told, {"type": "response.failed", "response": failed}])
 
     def open_block(self, block: Part) -> Iterator[Event]:
         self._item_id = f"{_ID_PREFIXES[block.kind]}_{uuid.uuid4().hex}"

@@ -1,22 +1,23 @@
 """A request for a response, as one for a chat completion."""
 
-from collections.abc import Iterable
-from typing import Annotated, Any, Literal
+from collections.abc import Iterable, Mapping
+from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BaseModel, Field
 
 from engine.server.bodies import ChatBody, Generation, Objects
 from engine.server.errors import ApiError
 from engine.server.media import LEFT_OUT
+from engine.server.refusals import COMPACTION, OF_SINGLE_REPLIES, STATELESS, VERBOSITY, Refusal, unless
 from engine.server.responses.tools import Toolbox, flat_name
 from engine.server.rewriting import Messages, join_first_system
 from engine.server.translating import TextOrObjects, as_call, as_chat_body, as_format, refuse
 
-_STATELESS = "This server stores nothing: send the whole conversation as input, with store set to false"
-
 
 class Reasoning(BaseModel):
     effort: str | None = None
+    context: str | None = None
+    """With "current_turn", the thinking before the user's last message is left out."""
 
 
 class TextOptions(BaseModel):
@@ -24,6 +25,15 @@ class TextOptions(BaseModel):
 
 
 class ResponsesBody(Generation):
+    refusals: ClassVar[Mapping[str, Refusal]] = {
+        **OF_SINGLE_REPLIES,
+        **dict.fromkeys(("background", "conversation", "previous_response_id", "prompt"), Refusal(STATELESS)),
+        "context_management": COMPACTION,
+        "prompt_cache_options.prewarm": Refusal("a request with max_output_tokens 1 fills the cache too"),
+        "reasoning.mode": unless("choose a reasoning.effort", "standard"),
+        "text.verbosity": VERBOSITY,
+    }
+
     input: TextOrObjects
     instructions: str | None = None
     tools: Objects | None = None
@@ -39,15 +49,16 @@ class ResponsesBody(Generation):
 
 
 def translate(body: ResponsesBody) -> tuple[ChatBody, Toolbox]:
-    for name in ("previous_response_id", "conversation", "background", "prompt"):
-        if (body.model_extra or {}).get(name):
-            raise ApiError(f"{name} is not supported. {_STATELESS}.", param=name)
     if (name := "message.output_text.logprobs") in (body.include or ()):
         raise ApiError(f"Including {name} is not supported. Use /v1/chat/completions.", param="include")
     items = [{"role": "user", "content": body.input}] if isinstance(body.input, str) else body.input
     toolbox = Toolbox(body.tools or ())
     opening = [{"role": "system", "content": body.instructions}] if body.instructions else []
     messages = join_first_system([*opening, *_read_items(items, toolbox)])
+    if body.reasoning and body.reasoning.context == "current_turn":
+        last_user = max((at for at, each in enumerate(messages) if each["role"] == "user"), default=0)
+        for message in messages[:last_user]:
+            message.pop("reasoning", None)
     chat_body = as_chat_body(
         body,
         messages=messages,
@@ -95,7 +106,7 @@ def _read_items(items: Iterable[dict[str, Any]], toolbox: Toolbox) -> Messages:
             case {"type": "additional_tools", "tools": [*tools]}:
                 toolbox.add(tools)
             case {"type": "item_reference"}:
-                raise ApiError(f"An item_reference is not supported. {_STATELESS}.", param="input")
+                raise ApiError(f"An item_reference is not supported: {STATELESS}.", param="input")
             case other:
                 raise refuse("An item", other, "input", "Send messages, reasoning, calls and their outputs")
     return messages

@@ -12,7 +12,7 @@ router = APIRouter(route_class=JsonRoute)
 
 @router.post("/v1/messages")
 async def create_message(body: MessagesBody, service: TheService) -> Response:
-    return MessagesReply(service, translate(body, service.options.default_chat_template_kwargs))
+    return MessagesReply(service, body)
 
 
 @router.post("/v1/messages/count_tokens")

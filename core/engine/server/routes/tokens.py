@@ -1,13 +1,13 @@
 """The tokenizer, for clients that count or score tokens."""
 
 from functools import partial
-from typing import Annotated, Any
+from typing import Annotated
 
 from fastapi import APIRouter, Response
 from pydantic import Field
 
 from engine.api.chores import run_chore
-from engine.server.bodies import Body, Conversation, TokenIds
+from engine.server.bodies import Body, ChatMessages, Conversation, TokenIds
 from engine.server.errors import ApiError, json_response
 from engine.server.guards import JsonRoute
 from engine.server.service import TheService
@@ -17,7 +17,7 @@ router = APIRouter(route_class=JsonRoute)
 
 class TokenizeBody(Conversation):
     prompt: str | None = None
-    messages: Annotated[list[dict[str, Any]], Field(fail_fast=True, default_factory=list)]
+    messages: ChatMessages = Field(default_factory=list)
     return_token_strs: bool | None = None
 
 
