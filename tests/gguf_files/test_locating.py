@@ -3,10 +3,12 @@
 import re
 import shutil
 import sys
+import time
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
-from huggingface_hub import constants
+from huggingface_hub import constants, hf_hub_download
 
 from engine import CheckpointError, PluginError, UnsupportedError
 from engine.testing import Sample
@@ -14,7 +16,7 @@ from engine_gguf.container import header
 from tests.formats.helpers import assert_logits_match
 from tests.gguf_files.helpers import plan
 from tests.support import llama_cpp
-from tests.support.hub import mock_hub
+from tests.support.hub import CUT_OFF, HANG_UP, mock_hub
 
 
 def save_split(draft, path):
@@ -90,6 +92,8 @@ FILES = [
         "mtp-m-Q6_K.gguf",
         "MTP/m-Q6_K-MTP.gguf",
         "m-fp32.gguf",
+        "m-eagle3-F16.gguf",
+        "m-IQ4_XS-imatrix.gguf",
         "m-Q3_K_M.gguf",
         "m-Q3_K_M-00001-of-00002.gguf",
     ),
@@ -115,6 +119,7 @@ def crowded(sample, tmp_path):
         (":Q2_K_XL", "m-UD-Q2_K_XL.gguf"),
         (":F32", "m-fp32.gguf"),
         (":Q3_K_M", "m-Q3_K_M.gguf"),
+        (":IQ4_XS", "m-IQ4_XS-imatrix.gguf"),
         (":Q8_0", "Q8_0/m.gguf"),
         (":m.Q5_0.gguf", "m.Q5_0.gguf"),
     ],
@@ -166,6 +171,9 @@ def test_without_the_package_only_gguf_models_are_refused(sample, monkeypatch):
 @pytest.fixture
 def hub(draft, tmp_path, monkeypatch):
     monkeypatch.setattr(header, "_FIRST_READ_BYTES", 1024)
+    # The hub's client waits before each retry.
+    for module in ("huggingface_hub.utils._http", "huggingface_hub.file_download"):
+        monkeypatch.setattr(f"{module}.time", SimpleNamespace(**vars(time) | {"sleep": lambda seconds: None}))
     with mock_hub("me/m-GGUF", tmp_path) as server:
         (server.folder / "Q8_0").mkdir()
         save_split(draft, server.folder / "Q8_0" / "m-Q8_0.gguf")
@@ -181,6 +189,7 @@ def hub(draft, tmp_path, monkeypatch):
         "me/m-GGUF/m-Q4_K_M.gguf",
         "hf.co/me/m-GGUF:Q4_K_M",
         "https://huggingface.co/me/m-GGUF/blob/main/m-Q4_K_M.gguf",
+        "https://huggingface.co/me/m-GGUF/resolve/%6Dain/m%2DQ4_K_M.gguf?download=true",
     ],
 )
 def test_planning_on_the_hub_reads_only_the_header(model, hub):
@@ -195,6 +204,69 @@ def test_offline_a_file_of_an_earlier_commit_is_found(hub, monkeypatch):
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     assert opened("me/m-GGUF").endswith(f"{'a' * 40}/m-Q4_K_M.gguf")
     assert "b" * 40 in opened("me/m-GGUF:Q8_0", revision="main")
+
+
+def test_offline_a_split_set_is_of_one_commit(hub, monkeypatch):
+    """A download broke off after the first file, and so did one of a later commit."""
+
+    def fetch_first_file():
+        hf_hub_download("me/m-GGUF", "Q8_0/m-Q8_0-00001-of-00003.gguf")
+
+    def open_offline():
+        with monkeypatch.context() as patch:
+            patch.setattr(constants, "HF_HUB_OFFLINE", True)
+            return opened("me/m-GGUF:Q8_0")
+
+    fetch_first_file()
+    with pytest.raises(CheckpointError, match=r"file 2 of the model's 3.*HF_HUB_OFFLINE"):
+        open_offline()
+    plan("me/m-GGUF:Q8_0").checkpoint.fetch()
+    hub.commit = "b" * 40
+    fetch_first_file()
+    assert "a" * 40 in open_offline()
+
+
+def test_offline_a_file_in_any_folder_is_found(hub, draft, monkeypatch):
+    (folder := hub.folder / "old" / "small").mkdir(parents=True)
+    draft.save(folder / "m-Q2_K.gguf")
+    plan("me/m-GGUF:Q2_K").checkpoint.fetch()
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert opened("me/m-GGUF:Q2_K").endswith("old/small/m-Q2_K.gguf")
+
+
+@pytest.mark.parametrize(
+    ("fault", "message"),
+    [
+        ((401, {"X-Error-Code": "GatedRepo"}), "is gated"),
+        ((503, {}), "from the hub failed.*503"),
+        ((206, {}), "sent 0 of the 1,024 bytes"),
+        (CUT_OFF, "from the hub failed"),
+    ],
+)
+def test_a_hub_that_lists_a_file_but_does_not_send_it(fault, message, hub):
+    hub.fault = lambda method, path: fault if "/resolve/" in path else None
+    with pytest.raises(CheckpointError, match=message):
+        plan("me/m-GGUF:Q4_K_M")
+
+
+def test_reading_a_header_outlasts_a_passing_fault(hub):
+    faults = [(503, {}), HANG_UP]
+    hub.fault = lambda method, path: faults.pop() if faults and "/resolve/" in path else None
+    assert opened("me/m-GGUF:Q4_K_M") == "me/m-GGUF/m-Q4_K_M.gguf"
+
+
+def test_a_download_that_broke_off_is_not_taken_for_the_file(hub, caplog):
+    checkpoint = plan("me/m-GGUF:Q4_K_M").checkpoint
+    hub.knows_ranges, hub.fault = False, lambda method, path: CUT_OFF if method == "GET" else None
+    with pytest.raises(CheckpointError, match="from the hub failed"):
+        checkpoint.fetch()
+    with pytest.raises(CheckpointError, match="from the hub failed"):
+        plan("me/m-GGUF:Q4_K_M")
+    hub.fault = lambda method, path: None
+    checkpoint.fetch()
+    hub.fault = lambda method, path: (503, {})
+    assert Path(opened("me/m-GGUF:Q4_K_M")).read_bytes() == (hub.folder / "m-Q4_K_M.gguf").read_bytes()
+    assert "Only cached files of me/m-GGUF are used" in caplog.text
 
 
 def test_a_refusal_downloads_nothing(hub, draft, tmp_path):

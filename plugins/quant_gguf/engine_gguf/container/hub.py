@@ -1,18 +1,25 @@
 """A repository on the Hugging Face hub. Headers are read from afar, so a refusal costs no download."""
 
+import logging
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from os.path import getmtime
+from os.path import getmtime, isfile
 from pathlib import Path
 
 import huggingface_hub as hub
 from huggingface_hub import errors as hub_errors
 from huggingface_hub.file_download import repo_folder_name
-from huggingface_hub.utils import build_hf_headers, hf_raise_for_status  # type: ignore[attr-defined]
+from huggingface_hub.utils import (  # type: ignore[attr-defined]
+    build_hf_headers,
+    hf_raise_for_status,
+    http_stream_backoff,
+)
 
 from engine.plugin import CheckpointError
-from engine_gguf.container.files import Collection, File, Folder, LocalFile
+from engine_gguf.container.choice import list_split_set
+from engine_gguf.container.files import Collection, File, LocalFile
 
+logger = logging.getLogger(__name__)
 _PARTIAL_CONTENT = 206
 _TIMEOUT_SECONDS = 30
 
@@ -26,25 +33,34 @@ class Repository(Collection):
                 info = hub.HfApi().model_info(
                     name, revision=revision, files_metadata=True, timeout=_TIMEOUT_SECONDS
                 )
-        except CheckpointError:
+        except CheckpointError as error:
             # Offline, whatever is cached will do.
-            self._snapshots = [Folder(path) for path in self._cached_snapshots()]
+            self._snapshots = self._cached_snapshots()
             if not self.list_names():
                 raise
+            if not hub.is_offline_mode():
+                logger.warning("Only cached files of %s are used. %s", name, error)
             self.caveat = " Only its cached files are known: check the connection and HF_HUB_OFFLINE."
         else:
             self.commit = info.sha
-            self._snapshots = [Folder(self._cache / "snapshots" / str(info.sha))]
+            self._snapshots = [self._cache / "snapshots" / str(info.sha)]
             self._sizes = {each.rfilename: each.size or 0 for each in info.siblings or ()}
 
     def list_names(self) -> list[str]:
-        return list(self._sizes or {name for snapshot in self._snapshots for name in snapshot.list_names()})
+        cached = (
+            path.relative_to(snapshot).as_posix()
+            for snapshot in self._snapshots
+            for path in filter(isfile, snapshot.rglob("*"))
+        )
+        return list(self._sizes or set(cached))
 
     def find(self, filename: str) -> File | None:
-        cached = next(filter(None, (snapshot.find(filename) for snapshot in self._snapshots)), None)
-        if cached or filename not in self._sizes:
-            return cached
-        return _RemoteFile(self, filename, self._sizes[filename])
+        # All of a split set must be of one commit: the newest among those that have the most of it.
+        names = list_split_set(filename)
+        snapshot = max(self._snapshots, key=lambda each: sum(isfile(each / name) for name in names))
+        if isfile(snapshot / filename):
+            return LocalFile(snapshot / filename)
+        return _RemoteFile(self, filename, self._sizes[filename]) if filename in self._sizes else None
 
     @contextmanager
     def explained(self) -> Iterator[None]:
@@ -118,11 +134,12 @@ class _RemoteFile(File):
         repository = self._repository
         url = hub.hf_hub_url(repository.name, self._filename, revision=repository.revision)
         headers = build_hf_headers() | {"Range": f"bytes={offset}-{offset + len(buffer) - 1}"}
-        request = hub.get_session().stream(
-            "GET", url, headers=headers, follow_redirects=True, timeout=_TIMEOUT_SECONDS
-        )
+        request = http_stream_backoff("GET", url, headers=headers, timeout=_TIMEOUT_SECONDS)
         with repository.explained(), request as response:
             hf_raise_for_status(response)
-            if response.status_code == _PARTIAL_CONTENT:
-                buffer[:] = response.read()
-        return response.status_code == _PARTIAL_CONTENT
+            if response.status_code != _PARTIAL_CONTENT:
+                return False
+            if len(data := response.read()) != len(buffer):
+                raise OSError(f"it sent {len(data):,} of the {len(buffer):,} bytes that were asked for")
+        buffer[:] = data
+        return True

@@ -5,6 +5,7 @@ from contextlib import suppress
 from os.path import isdir, isfile
 from pathlib import Path
 from typing import NamedTuple
+from urllib.parse import unquote
 
 from engine.plugin import CheckpointError, CoreOptions
 from engine.plugin.options import user_path
@@ -62,7 +63,9 @@ def locate_adapter(reference: str, download_dir: str | None) -> Location | None:
 def _locate_on_hub(
     match: re.Match[str], must_be_ours: bool, options: CoreOptions, rivals: re.Pattern[str]
 ) -> Location | None:
-    name, tag = match["repository"], match["path"] or match["tag"]
+    name, tag, revision = match["repository"], match["path"] or match["tag"], match["revision"]
+    if revision:  # only a URL has one
+        tag, revision = unquote(tag), unquote(revision)
     # Any other model is spared a request.
     if not (must_be_ours or tag or GGUF.goes_by(options.quantization) or GGUF.name in name.lower()):
         return None
@@ -70,7 +73,7 @@ def _locate_on_hub(
 
     cache_dir = user_path(options.download_dir) if options.download_dir else None
     try:
-        repository = Repository(name, options.revision or match["revision"], cache_dir)
+        repository = Repository(name, options.revision or revision, cache_dir)
     except CheckpointError:
         # A mirror that lists nothing may still serve a Hugging Face checkpoint of this name.
         if must_be_ours or tag:

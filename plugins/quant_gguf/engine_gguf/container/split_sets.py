@@ -1,7 +1,9 @@
 """A model in one file or in several, read as one."""
 
+from collections import Counter
+
 from engine.plugin import CheckpointError
-from engine_gguf.container.choice import SPLIT_NAME
+from engine_gguf.container.choice import list_split_set
 from engine_gguf.container.files import Collection
 from engine_gguf.container.header import Header, read_header
 from engine_gguf.container.locate import Location
@@ -10,16 +12,17 @@ from engine_gguf.container.locate import Location
 def read_headers(location: Location) -> Header:
     """The first file's metadata, and the tensors of all. Any file of a set stands for the set."""
     collection, filename = location
-    filenames = [filename]
-    if match := SPLIT_NAME.fullmatch(filename):
-        numbers = range(1, max(int(match["count"]), 1) + 1)
-        filenames = [f"{match['stem']}-{number:05}{match['rest']}" for number in numbers]
+    filenames = list_split_set(filename)
     headers = [_read_split(collection, name, number, len(filenames)) for number, name in enumerate(filenames)]
     metadata, tensors = headers[0].metadata, [tensor for header in headers for tensor in header.tensors]
     if (stated := metadata.get("split.tensors.count", len(tensors))) != len(tensors):
         raise CheckpointError(
             f"{filename} in {collection.name} should come to {stated!r:.20} tensors, but {len(tensors)} were "
             "found. Download all of its files again."
+        )
+    if repeated := [name for name, count in Counter(each.name for each in tensors).items() if count > 1]:
+        raise CheckpointError(
+            f"{headers[0].files[0].name} has the tensor {repeated[0]} twice. Download or convert it again."
         )
     return Header(metadata, tensors, [file for header in headers for file in header.files])
 
