@@ -148,12 +148,20 @@ def test_gemma_4s_gains_for_experts_within_nvfp4s_scales(converted, tmp_path):
     assert_logits_match(Sample(draft.save(tmp_path / "model.gguf"), tmp_path), kernels="torch", **SMALL)
 
 
+def test_gemma_4s_full_layers_take_a_linear_scaling(converted, tmp_path):
+    draft = draft_of(converted["gemma4"] / "F32.gguf")
+    draft.metadata["gemma4.rope.scaling.factor"] = 4.0
+    rope = plan(draft.save(tmp_path / "model.gguf")).checkpoint.config.rope_parameters
+    assert (rope["full_attention"]["factor"], rope["sliding_attention"].get("factor")) == (4, None)
+
+
 @pytest.mark.parametrize(
     ("family", "key", "value", "message"),
     [
         ("gemma4", "attention.head_count_kv", [2, 1], "2 values in gemma4.attention.head_count_kv, for 5"),
         ("gemma4", "attention.sliding_window_pattern", 6, "damaged or not supported"),
         ("gemma4", "attention.key_length_swa", None, "lacks gemma4.attention.key_length_swa"),
+        ("gemma4", "rope.scaling.type", "yarn", "without YaRN"),
         ("gemma4", "rope_freqs.weight", np.full(64, 2, np.float32), "not that of a proportional RoPE"),
         (
             "gemma4",
@@ -161,6 +169,9 @@ def test_gemma_4s_gains_for_experts_within_nvfp4s_scales(converted, tmp_path):
             None,
             "layer_scalar.*is blk.1.layer_output_scale.weight",
         ),
+        ("gemma2", "rope.freq_base_swa", 5.0, "gemma2.rope.freq_base_swa"),
+        ("gemma3_text", "attention.sliding_window_pattern", [True], "1 values in gemma3.attention.sliding"),
+        ("qwen3_5", "attention.recurrent_layers", False, "does not account for|does not divide"),
         ("qwen3_5", "blk.2.ssm_a", None, "A_log.*is blk.2.ssm_a"),
         ("qwen3_5", "blk.2.ssm_out.weight", None, "out_proj.*is blk.2.ssm_out.weight"),
         ("qwen3_5", "ssm.time_step_rank", 8, "does not divide into the model's heads"),

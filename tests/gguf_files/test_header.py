@@ -5,6 +5,7 @@ import struct
 import gguf
 import numpy as np
 import pytest
+import torch
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
@@ -69,7 +70,9 @@ DAMAGES = {
     "bytes for a name": lambda data: patch(data, b"GGUF", 20, "<Q", 2**40),
     "header claims .* bytes": lambda data: patch(data, b"general.architecture", 4, "<Q", 2**64 - 1),
     "items for general.tags": lambda data: patch(data, b"general.tags", 8, "<Q", 2**33),
-    "general.tags has values of the unknown type 9": lambda data: patch(data, b"general.tags", 4, "<I", 9),
+    "general.tags has values of the unknown type 13": lambda data: patch(data, b"general.tags", 4, "<I", 13),
+    "lists within lists in general.tags": lambda data: patch(data, b"general.tags", 4, "<I", 9),
+    "llama.block_count twice": lambda data: patch(data, b"llama.block_coun_", -1, "c", b"t"),
     "axes for output_norm": lambda data: patch(data, NORM, 0, "<I", 2**32 - 1),
     "output_norm.weight ends at byte": lambda data: patch(data, NORM, 4, "<Q", 2**62),
     r"sizes \[0\]": lambda data: patch(data, NORM, 4, "<Q", 0),
@@ -84,7 +87,7 @@ DAMAGES = {
 
 @pytest.mark.parametrize("message", DAMAGES)
 def test_damage(message, draft, tmp_path):
-    draft.metadata["general.tags"] = ["text"]
+    draft.metadata |= {"general.tags": ["text"], "llama.block_coun_": 2}
     data = bytearray((path := draft.save(tmp_path / "model.gguf")).read_bytes())
     DAMAGES[message](data)
     path.write_bytes(data)
@@ -147,6 +150,23 @@ def test_older_spellings_and_unused_entries(draft, tmp_path, caplog):
         "rope_theta": 10000,
     }
     assert "goes unused: ['mood']" in caplog.text
+
+
+def test_what_else_llama_cpp_takes(draft, tmp_path):
+    """A long key, a tensor without axes, and the sections of an image's positions in a model of text."""
+    draft.metadata |= {f"general.{'x' * 300}": 1, "llama.rope.dimension_sections": [4, 2, 2, 0]}
+    draft.tensors["blk.0.ffn_up.scale"] = np.array(0.5, np.float32), "F32"
+    checkpoint = plan(draft.save(tmp_path / "model.gguf")).checkpoint
+    assert checkpoint.read("model.layers.0.mlp.up_proj.scale", torch.device("cpu")).tolist() == [0.5]
+
+
+def test_a_second_tensor_of_rope_factors(draft, tmp_path):
+    for value, name in enumerate(["rope_freqs.weight", "rope_freqz.weight"], 1):
+        draft.tensors[name] = np.full(8, value, np.float32), "F32"
+    path = draft.save(tmp_path / "model.gguf")
+    path.write_bytes(path.read_bytes().replace(b"rope_freqz", b"rope_freqs"))
+    with pytest.raises(CheckpointError, match=r"rope_freqs\.weight twice"):
+        plan(path)
 
 
 def test_sampling_defaults_come_from_the_file(draft, tmp_path):

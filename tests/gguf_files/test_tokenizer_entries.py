@@ -16,6 +16,7 @@ UNSUPPORTED = {
     "none": (entries(model="none"), "no vocabulary"),
     "model": (byte_level(model="t5"), "tokenizer model 't5'"),
     "pre": (byte_level(pre="novel"), "pre-tokenizer 'novel'"),
+    "metaspace": (byte_level() | {"tokenizer.ggml.metaspace.prepend_scheme": "first"}, "scheme 'first'"),
     "hostile model": (byte_level(model=HOSTILE), "tokenizer model"),
     "hostile pre": (byte_level(pre=HOSTILE), "pre-tokenizer"),
 }
@@ -82,6 +83,13 @@ def test_empty_and_undecodable_tokens_keep_their_ids():
     )
     assert len(tokenizer) == 5
     assert tokenizer.encode("\ufffd", add_special_tokens=False) == [4, 2]
+
+
+def test_scores_and_types_may_outnumber_the_tokens():
+    metadata = sentence_piece({"ab": -1})
+    metadata["tokenizer.ggml.scores"].append(0.0)
+    metadata["tokenizer.ggml.token_type"].append(CONTROL)
+    assert load_tokenizer(metadata, "model.gguf").tokenize("ab") == ["▁", "ab"]
 
 
 def test_a_character_without_byte_tokens_is_unknown():

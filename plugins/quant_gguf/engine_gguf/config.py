@@ -96,7 +96,8 @@ def _qwen35(contents: Contents, rope: Config) -> Config:
             f"{contents.name} has no layers but those that draft. Give the model's own file."
         )
     usual = [(layer + 1) % sizes.full_attention_interval > 0 for layer in range(sizes.block_count)]
-    recurrent = _by_layer(contents, "attention.recurrent_layers", sizes.attention__recurrent_layers or usual)
+    stated = sizes.attention__recurrent_layers
+    recurrent = _by_layer(contents, "attention.recurrent_layers", usual if stated is None else stated)
     return {
         "model_type": "qwen3_5_text",
         "layer_types": ["linear_attention" if each else _FULL for each in recurrent],
@@ -120,11 +121,16 @@ def _qwen35_moe(contents: Contents, rope: Config) -> Config:
 
 def _gemma2(contents: Contents, rope: Config) -> Config:
     sizes = contents.sizes
+    if sizes.rope__freq_base_swa not in (0, rope["rope_theta"]):
+        raise UnsupportedError(
+            f"{contents.name} has a gemma2.rope.freq_base_swa of its own, but Gemma 2 has one RoPE for all "
+            "layers. Use a file that llama.cpp's converter wrote."
+        )
     caps = {"attn_logit_softcapping": 50.0, "final_logit_softcapping": 30.0}
     return {
         "model_type": "gemma2",
         "sliding_window": sizes.attention__sliding_window or 4096,
-        "layer_types": _layer_types(sizes, period=2),
+        "layer_types": _layer_types(contents, period=2),
         "query_pre_attn_scalar": _query_scalar(sizes, layers_of_27b=46),
         **{name: getattr(sizes, name) or default for name, default in caps.items()},
     }
@@ -136,7 +142,7 @@ def _gemma3(contents: Contents, rope: Config) -> Config:
     return {
         "model_type": "gemma3_text",
         "sliding_window": window or None,
-        "layer_types": _layer_types(sizes, period=6) if window else [_FULL] * sizes.block_count,
+        "layer_types": _layer_types(contents, period=6) if window else [_FULL] * sizes.block_count,
         "query_pre_attn_scalar": _query_scalar(sizes, layers_of_27b=62),
         "rope_parameters": {_FULL: rope, _SLIDING: local_rope},
     }
@@ -191,14 +197,13 @@ def _phi3(contents: Contents, rope: Config) -> Config:
     }
 
 
-def _layer_types(sizes: Hyperparameters, period: int) -> list[str]:
+def _layer_types(contents: Contents, period: int) -> list[str]:
     """The last layer of each period attends to everything. A period of 0 never ends."""
-    pattern = (
-        period if sizes.attention__sliding_window_pattern is None else sizes.attention__sliding_window_pattern
-    )
-    if isinstance(pattern, int):
-        pattern = [not pattern or (layer + 1) % pattern > 0 for layer in range(sizes.block_count)]
-    return [_SLIDING if slides else _FULL for slides in pattern]
+    stated = contents.sizes.attention__sliding_window_pattern
+    if isinstance(pattern := period if stated is None else stated, int):
+        pattern = [not pattern or (layer + 1) % pattern > 0 for layer in range(contents.sizes.block_count)]
+    slides = _by_layer(contents, "attention.sliding_window_pattern", pattern)
+    return [_SLIDING if each else _FULL for each in slides]
 
 
 def _by_layer(contents: Contents, key: str, value: int | Sequence[int]) -> Sequence[int]:

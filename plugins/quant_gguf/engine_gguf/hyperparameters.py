@@ -11,12 +11,13 @@ from engine.plugin import UnsupportedError
 from engine.plugin.options import explain
 
 logger = logging.getLogger(__name__)
-# Tensors imply the sizes among these, and Llama 3.1's factors.
+# Tensors imply the sizes among these, and Llama 3.1's factors. RoPE's sections matter only to images.
 _HARMLESS = {
     "attention.layer_norm_epsilon",
     "attention.value_length",
     "attention.value_length_swa",
     "pooling_type",
+    "rope.dimension_sections",
     "rope.scaling.finetuned",
     "rope.scaling.high_freq_factor",
     "rope.scaling.low_freq_factor",
@@ -133,6 +134,11 @@ class Hyperparameters(BaseModel):
         """The features of a head that RoPE turns."""
         return self.rope__dimension_count or self.head_size
 
+    @property
+    def rope_stretch(self) -> float:
+        factor = self.rope__scaling__factor or self.rope__scale_linear or 1.0
+        return 1.0 if self.rope__scaling__type == "none" else factor
+
 
 class Gemma4Hyperparameters(Hyperparameters):
     """Sizes without `swa` in their keys are those of the layers that attend to everything."""
@@ -156,15 +162,13 @@ class Qwen35Hyperparameters(Hyperparameters):
     # Where there are experts, nothing has this width.
     feed_forward_length: Size = 1
     expert_shared_feed_forward_length: Size | None = None
-    attention__recurrent_layers: list[bool] | None = None
+    attention__recurrent_layers: bool | list[bool] | None = None
     full_attention_interval: Size = 4
     ssm__conv_kernel: Size
     ssm__group_count: Size
     ssm__state_size: Size
     ssm__time_step_rank: Size
     ssm__inner_size: Size
-    # These matter only to images.
-    rope__dimension_sections: list[int] = []
 
 
 def read_hyperparameters(metadata: Mapping[str, Any], architecture: str, name: str) -> Hyperparameters:

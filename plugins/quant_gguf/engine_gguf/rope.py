@@ -21,7 +21,7 @@ def read_rope(contents: Contents) -> Config:
 def read_proportional_rope(contents: Contents) -> Config:
     """A file stops the pairs that should not turn, by dividing their frequencies by 1e30."""
     divisors = _read_divisors(contents, _FREQUENCIES)
-    num_turning = divisors.count(1)
+    num_turning, stretch = divisors.count(1), contents.sizes.rope_stretch
     if not (num_turning and all(each > _STOPPING for each in divisors[num_turning:])):
         raise CheckpointError(
             f"Tensor {_FREQUENCIES} of {contents.name} is not that of a proportional RoPE. Convert it again."
@@ -30,12 +30,13 @@ def read_proportional_rope(contents: Contents) -> Config:
         "rope_type": "proportional",
         "rope_theta": contents.sizes.rope__freq_base or DEFAULT_THETA,
         "partial_rotary_factor": num_turning / len(divisors),
+        **({"factor": stretch} if stretch != 1 else {}),
     }
 
 
 def _read_scaling(contents: Contents) -> Config:
     sizes, kind = contents.sizes, contents.sizes.rope__scaling__type
-    factor = 1.0 if kind == "none" else sizes.rope__scaling__factor or sizes.rope__scale_linear or 1.0
+    factor = sizes.rope_stretch
     original = sizes.rope__scaling__original_context_length or sizes.context_length
     amplitude = sizes.rope__scaling__attn_factor or 1.0
     if contents.has(_FREQUENCIES):

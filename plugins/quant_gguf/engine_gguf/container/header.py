@@ -14,7 +14,7 @@ from engine_gguf.container.files import MAGIC, File
 
 # Each is several times what the largest known files have.
 MOST_HEADER_BYTES, MOST_ENTRIES, MOST_ITEMS = 128 << 20, 1 << 16, 1 << 22
-_MOST_AXES, _LONGEST_NAME = 4, 256
+_MOST_AXES, _LONGEST_NAME = 4, (1 << 16) - 1
 _FIRST_READ_BYTES = 1 << 20
 _LENGTH = struct.Struct("<Q")
 _STRING, _ARRAY = GGUFValueType.STRING, GGUFValueType.ARRAY
@@ -125,6 +125,11 @@ class _Reader:
             count = 1
         if kind == _STRING:
             return self._strings(count) if is_array else self._strings(1)[0]
+        if kind == _ARRAY:
+            raise UnsupportedError(
+                f"{self._file.name} has lists within lists in {key}, which llama.cpp does not read either. "
+                "Use another conversion of the model."
+            )
         if kind not in _NUMBERS:
             self.refuse(f"{key} has values of the unknown type {kind}")
         dtype = np.dtype(_NUMBERS[kind])
@@ -136,7 +141,7 @@ class _Reader:
 
     def tensor(self) -> tuple[str, tuple[int, ...], str, int]:
         name = self.name()
-        sizes = [self._integer(8) for _ in range(self.count(f"axes for {name}", _MOST_AXES, 4))]
+        sizes = [self._integer(8) for _ in range(self.count(f"axes for {name}", _MOST_AXES, 4))] or [1]
         number, offset = self._integer(4), self._integer(8)
         if number not in GGML_QUANT_SIZES:
             raise UnsupportedError(
@@ -144,7 +149,7 @@ class _Reader:
                 "of the model, such as Q4_K_M."
             )
         kind = GGMLQuantizationType(number)
-        if not (sizes and all(sizes)) or sizes[0] % GGML_QUANT_SIZES[kind][0]:
+        if not all(sizes) or sizes[0] % GGML_QUANT_SIZES[kind][0]:
             self.refuse(f"tensor {name} has the sizes {sizes}, which are not whole blocks of {kind.name}")
         return name, tuple(reversed(sizes)), kind.name, offset
 

@@ -40,15 +40,16 @@ class Entries:
         return default if value is None else value
 
     def array(self, key: str, *kinds: type, length: int | None = None) -> list[Any] | None:
+        """Values past the `length` are dropped, as llama.cpp drops them."""
         if (values := self.value(key, list)) is None:
             return None
         if not set(map(type, values)).issubset(kinds):
             odd = next(value for value in values if type(value) not in kinds)
             self.reject(f"{PREFIX}{key} should hold values of type {kinds[0].__name__}, not {quote(odd)}")
-        elif length not in (None, len(values)):
+        elif length and len(values) < length:
             self.reject(f"{PREFIX}{key} has {len(values)} values for {length} tokens")
         else:
-            return values
+            return values[:length]
         return None
 
     def chat_templates(self) -> str | dict[str, str] | None:

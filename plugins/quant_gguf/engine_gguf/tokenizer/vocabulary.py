@@ -84,6 +84,9 @@ def read_vocabulary(entries: Entries) -> Vocabulary:
 def _read_model(entries: Entries, kind: str, size: int) -> SentencePiece | ByteLevel | CharacterLevel:
     if kind == "llama":
         return _read_sentence_piece(entries, size)
+    # For SentencePiece, llama.cpp goes by add_space_prefix alone.
+    if (scheme := entries.value("metaspace.prepend_scheme", str)) not in (None, "never"):
+        raise entries.unsupported(f"the prepend_scheme {quote(scheme)} with BPE, which is not supported")
     return _read_byte_level(entries) if kind == "gpt2" else CharacterLevel(_read_merges(entries))
 
 
