@@ -20,6 +20,7 @@ from tests.support.tensors import WEIGHTS, change_tensors, read_tensors
 from tests.support.tiny import TinyModel, generate, open_engine, random_prompts, scored, tokens_of
 
 INDEX = "model.safetensors.index.json"
+LFS_POINTER = "version https://git-lfs.github.com/spec/v1\n"
 
 
 @pytest.fixture
@@ -67,7 +68,7 @@ def test_old_rotary_buffers_and_a_head_stored_despite_tying(folder, tiny):
         (lambda path: path.write_bytes(path.read_bytes()[:-1]), "truncated"),
         (lambda path: path.write_bytes(path.read_bytes()[:20]), "truncated"),
         (lambda path: path.write_bytes(b""), "truncated"),
-        (lambda path: path.write_text("version https://git-lfs.github.com/spec/v1\n"), "git lfs pull"),
+        (lambda path: path.write_text(LFS_POINTER), "git lfs pull"),
         (lambda path: path.unlink(), "has no"),
     ],
 )
@@ -88,6 +89,19 @@ def test_the_index_decides_which_files_count_and_cannot_leave_the_folder(tmp_pat
     (tmp_path / INDEX).write_text(json.dumps({"weight_map": {"x": "../elsewhere.safetensors"}}))
     with pytest.raises(CheckpointError, match="inside the model's folder"):
         open_engine(tmp_path)
+
+
+def test_one_file_wins_over_an_index_that_was_left_behind(folder, tiny):
+    (folder / INDEX).write_text(json.dumps({"weight_map": {"x": "model-00001-of-00002.safetensors"}}))
+    tensors = draw_up(create_host(), {"model": folder, "device": "cpu"}).checkpoint.tensors
+    assert tensors.keys() == read_tensors(tiny.path).keys()
+
+
+def test_a_snapshot_that_was_copied_without_its_blobs(folder):
+    (folder / WEIGHTS).unlink()
+    (folder / WEIGHTS).symlink_to("../../blobs/0123")
+    with pytest.raises(CheckpointError, match=f"{WEIGHTS} is a link to ../../blobs/0123.*cp -L"):
+        open_engine(folder)
 
 
 def test_a_file_is_closed_every_so_many_bytes_and_at_the_end(tiny, monkeypatch):
@@ -159,6 +173,8 @@ def test_configs_that_are_refused_by_name(overrides, error, message, tiny):
         ("config.json", "[]", "should hold a JSON object"),
         (WEIGHTS, None, "no model.safetensors or pytorch_model.bin"),
         ("tokenizer.json", None, "tokenizer=.*skip_tokenizer_init"),
+        ("tokenizer.json", LFS_POINTER, "tokenizer.json is a Git LFS pointer"),
+        ("config.json", LFS_POINTER, "config.json is a Git LFS pointer"),
         ("generation_config.json", '{"top_p": 7}', "top_p.*generation_config='vllm'"),
     ],
 )

@@ -1,7 +1,7 @@
 """Checkpoints in the Hugging Face layout: a config, a tokenizer and files of weights."""
 
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from fnmatch import fnmatch
@@ -51,6 +51,7 @@ class HuggingFaceCheckpoint(Checkpoint):
             cache_dir=self._options.download_dir,
             revision=self.commit,
             config=self.config,
+            only_cached=isinstance(self._files, HubRepository) and bool(self._files.outage),
         )
 
 
@@ -113,17 +114,19 @@ def _find_weights(files: Files, kinds: Sequence[type[WeightFile]]) -> tuple[type
     """The usual names come first, because folders also hold adapters and copies in other layouts."""
     unreachable: list[UnreachableError] = []
     for kind in kinds:
-        index_name = f"{kind.usual_name}.index.json"
+        shards: list[str] = []
         # Offline, whichever is cached will do.
         with suppress(UnreachableError):
-            if (index := files.read_json(index_name)) is not None:
-                return kind, _shard_names(files, index_name, index)
+            shards = _read_index(files, f"{kind.usual_name}.index.json")
         try:
-            if files.exists(kind.usual_name):
+            # As in transformers, one file wins over an index, which exporters copy from the original model.
+            if kind.usual_name not in shards and files.exists(kind.usual_name):
                 return kind, [kind.usual_name]
         except UnreachableError as error:
             unreachable.append(error)
-    # Quantizers have names of their own, such as gptq_model-4bit-128g.safetensors.
+        if shards:
+            return kind, shards
+    # Quantizers have names of their own, such as model-4bit-128g.safetensors.
     names = [name for name in files.list_names() if not name.startswith((".", "adapter_"))]
     for kind in kinds:
         if filenames := sorted(name for name in names if fnmatch(name.lower(), kind.name_pattern)):
@@ -136,7 +139,10 @@ def _find_weights(files: Files, kinds: Sequence[type[WeightFile]]) -> tuple[type
     )
 
 
-def _shard_names(files: Files, index_name: str, index: Mapping[str, Any]) -> list[str]:
+def _read_index(files: Files, index_name: str) -> list[str]:
+    """The shards' names, or none if there is no index."""
+    if (index := files.read_json(index_name)) is None:
+        return []
     weight_map = index.get("weight_map")
     if not (isinstance(weight_map, dict) and weight_map and all(map(_stays_inside, weight_map.values()))):
         raise CheckpointError(

@@ -58,7 +58,7 @@ def read_config(checkpoint: Checkpoint, host: PluginHost, overrides: Mapping[str
     if stored is None or not isinstance(overrides.get("model_type", stored.get("model_type")), str):
         raise CheckpointError(
             f"{checkpoint.name} has no {CONFIG} with a model_type. Give the folder of a Hugging Face model. "
-            "An adapter goes in `lora`, beside its base model."
+            "For an adapter, give its base model here, and the adapter with each request."
         )
     with host.hooks() as hooks:
         for amendment in hooks.engine_amend_config(entries=stored):
@@ -73,7 +73,7 @@ def read_config(checkpoint: Checkpoint, host: PluginHost, overrides: Mapping[str
         overrides = {name: overrides[name] for name in overrides.keys() & {*_OUTER, *stored}}
         stored = {name: text[name] for name in _EITHER_LEVEL if text.get(name)} | stored
     else:
-        # Model cards give one setting for a multimodal checkpoint and for its text model's GGUF file.
+        # Model cards give one setting for a multimodal checkpoint and for an export of its text model.
         overrides |= nested
     entries = _override(stored, overrides)
     if (class_names := entries.get("architectures")) is not None:
@@ -88,6 +88,8 @@ def read_config(checkpoint: Checkpoint, host: PluginHost, overrides: Mapping[str
     except Exception as error:
         cause = " ".join(str(error).split())
         raise CheckpointError(f"The {CONFIG} of {checkpoint.name} is not valid: {cause}") from error
+    # By this, transformers knows the repositories whose tokenizer_class is wrong.
+    config.name_or_path = checkpoint.name
     _check_effect(config.get_text_config(), for_text)
     return config
 

@@ -10,6 +10,7 @@ from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
 from engine.errors import CheckpointError, first_line
 from engine.plugin.options import user_path
+from engine.plugin.weight_files import refuse_lfs_pointer
 
 _WAY_OUT = "Name another with tokenizer=, or pass skip_tokenizer_init=True and use token ids."
 _TEXT_SUFFIXES = (".json", ".jinja", ".txt")
@@ -22,6 +23,7 @@ def load_tokenizer(
     cache_dir: str | None,
     revision: str | None = None,
     config: PreTrainedConfig | None = None,
+    only_cached: bool = False,
 ) -> PreTrainedTokenizerBase:
     # This import takes seconds, which workers and refusals need not spend.
     from transformers import AutoTokenizer
@@ -33,9 +35,11 @@ def load_tokenizer(
                 config=config,
                 revision=revision,
                 cache_dir=cache_dir and user_path(cache_dir),
+                local_files_only=only_cached,
                 trust_remote_code=trust_remote_code,
             )
     except Exception as error:
+        refuse_lfs_pointer(user_path(reference) / "tokenizer.json")
         cause = first_line(error).rstrip(".: ")
         raise CheckpointError(f"No tokenizer loads from {reference}: {cause}. {_WAY_OUT}") from error
     # Without its files, transformers may build a tokenizer that holds special tokens only.

@@ -1,22 +1,35 @@
 """The files of a model or of an adapter, in a folder or on the Hugging Face hub."""
 
+import errno
 import json
+import logging
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from contextlib import contextmanager
-from os.path import isdir, isfile
+from contextlib import contextmanager, suppress
+from functools import cached_property, partial
+from os.path import isdir, isfile, islink
 from pathlib import Path
 from typing import Any
 
 import huggingface_hub as hub
 from huggingface_hub import errors as hub_errors
+from huggingface_hub.utils import (  # type: ignore[attr-defined]
+    build_hf_headers,
+    hf_raise_for_status,
+    http_stream_backoff,
+)
 
 from engine.errors import CheckpointError, first_line
 from engine.plugin.checkpoint import TensorInfo
 from engine.plugin.options import user_path
-from engine.plugin.weight_files import SafetensorsFile, describe_safetensor
+from engine.plugin.weight_files import SafetensorsFile, parse_safetensors_header, refuse_lfs_pointer
 
+__all__ = ["CONFIG", "Files", "Folder", "HubRepository", "UnreachableError", "locate"]
+
+logger = logging.getLogger(__name__)
 CONFIG = "config.json"
+_UNWRITABLE = errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EACCES, errno.EPERM, errno.ENOTDIR
+_IF_PRIVATE = "Check the name; if it is private, run `hf auth login`"
 
 
 class UnreachableError(CheckpointError):
@@ -53,6 +66,7 @@ class Files(ABC):
             # Given bytes, json recognizes byte order marks and UTF-16.
             content = json.loads(path.read_bytes())
         except (OSError, ValueError, RecursionError) as error:
+            refuse_lfs_pointer(path)
             raise CheckpointError(f"{path} is not readable JSON: {error}. Mend or replace it.") from error
         if not isinstance(content, dict):
             raise CheckpointError(f"{path} should hold a JSON object. Mend or replace it.")
@@ -65,112 +79,175 @@ class Folder(Files):
         self.path = path
 
     def find(self, filename: str) -> Path | None:
-        return self.path / filename if isfile(self.path / filename) else None
+        if isfile(path := self.path / filename):
+            return path
+        if islink(path):  # noqa: PTH114
+            raise CheckpointError(
+                f"{path} is a link to {path.readlink()}, which is missing. A snapshot of the hub's cache "
+                "needs the folders above it: copy it with `cp -L`, or mount the whole cache."
+            )
+        return None
 
     def list_names(self) -> list[str]:
         return [path.name for path in self.path.iterdir()]
 
 
 class HubRepository(Files):
+    """Pinned to one commit, so that all files belong together, and cached ones need no request."""
+
     def __init__(
         self, name: str, revision: str | None, cache_dir: str | None, config_name: str = CONFIG
     ) -> None:
         super().__init__(name)
         self.revision, self.cache_dir, self._config_name = revision, cache_dir, config_name
-        if (config := self.find(config_name)) is None:
+        cached = self._cached(config_name)
+        self._was_cached = isinstance(cached, str)
+        # A branch may have moved on, also from a commit that had no config.
+        if isinstance(cached, str) and (Path(cached).parent.name == revision or self.outage):
+            config = Path(cached)
+        elif (downloaded := self._download(config_name)) is not None:
+            config = downloaded
+        else:
             raise self._not_found()
-        # Pinned to one commit, all files belong together, and cached ones need no further request.
         self.revision, self._snapshot = config.parent.name, Folder(config.parent)
 
-    def find(self, filename: str) -> Path | None:
-        if self._cached(filename) is hub._CACHED_NO_EXIST:
+    @cached_property
+    def outage(self) -> str | None:
+        """Why only the cache is used, if so. The client would keep trying for each file that it lacks."""
+        if not self._was_cached:
             return None
-        with self._explained():
-            try:
-                path = hub.hf_hub_download(
-                    self.name, filename, revision=self.revision, cache_dir=self.cache_dir
-                )
-            except hub_errors.LocalEntryNotFoundError as error:
-                # Mirrors answer 404 without the header that tells the client of a missing file.
-                status = getattr(getattr(error.__cause__, "response", None), "status_code", None)
-                if status == 404:
-                    return None
-                outcome = f"answered with status {status}" if status else "cannot be reached"
-                raise UnreachableError(
-                    f"{filename} of {self.name} is not in the cache, and the hub {outcome}. "
-                    "Check the name, the connection and HF_HUB_OFFLINE."
-                ) from error
-            except hub_errors.EntryNotFoundError:
-                return None
-        return Path(path)
-
-    def list_names(self) -> list[str]:
         try:
-            return [
-                name for name in hub.list_repo_files(self.name, revision=self.revision) if "/" not in name
-            ]
-        except Exception:
-            # Offline, or on a mirror that lists nothing. If a shard is not cached, its tensors are missed.
-            return self._snapshot.list_names()
+            hub.get_hf_file_metadata(self._url(self._config_name))
+        except Exception as error:
+            if not isinstance(error, hub_errors.OfflineModeIsEnabled):
+                logger.warning("Only cached files of %s are used, as %s", self.name, self._explain(error))
+            return self._explain(error)
+        return None
+
+    def find(self, filename: str) -> Path | None:
+        if self._needs_request(filename):
+            return self._download(filename)
+        return self._snapshot.find(filename)
 
     def exists(self, filename: str) -> bool:
-        if not self._needs_request(filename):
-            return super().exists(filename)
-        try:
-            hub.get_hf_file_metadata(hub.hf_hub_url(self.name, filename, revision=self.revision))
-        except Exception:
-            # `find` tells a missing file from a hub that is down, and remembers the former.
-            return super().exists(filename)
-        return True
+        if self._needs_request(filename):
+            return self._download(filename, dry_run=True) is not None
+        return super().exists(filename)
+
+    def list_names(self) -> list[str]:
+        if not self.outage:
+            # Some mirrors list nothing.
+            with suppress(Exception):
+                names = hub.list_repo_files(self.name, revision=self.revision)
+                return [name for name in names if "/" not in name]
+        # If a shard is not cached, its tensors are missed.
+        return self._snapshot.list_names()
 
     def list_safetensors(self, filename: str) -> list[TensorInfo]:
-        if not self._needs_request(filename):
-            return super().list_safetensors(filename)
-        with self._explained():
-            try:
-                remote = hub.parse_safetensors_file_metadata(self.name, filename, revision=self.revision)
-            except hub_errors.HfHubHTTPError as error:
-                if error.response.status_code == 404:
-                    return super().list_safetensors(filename)
-                raise
-        return [describe_safetensor(name, info.shape, info.dtype) for name, info in remote.tensors.items()]
+        if self._needs_request(filename):
+            with self._asking_for(filename):
+                if (tensors := parse_safetensors_header(partial(self._read_start, filename))) is None:
+                    raise CheckpointError(
+                        f"{filename} of {self.name} is damaged on the hub: it has no safetensors header. "
+                        "Try another revision."
+                    )
+                return tensors
+        return super().list_safetensors(filename)
 
     def _needs_request(self, filename: str) -> bool:
-        return self._cached(filename) is None and not hub.is_offline_mode()
+        """The cache also records the files that a commit lacks."""
+        if self._cached(filename) is not None:
+            return False
+        if self.outage:
+            raise UnreachableError(f"{filename} of {self.name} is not in the cache, and {self.outage}")
+        return True
 
     def _cached(self, filename: str) -> object:
-        with self._explained():
+        with self._asking_for(filename):
             return hub.try_to_load_from_cache(self.name, filename, self.cache_dir, self.revision)
+        return None
 
-    def _not_found(self) -> CheckpointError:
-        at = f" at revision {self.revision!r}" if self.revision else ""
-        return CheckpointError(
-            f"{self.name!r} is not a folder, and no {self._config_name} was found for it{at} on the Hugging "
-            "Face hub. Check the name; if it is private, run `hf auth login`."
-        )
+    def _download(self, filename: str, dry_run: bool = False) -> Path | None:
+        with self._asking_for(filename):
+            found = hub.hf_hub_download(
+                self.name, filename, revision=self.revision, cache_dir=self.cache_dir, dry_run=dry_run
+            )
+            return Path(found if isinstance(found, str) else found.local_path)
+        return None
+
+    def _read_start(self, filename: str, nbytes: int) -> bytes:
+        """The client's reader of headers never retries, and holds a whole file if ranges are ignored."""
+        headers, start = build_hf_headers() | {"Range": f"bytes=0-{nbytes - 1}"}, bytearray()
+        timeout = hub.constants.HF_HUB_DOWNLOAD_TIMEOUT
+        with http_stream_backoff("GET", self._url(filename), headers=headers, timeout=timeout) as response:
+            hf_raise_for_status(response)
+            for chunk in response.iter_bytes():
+                start += chunk
+                if len(start) > nbytes:
+                    break
+        return bytes(start)
+
+    def _url(self, filename: str) -> str:
+        return hub.hf_hub_url(self.name, filename, revision=self.revision)
 
     @contextmanager
-    def _explained(self) -> Iterator[None]:
+    def _asking_for(self, filename: str) -> Iterator[None]:
+        """If the repository has no such file, the block is left. Other failures are explained."""
         try:
             yield
         except CheckpointError:
             raise
-        except hub_errors.GatedRepoError as error:
-            raise CheckpointError(
-                f"{self.name} is gated. Ask for access on its hub page, then run `hf auth login`."
-            ) from error
         except hub_errors.HFValidationError as error:
             raise CheckpointError(
                 f"{self.name!r} is not a folder, nor a name on the Hugging Face hub, which is owner/name "
                 "with no subfolder or @revision. Check the name, or fetch the files with `hf download`."
             ) from error
-        except (hub_errors.RepositoryNotFoundError, hub_errors.RevisionNotFoundError) as error:
-            raise self._not_found() from error
+        # The HTTP library's errors share no base, and it differs between the hub client's versions.
         except Exception as error:
-            # The HTTP library's errors share no base, and it differs between the hub client's versions.
-            raise CheckpointError(
-                f"Downloading {self.name} failed: {first_line(error)}. Check the connection and the disk."
-            ) from error
+            is_unanswered = isinstance(error, hub_errors.LocalEntryNotFoundError)
+            cause = (error.__cause__ if is_unanswered else None) or error
+            if _is_missing_repository(cause):
+                raise self._not_found() from error
+            # Mirrors answer 404 without the header that tells the client of a missing file.
+            if _status_of(cause) != 404:
+                raise (UnreachableError if is_unanswered else CheckpointError)(
+                    f"{filename} of {self.name} is not in the cache, and {self._explain(cause)}"
+                ) from error
+
+    def _not_found(self) -> CheckpointError:
+        at = f" at revision {self.revision!r}" if self.revision else ""
+        return CheckpointError(
+            f"{self.name!r} is not a folder, and no {self._config_name} was found for it{at} on the Hugging "
+            f"Face hub. {_IF_PRIVATE}."
+        )
+
+    def _explain(self, error: BaseException) -> str:
+        """A clause with the cause, and a sentence with the fix."""
+        status = _status_of(error)
+        if isinstance(error, hub_errors.OfflineModeIsEnabled):
+            return "offline mode is on. Unset HF_HUB_OFFLINE and TRANSFORMERS_OFFLINE to download."
+        if isinstance(error, hub_errors.GatedRepoError):
+            return "the repository is gated. Ask for access on its hub page, then run `hf auth login`."
+        if status in (401, 403, 404):
+            reason = getattr(error, "server_message", None) or f"status {status}"
+            return f"the hub refuses access ({reason}). {_IF_PRIVATE}, and check any HF_TOKEN."
+        if status == 429:
+            return "the hub is limiting requests from here. Try again later; `hf auth login` may allow more."
+        if status:
+            return f"the hub answered with status {status}. Try again later."
+        if isinstance(error, OSError) and error.errno in _UNWRITABLE:
+            cache = self.cache_dir or hub.constants.HF_HUB_CACHE
+            return f"{cache} cannot be written ({error}). Make room, or choose another with download_dir."
+        return f"fetching failed ({first_line(error)}). Check the connection, any proxy, and the disk."
+
+
+def _status_of(error: BaseException) -> int | None:
+    return error.response.status_code if isinstance(error, hub_errors.HfHubHTTPError) else None
+
+
+def _is_missing_repository(error: BaseException) -> bool:
+    missing = hub_errors.RepositoryNotFoundError | hub_errors.RevisionNotFoundError
+    return isinstance(error, missing) and not isinstance(error, hub_errors.GatedRepoError)
 
 
 def locate(

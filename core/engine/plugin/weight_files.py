@@ -1,11 +1,17 @@
 """The two kinds of file that hold a Hugging Face model's weights: safetensors, and torch's pickles."""
 
+import errno
+import itertools
+import json
+import mmap
+import os
 import pickle
 import zipfile
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
+from functools import cached_property
 from pathlib import Path
 from typing import ClassVar, NoReturn
 
@@ -17,8 +23,12 @@ from torch import Tensor
 from engine.errors import CheckpointError, first_line
 from engine.plugin.checkpoint import Index, TensorInfo
 
+__all__ = ["read_whole"]
+
 _LFS_POINTER, _ZIP, _PICKLE = b"version https://git-lfs", b"PK", b"\x80"
 _RESAVE = "Save the model again with save_pretrained."
+# A safetensors file starts with its header's length. Most headers come with the first read.
+_LENGTH_BYTES, _FIRST_READ_BYTES, _MOST_HEADER_BYTES = 8, 2**17, 10**8
 _DTYPES = {
     "BOOL": torch.bool,
     "U8": torch.uint8,
@@ -45,7 +55,7 @@ class WeightFile(ABC):
     usual_name: ClassVar[str]
     name_pattern: ClassVar[str]
     is_mapped = True
-    """Otherwise opening it read it whole."""
+    """As a whole, so that the pages which were read stay until it is closed."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -64,22 +74,46 @@ class SafetensorsFile(WeightFile):
     def __init__(self, path: Path) -> None:
         super().__init__(path)
         try:
-            self._file = safe_open(path, "pt")
+            try:
+                self._file = safe_open(path, "pt")
+            except RuntimeError:
+                # Linux refuses torch's kind of mapping for a file that is larger than the memory.
+                self._file, self.is_mapped = safe_open(path, "pt", backend="pread"), False
         except SafetensorError as error:
             _fail(path, error)
         except OSError as error:
             raise CheckpointError(f"{path} cannot be read: {error}.") from error
 
     def list_tensors(self) -> list[TensorInfo]:
-        parts = {name: self._file.get_slice(name) for name in self._file.keys()}  # noqa: SIM118
-        return [describe_safetensor(name, part.get_shape(), part.get_dtype()) for name, part in parts.items()]
+        parts = {name: self._file.get_slice(name) for name in self._file.offset_keys()}
+        return [_describe(name, part.get_shape(), part.get_dtype()) for name, part in parts.items()]
 
     def view(self, name: str, index: Index) -> Tensor:
+        if not self.is_mapped:
+            return self._map_alone(name)[index]
         try:
             tensor: Tensor = self._file.get_slice(name)[index] if index else self._file.get_tensor(name)
         except SafetensorError as error:
             _fail(self.path, error)
         return tensor
+
+    def _map_alone(self, name: str) -> Tensor:
+        """The library would read all of it for each slice, such as all experts for each one."""
+        info, start = self._places[name]
+        if not info.nbytes:
+            return torch.empty(info.shape, dtype=info.dtype, device="cpu")
+        lead = start % mmap.ALLOCATIONGRANULARITY
+        with self.path.open("rb") as file:
+            pages = mmap.mmap(file.fileno(), lead + info.nbytes, access=mmap.ACCESS_COPY, offset=start - lead)
+        return torch.frombuffer(pages, dtype=info.dtype, offset=lead).view(info.shape)
+
+    @cached_property
+    def _places(self) -> dict[str, tuple[TensorInfo, int]]:
+        """The library has checked that the tensors fill the end of the file, without holes."""
+        infos = self.list_tensors()
+        sizes = [info.nbytes for info in infos]
+        starts = itertools.accumulate(sizes, initial=self.path.stat().st_size - sum(sizes))
+        return {info.name: (info, start) for info, start in zip(infos, starts, strict=False)}
 
 
 class PickleFile(WeightFile):
@@ -118,9 +152,35 @@ def read_whole(path: Path) -> Mapping[str, Tensor]:
         raise CheckpointError(f"{path} holds a tensor of the unsupported dtype {error}.") from error
 
 
-def describe_safetensor(name: str, shape: list[int], dtype: str) -> TensorInfo:
+def parse_safetensors_header(read_start: Callable[[int], bytes]) -> list[TensorInfo] | None:
+    """Of a file that is elsewhere, or None if it has none. Its offsets are checked once it is here."""
+    start = read_start(_FIRST_READ_BYTES)
+    if (length := int.from_bytes(start[:_LENGTH_BYTES], "little")) > _MOST_HEADER_BYTES:
+        return None
+    if (end := _LENGTH_BYTES + length) > len(start):
+        start = read_start(end)
+    try:
+        header = json.loads(start[_LENGTH_BYTES:end])
+        entries = [
+            (name, list(map(int, entry["shape"])), str(entry["dtype"]))
+            for name, entry in header.items()
+            if name != "__metadata__"
+        ]
+    except (ValueError, TypeError, KeyError, AttributeError, RecursionError):
+        return None
+    return list(itertools.starmap(_describe, entries))
+
+
+def refuse_lfs_pointer(path: Path) -> None:
+    if _starts_with(path, _LFS_POINTER):
+        raise CheckpointError(f"{path} is a Git LFS pointer. Run `git lfs pull` there.") from None
+
+
+def _describe(name: str, shape: list[int], dtype: str) -> TensorInfo:
     if dtype not in _DTYPES:
-        raise CheckpointError(f"Tensor {name} has the unsupported dtype {dtype}.")
+        raise CheckpointError(
+            f"Tensor {name} has the unsupported dtype {dtype}. Use another export of the model."
+        )
     return TensorInfo(name, tuple(shape), _DTYPES[dtype])
 
 
@@ -144,7 +204,7 @@ def _load_pickle(path: Path, is_mapped: bool) -> Mapping[str, Tensor]:
 
 
 def _starts_with(path: Path, *marks: bytes) -> bool:
-    with suppress(OSError), path.open("rb") as file:
+    with suppress(OSError, ValueError), path.open("rb") as file:
         return file.read(max(map(len, marks))).startswith(marks)
     return False
 
@@ -152,8 +212,9 @@ def _starts_with(path: Path, *marks: bytes) -> bool:
 def _fail(path: Path, error: Exception) -> NoReturn:
     if isinstance(error, PermissionError | FileNotFoundError):
         raise CheckpointError(f"{path} cannot be read: {error}.") from error
-    if _starts_with(path, _LFS_POINTER):
-        raise CheckpointError(f"{path} is a Git LFS pointer. Run `git lfs pull` there.") from None
+    if os.strerror(errno.ENOMEM) in str(error):
+        raise CheckpointError(f"{path} does not fit the host's memory. {_RESAVE}") from error
+    refuse_lfs_pointer(path)
     raise CheckpointError(
         f"{path} is truncated or damaged ({first_line(error)}). Download it again."
     ) from error
