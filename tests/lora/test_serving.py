@@ -135,7 +135,7 @@ def test_after_a_step_has_failed_the_slots_are_filled_again(adapters, tiny, monk
     with open_with_lora(tiny.path, max_loras=2) as llm:
         run(llm, PROMPT, adapters[0].request)
         with monkeypatch.context() as patch, pytest.raises((EngineError, ZeroDivisionError)):
-            patch.setattr(steps_of(llm), "_place", lambda *_: 1 / 0)
+            patch.setattr(steps_of(llm), "_fill", lambda *_: 1 / 0)
             run(llm, PROMPT, adapters[1].request)
         assert_mixed_batch_matches(llm, tiny.model, *adapters[:2])
 

@@ -10,7 +10,7 @@ from weakref import WeakValueDictionary
 
 from engine.plugin import RequestError
 from engine.plugin.options import user_path
-from engine_lora.messages import PackedAdapter, Placement
+from engine_lora.messages import Filling, PackedAdapter
 from engine_lora.packing import digest_of
 
 
@@ -75,7 +75,7 @@ class Library:
                 self._keep(source, adapter)
         return source
 
-    def fetch(self, source: Source, worker: Hashable) -> Placement:
+    def fetch(self, source: Source, worker: Hashable) -> Filling:
         """Reads it again, if others have taken its place."""
         with self._lock:
             if kept := self._in_memory.get(source.digest):
@@ -85,7 +85,7 @@ class Library:
             self._keep(source, adapter)
         if self._keeps_copies:
             source.lasting_copy = kept.adapter
-        return Placement(source.digest, None if worker in kept.workers else kept.adapter)
+        return Filling(source.digest, None if worker in kept.workers else kept.adapter)
 
     def hand_over(self, digests: set[bytes], worker: Hashable) -> frozenset[bytes]:
         """Let go of those that the worker is being sent, and return all that it should keep."""

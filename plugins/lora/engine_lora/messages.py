@@ -23,7 +23,9 @@ class PackedAdapter:
     """Like the magnitudes, by entry."""
 
 
-class Placement(NamedTuple):
+class Filling(NamedTuple):
+    """What goes into a slot."""
+
     digest: bytes
     adapter: PackedAdapter | None
     """None if the worker has it."""
@@ -33,7 +35,7 @@ class Placement(NamedTuple):
 class AdapterStep:
     slots: Ints
     """Each sequence's, or -1."""
-    placements: dict[int, Placement]
+    fillings: dict[int, Filling]
     """The slots to fill first."""
     kept: frozenset[bytes] | None
-    """With any placement: the adapters that the worker should then go on holding in host memory."""
+    """With any filling: the adapters that the worker should then go on holding in host memory."""

@@ -11,7 +11,7 @@ import numpy as np
 from engine.plugin import Hooks, LoRARequest, RequestError, RequestHandler, Settings, Ticket
 from engine_lora.layout import Layout
 from engine_lora.library import Library, Source
-from engine_lora.messages import AdapterStep, PackedAdapter, Placement
+from engine_lora.messages import AdapterStep, Filling, PackedAdapter
 from engine_lora.options import ARGUMENT, LORA, LoraOptions
 from engine_lora.packing import pack
 from engine_lora.reading import opened
@@ -30,7 +30,7 @@ class AdapterTicket(Ticket):
 class AdapterRequests(RequestHandler[AdapterTicket, AdapterStep]):
     feature, argument = LORA.name, ARGUMENT
     _slots: Slots[AdapterTicket]
-    _placements: dict[int, Placement]
+    _fillings: dict[int, Filling]
     # Only to keep them known to the library.
     _slot_sources: dict[int, Source]
 
@@ -60,17 +60,17 @@ class AdapterRequests(RequestHandler[AdapterTicket, AdapterStep]):
                 yield ticket, failures.get(ticket.source)
 
     def describe(self, tickets: Sequence[AdapterTicket | None]) -> AdapterStep:
-        placements, self._placements = self._placements, {}
-        digests = {each.digest for each in placements.values()}
-        kept = self._library.hand_over(digests, self._worker) if placements else None
+        fillings, self._fillings = self._fillings, {}
+        digests = {each.digest for each in fillings.values()}
+        kept = self._library.hand_over(digests, self._worker) if fillings else None
         slots = np.array([ticket.slot if ticket else -1 for ticket in tickets], np.int32)
-        return AdapterStep(slots, placements, kept)
+        return AdapterStep(slots, fillings, kept)
 
     def release(self, ticket: AdapterTicket) -> None:
         self._slots.release(ticket.source.digest, ticket)
 
     def reset(self) -> None:
-        self._slots, self._placements, self._slot_sources = Slots(self._options.max_loras), {}, {}
+        self._slots, self._fillings, self._slot_sources = Slots(self._options.max_loras), {}, {}
         self._library.forget(self._worker)
 
     def _fill(self, slot: int, copies: list[Source]) -> dict[Source, RequestError]:
@@ -78,7 +78,7 @@ class AdapterRequests(RequestHandler[AdapterTicket, AdapterStep]):
         failures = {}
         for source in dict.fromkeys(copies):
             try:
-                self._placements[slot] = self._library.fetch(source, self._worker)
+                self._fillings[slot] = self._library.fetch(source, self._worker)
                 self._slot_sources[slot] = source
                 return {}
             except RequestError as error:

@@ -15,7 +15,7 @@ from engine_lora.held import HeldAdapter, SavedMatrices, hold
 from engine_lora.kernels import load_kernels
 from engine_lora.kernels.operands import FIELDS, RANK, Bank, Rows
 from engine_lora.layout import Layout
-from engine_lora.messages import AdapterStep, Placement
+from engine_lora.messages import AdapterStep, Filling
 from engine_lora.options import LORA, LoraOptions
 from engine_lora.replacements import SavedEmbeddings, SavedHeads
 
@@ -70,8 +70,8 @@ class AdapterSteps(StepHandler[AdapterStep]):
         if data is None:
             self._rows = None
             return _PLAIN
-        for slot, placement in data.placements.items():
-            self._place(slot, placement)
+        for slot, filling in data.fillings.items():
+            self._fill(slot, filling)
         if data.kept is not None:
             self._held = {digest: self._held[digest] for digest in data.kept}
         used = [slot for slot in set(data.slots.tolist()) if slot >= 0]
@@ -97,13 +97,13 @@ class AdapterSteps(StepHandler[AdapterStep]):
         self._heads.prepare(saved)
         self._rows = self._assignment.fill(padded, self._kernels.tile_rows(rows.num_rows))
 
-    def _place(self, slot: int, placement: Placement) -> None:
+    def _fill(self, slot: int, filling: Filling) -> None:
         """The copies queue behind the steps that still read the slot."""
-        if placement.adapter:
-            self._held[placement.digest] = hold(placement.adapter, self._layout, self._base)
+        if filling.adapter:
+            self._held[filling.digest] = hold(filling.adapter, self._layout, self._base)
         if former := self._saved_by_slot.get(slot):
             self._heads.evict(former)
-        adapter, start = self._held[placement.digest], 0
+        adapter, start = self._held[filling.digest], 0
         self._saved_by_slot[slot] = adapter.saved
         for piece in adapter.values:
             self._values[slot, start : start + len(piece)].copy_(piece, non_blocking=True)
