@@ -1,4 +1,8 @@
-"""The plugin API: hooks, the contracts at which features meet, and capabilities. It does not import torch."""
+"""The plugin API: hooks, the contracts at which features meet, and capabilities. It does not import torch.
+
+A module in this package is public if it has an `__all__`. The others, such as `host` and `discovery`, are the
+engine's own. So are the members that a class's docstring calls internal.
+"""
 
 from engine.errors import CheckpointError, EngineError, OptionError, RequestError, UnsupportedError, abridge
 from engine.plugin import traits
@@ -18,6 +22,7 @@ from engine.plugin.parsers import ReasoningParser, Tool, ToolCall, ToolParser, t
 from engine.plugin.peers import Peers
 from engine.plugin.placement import Placement, Room, Setback, WeightStore
 from engine.plugin.plan import Plan
+from engine.plugin.plan_text import format_bytes
 from engine.plugin.quantization import QuantizationConfig
 from engine.plugin.settings import Settings
 from engine.plugin.sites import Apply, Forward, Segment, Site, Stage, State, Wrapper
@@ -93,6 +98,7 @@ __all__ = [
     "WeightStore",
     "Wrapper",
     "abridge",
+    "format_bytes",
     "hookimpl",
     "template_text",
     "traits",

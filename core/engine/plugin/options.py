@@ -9,6 +9,8 @@ from typing import Annotated, Any
 
 from pydantic import BaseModel, BeforeValidator, ByteSize, ConfigDict, Field, TypeAdapter, ValidationError
 
+__all__ = ["AnyCase", "Bytes", "JsonObject", "Text", "Tokens", "decode_json", "explain", "user_path"]
+
 _SHOWN_CHARACTERS = 60
 
 

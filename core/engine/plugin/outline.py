@@ -56,7 +56,10 @@ class SiteOutline:
 
 @dataclass(frozen=True, eq=False)
 class Outline:
-    """Of the whole model, or of one rank's share."""
+    """Of the whole model, or of one rank's share.
+
+    Internal, and free to change: `part_of` and `unused`.
+    """
 
     architecture: Architecture
     config: PreTrainedConfig

@@ -17,6 +17,11 @@ class Rank:
 
 @dataclass(frozen=True)
 class Parallelism:
+    """How many ranks there are along each axis.
+
+    Internal, and free to change: `as_flags`, `describe`, `list_ranks` and `ranks_of`.
+    """
+
     tensor: int = 1
     pipeline: int = 1
     data: int = 1

@@ -6,7 +6,7 @@ from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 
 from engine.plugin.batch import Batch
 from engine.plugin.outline import SiteOutline
@@ -70,7 +70,8 @@ class Placement(ABC):
         """In the worker, before any weight is read."""
 
 
-class Setback(NamedTuple):
+@dataclass(frozen=True)
+class Setback:
     """Something that a store has to do without, and that also rules out graphs."""
 
     name: str

@@ -1,19 +1,19 @@
 """What an engine will run and where its memory goes, as a plain value."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 from engine.plugin.parallelism import Parallelism, Rank
+from engine.plugin.plan_text import describe_layers, describe_plan
+from engine.plugin.plan_text import format_bytes as format_bytes
 from engine.scheduling.cache_group import CacheGroup
 
-# What sixteen lanes carry from locked memory. The first is measured, and each generation before has half.
-_LINK_BYTES_PER_SECOND = {"PCIe 5": 54e9, "PCIe 4": 27e9, "PCIe 3": 13.5e9}
 # Each takes memory for its logits, so drafts add none beyond this.
 _VERIFIED_SAMPLES = 128
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Offload:
     feature: str
     host_bytes: Mapping[str, int]
@@ -35,11 +35,14 @@ class Offload:
         return next((share for size, share in sorted(self.cpu_shares.items()) if size >= num_tokens), 0)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Plan:
     """Weight bytes are exact. Before loading, activations are a bound, and the KV cache has the rest.
 
     With several ranks, an engine's plan has theirs in `ranks`, and its own bytes are those of one replica.
+
+    Internal, and free to change: `blocks_needed`, `cache_groups`, `fixed_bytes`, `hides_progress`,
+    `is_link_bound`, `kv_stale_after`, `most_pages`, `pages_per_block`, `rank_name` and `without`.
     """
 
     model: str
@@ -160,107 +163,12 @@ class Plan:
     @property
     def rank_name(self) -> str:
         """Such as "rank 3 (cuda:3, layers 16-31)"."""
-        return f"rank {self.parallelism.number_of(self.rank)} ({self.device}, layers {self._layers})"
+        return f"rank {self.parallelism.number_of(self.rank)} ({self.device}, {describe_layers(self)})"
 
     @property
     def hides_progress(self) -> bool | None:
         """For tqdm: ranks share a terminal, so only the first one draws on it."""
         return None if self.rank == Rank() else True
 
-    @property
-    def _layers(self) -> str:
-        return f"{self.first_layer}-{self.first_layer + self.num_layers - 1}"
-
     def __str__(self) -> str:
-        num_layers = sum(group.num_layers for group in self.cache_groups)
-        context = f"{self.max_model_len:,} tokens, of the model's {self.model_max_len:,}"
-        context_bytes = self.blocks_needed(self.max_model_len) * self.block_bytes
-        devices = "CPU processes" if self.device == "cpu" else "GPUs"
-        is_split = self.parallelism.ranks_per_replica > 1
-        place = "a copy's devices" if is_split else "each device" if self.ranks else "the device"
-        rounded = f" in {self.kv_dtype}" if self.kv_dtype != self.dtype else ""
-        states = (
-            f"{format_bytes(self.all_state_bytes)}: {self.num_states:,} of {format_bytes(self.state_bytes)}"
-        )
-        drafts = f"up to {self.max_draft_tokens} tokens, from {self.draft_source}"
-        lines = [
-            ("Model", f"{self.model} ({self.architecture})"),
-            ("Device", f"{self.device}, {self.dtype}, {self.kernels} kernels"),
-            *([("Layout", self.parallelism.describe(devices))] if self.ranks else ()),
-            ("Weights", _list_bytes(self.formats)),
-            *(self._describe_placement(self.offload) if self.offload else ()),
-            *(("Reserved", f"{name} {format_bytes(nbytes)}") for name, nbytes in self.reserved.items()),
-            ("Activations", format_bytes(self.activation_bytes)),
-            ("KV cache", f"{format_bytes(self.kv_bytes)}: {self.kv_tokens:,} tokens{rounded}"),
-            *([("States", f"{states}, for sequences and snapshots")] if self.num_states else ()),
-            ("In all", f"{format_bytes(self.device_bytes)} on {place}"),
-            *self._describe_ranks(),
-            *(
-                ("Window", f"{group.num_layers} of {num_layers} layers keep the last {group.window:,} tokens")
-                for group in self.cache_groups
-                if group.window
-            ),
-            ("Context", f"{context}; a full one takes {format_bytes(context_bytes)} of the cache"),
-            ("Step", f"up to {self.max_num_batched_tokens:,} tokens of {self.max_num_seqs:,} sequences"),
-            *([("Drafts", drafts)] if self.max_draft_tokens else ()),
-            *(self._describe_link(self.offload) if self.offload and self.device != "cpu" else ()),
-            *(_describe_cpu_share(self.offload) if self.offload else ()),
-            ("Features", ", ".join(self.features) or "none"),
-            *(("Switched off", f"{name}, because {why}") for name, why in self.fallbacks.items()),
-        ]
-        return "\n".join(f"{label:<13}{text}" for label, text in lines)
-
-    def _describe_ranks(self) -> Iterator[tuple[str, str]]:
-        for number, plan in enumerate(self.ranks):
-            layout, rank = plan.parallelism, plan.rank
-            parts = {"weights": plan.device_weight_bytes, **plan.reserved}
-            parts |= {"activations": plan.activation_bytes, "KV cache": plan.kv_bytes}
-            parts |= {"states": plan.all_state_bytes} if plan.num_states else {}
-            role = [
-                *([f"replica {rank.replica}"] if layout.data > 1 else []),
-                f"layers {plan._layers}",
-                *([f"part {rank.part + 1} of {layout.tensor}"] if layout.tensor > 1 else []),
-            ]
-            on_host = f"; {format_bytes(plan.offloaded_bytes)} on the host" if plan.offload else ""
-            memory = f"{format_bytes(plan.device_bytes)} on {plan.device} ({_list_bytes(parts)}){on_host}"
-            yield f"  rank {number}", f"{', '.join(role)}: {memory}"
-
-    def _describe_placement(self, offload: Offload) -> Iterator[tuple[str, str]]:
-        resident, saved = (
-            self.weight_bytes - self.offloaded_bytes,
-            self.weight_bytes - self.device_weight_bytes,
-        )
-        yield "  on host", f"{format_bytes(self.offloaded_bytes)}: {_list_bytes(offload.host_bytes)}"
-        yield "  on device", f"{format_bytes(resident)}, and {format_bytes(offload.buffer_bytes)} of buffers"
-        if offload.stand_in_bytes:
-            yield "  to draft", f"{format_bytes(offload.stand_in_bytes)} more on the device"
-        yield "  net saving", "none, in a CPU's one memory" if self.device == "cpu" else format_bytes(saved)
-
-    def _describe_link(self, offload: Offload) -> Iterator[tuple[str, str]]:
-        cases = {"one token": offload.token_link_bytes, "a full step": offload.step_link_bytes}
-        if offload.token_link_bytes == offload.step_link_bytes:
-            cases = {"each step": offload.step_link_bytes}
-        for case, nbytes in cases.items():
-            if nbytes:
-                rates = [f"{rate / nbytes:,.1f} over {name}" for name, rate in _LINK_BYTES_PER_SECOND.items()]
-                yield "Link", f"{format_bytes(nbytes)} for {case}, so steps/s are {', '.join(rates)} (x16)"
-
-
-def _describe_cpu_share(offload: Offload) -> Iterator[tuple[str, str]]:
-    shares = [f"{share:.0%} for {size}" for size, share in offload.cpu_shares.items()]
-    if shares:
-        shares[0] += " token" if next(iter(offload.cpu_shares)) == 1 else " tokens"
-        yield "CPU's share", f"{', '.join(shares)}; {offload.cpu_remark}"
-    elif offload.cpu_remark:
-        yield "CPU's share", offload.cpu_remark
-
-
-def _list_bytes(parts: Mapping[str, int]) -> str:
-    return ", ".join(f"{name} {format_bytes(nbytes)}" for name, nbytes in parts.items())
-
-
-def format_bytes(nbytes: int) -> str:
-    for unit, size in (("GiB", 2**30), ("MiB", 2**20)):
-        if nbytes >= size:
-            return f"{nbytes / size:,.2f} {unit}"
-    return f"{nbytes / 2**10:.1f} KiB"
+        return describe_plan(self)

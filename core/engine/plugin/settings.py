@@ -15,7 +15,10 @@ OptionsT = TypeVar("OptionsT", bound=Options)
 
 
 class Settings:
-    """`settings.core` holds the core's options, and `settings[MyOptions]` a plugin's."""
+    """`settings.core` holds the core's options, and `settings[MyOptions]` a plugin's.
+
+    Internal, and free to change: `__init__` and `as_values`.
+    """
 
     def __init__(self, values: Mapping[str, object], plugin_options: Iterable[type[Options]] = ()) -> None:
         declared: list[type[Options]] = [CoreOptions, *plugin_options]

@@ -40,6 +40,8 @@ class Site:
     An embedding's input is token ids, counted from its shard's first row. Other ranks' tokens come as any.
     A grouped site holds the same projections of all a layer's experts, and acts as `Kernels.grouped_linear`
     with `batch.routing`: its output has a row for each pair of a token and an expert, not yet weighted.
+
+    Internal, and free to change: `reach`.
     """
 
     kind: SiteKind
@@ -54,6 +56,11 @@ class Site:
     reach: Callable[[Weight], Weight] | None = None
     """If the weights lie on the host, their store's `materialize`."""
     peers: Peers = ALONE
+
+    @property
+    def is_on_host(self) -> bool:
+        """Whether a placement backend holds its weights."""
+        return self.reach is not None
 
     def materialize(self, segment: Segment) -> tuple[Weight, int]:
         """A weight that the device can read, and the row of it at which the shard starts. Do not keep it."""
@@ -129,7 +136,8 @@ class Stage:
 class Wrapper(Generic[T]):
     """`call(inner, x, batch)` runs in place of `inner(x, batch)`, if negotiation left `feature` on.
 
-    A lower order is nearer to the weight, and equal orders go by the feature's name.
+    A lower order is nearer to the weight, and equal orders go by the feature's name. Those that replace the
+    weight's product are below 100, and adapters are at 100.
     """
 
     feature: str

@@ -9,7 +9,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Generic, NamedTuple, TypeAlias, TypeVar
+from typing import Any, Generic, TypeAlias, TypeVar
 
 from engine.plugin.plan import Plan
 
@@ -18,7 +18,8 @@ Proposal: TypeAlias = list[int] | int
 """A draft, or the length of one that the worker is to draw."""
 
 
-class DraftModel(NamedTuple):
+@dataclass(frozen=True)
+class DraftModel:
     options: Mapping[str, object]
     """The core's, such as `model` and `quantization`. The device and the dtype are the engine's."""
     context: int
@@ -58,7 +59,10 @@ class Speculation(ABC):
         return ()
 
 
-class Verdict(NamedTuple):
+@dataclass(frozen=True, slots=True)
+class Verdict:
+    """How one sequence's draft fared."""
+
     num_drafted: int
     """Fewer than were proposed, if there was no room for more."""
     num_accepted: int

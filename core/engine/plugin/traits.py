@@ -1,5 +1,21 @@
 """The traits that the core defines. A plugin may add its own, under a prefix of its own."""
 
+__all__ = [
+    "BFLOAT16",
+    "CPU_READABLE",
+    "GRAPH_SAFE",
+    "PARALLEL",
+    "PIPELINE_SAFE",
+    "PLACES_WEIGHTS",
+    "PREFIX_SAFE",
+    "RELOCATABLE",
+    "REPLAY_SAFE",
+    "REPLICA_SAFE",
+    "REWINDABLE",
+    "SPLITTABLE",
+    "TUNED",
+]
+
 GRAPH_SAFE = "engine.graph_safe"
 """Can be captured in a CUDA graph: fixed addresses, no waiting for the device, no Python at run time."""
 
@@ -39,4 +55,4 @@ PARALLEL = frozenset({SPLITTABLE, PIPELINE_SAFE, REPLICA_SAFE})
 """Not a trait, but the three that a feature needs to run in any layout."""
 
 TUNED = frozenset({CPU_READABLE, GRAPH_SAFE, RELOCATABLE, REPLAY_SAFE, SPLITTABLE})
-"""Likewise, all that a format can have."""
+"""Likewise, the five of a format with kernels of its own. Neither set grows when a trait is added."""

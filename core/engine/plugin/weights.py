@@ -107,7 +107,7 @@ class Weight(ABC):
         return x @ self.dequantize().T
 
     def lookup(self, token_ids: Tensor) -> Tensor:
-        """Rows of the matrix, as a new tensor. DoRA reads any weight this way, joined ones too."""
+        """Rows of the matrix, as a new tensor. Wrappers read any weight this way, joined ones too."""
         return self.dequantize().index_select(0, token_ids)
 
     def apply_stack(self, stack: ExpertStack, x: Tensor, routing: Routing) -> Tensor:

@@ -14,9 +14,9 @@ from engine.plugin import (
     Site,
     Speculation,
     Wrapper,
+    format_bytes,
     hookimpl,
 )
-from engine.plugin.plan import format_bytes
 from engine_speculate.options import FEWEST_BITS, MOST_BITS, SPECULATION, SpeculateOptions, SpeculativeConfig
 from engine_speculate.proposer import PacedProposer
 

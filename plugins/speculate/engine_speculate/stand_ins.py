@@ -49,7 +49,7 @@ class StandIns(StepHandler[bool]):
         self._products: dict[Site, Apply] = {}
 
     def wrap(self, site: Site) -> Wrapper[Tensor] | None:
-        if not site.reach or site.kind not in _KINDS:
+        if not site.is_on_host or site.kind not in _KINDS:
             return None
         self._products[site] = round_site(site, self._bits)
         # Inside LoRA, so that a draft has its request's adapter.
