@@ -1,15 +1,20 @@
 """What only a GPU can show: graphs, measured memory, and that requests neither compile nor wait."""
 
 import random
+import threading
+from concurrent.futures import ThreadPoolExecutor, wait
 
 import pytest
 import torch
 
 from engine import LLM, InsufficientMemoryError, SamplingParams
 from engine.bench.shapes import model_for
+from engine.parallel.nursery import Nursery
 from engine.runtime import runner
+from engine.runtime.cuda_graphs import CudaCapturer
 from engine.runtime.graphs import shape_for
 from tests.support.families import tiny_family
+from tests.support.processes import layout
 from tests.support.reference import assert_matches, poison_pool, reference_logits
 from tests.support.stalls import neither_compiling_nor_waiting
 from tests.support.tiny import TinyModel, generate, open_engine, random_prompts, scored
@@ -47,6 +52,56 @@ def test_requests_neither_compile_nor_wait_for_the_device(eager, family, tmp_pat
         for count in [*range(1, 20)] * 2:
             prompts = random_prompts(*(rng.randint(1, 120) for _ in range(count)), seed=rng.random())
             generate(llm, prompts, SamplingParams(**rng.choice(asks), max_tokens=3))
+
+
+def test_other_threads_may_compute_and_close_an_engine_during_a_capture(tiny):
+    x, llm = torch.ones(4, device="cuda"), open_engine(tiny.path, device="cuda")
+    has_computed, closing = threading.Event(), []
+
+    def compute_and_close():
+        assert torch.ones(1 << 24, device="cuda").sum().item() == 1 << 24
+        has_computed.set()
+        llm.close()
+
+    def forward():
+        if torch.cuda.is_current_stream_capturing():
+            closing.append(pool.submit(compute_and_close))
+            assert has_computed.wait(30)
+            wait(closing, timeout=1)
+        return 2 * x
+
+    with ThreadPoolExecutor(1) as pool:
+        graph = CudaCapturer(x.device)(forward)
+        closing[0].result()
+    x += 1
+    graph.replay()
+    assert graph.output.tolist() == [4] * 4
+
+
+def test_ranks_and_their_graphs_work_in_expandable_segments(tiny, monkeypatch):
+    # This process's allocator reads the variable once, and should do so now.
+    torch.zeros(1, device="cuda")
+    monkeypatch.setenv("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
+    monkeypatch.setattr("engine.parallel.launch.Nursery", Nursery)
+    with open_engine(tiny.path, **layout("cuda", tp=2), cpu_offload_gb=1) as llm:
+        assert "cuda_graphs" in llm.plan.features
+        assert_matches(tiny.model, generate(llm, random_prompts(3, 40, 130), scored()))
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two CUDA devices")
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"device": "cuda:1"},
+        {"device": "cuda:1,0", "tensor_parallel_size": 2},
+        {"device": "cuda:1,0", "pipeline_parallel_size": 2},
+    ],
+    ids=["second", "tensor", "pipeline"],
+)
+def test_on_two_cards(options, tiny):
+    with open_engine(tiny.path, **options) as llm:
+        assert_matches(tiny.model, generate(llm, random_prompts(3, 40, 130), scored()))
+    assert torch.cuda.current_device() == 0
 
 
 def test_a_sequence_beyond_element_2_to_the_31_of_the_pool(tmp_path):

@@ -13,6 +13,7 @@ from engine.errors import InsufficientMemoryError, WorkerError, first_line
 from engine.loading.blueprint import Blueprint
 from engine.parallel.channel import Channel
 from engine.plugin import Plan
+from engine.runtime.cuda_graphs import apart_from_captures
 from engine.runtime.messages import Drawn, Sampled, Sampling, Step
 from engine.runtime.runner import Runner
 from engine.runtime.startup import start_runner
@@ -117,8 +118,11 @@ class LocalWorker:
         if "_blueprint" not in vars(self):
             return
         if self._device.type == "cuda":
-            torch.cuda.synchronize(self._device)
-        self._cleanup.close()
+            with apart_from_captures():
+                torch.cuda.synchronize(self._device)
+                self._cleanup.close()
+        else:
+            self._cleanup.close()
         # A kept exception's traceback can still reach these objects, so they are emptied, not only dropped.
         for blueprint in filter(None, (self._blueprint, self._blueprint.draft_model)):
             blueprint.skeleton.clear()
@@ -128,4 +132,5 @@ class LocalWorker:
         del self._blueprint
         gc.collect()
         if self._device.type == "cuda":
-            torch.cuda.empty_cache()
+            with apart_from_captures():
+                torch.cuda.empty_cache()

@@ -4,12 +4,12 @@ import functools
 import gc
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 import torch
 from torch import Tensor
 
-_capturing = threading.Lock()
+_capturing = threading.RLock()
 
 
 class CudaCapturer:
@@ -22,7 +22,8 @@ class CudaCapturer:
 
     def __call__(self, forward: Callable[[], Tensor]) -> "CudaGraph":
         graph = torch.cuda.CUDAGraph()
-        with _capture_stream(self._device):
+        with apart_from_captures(), torch.cuda.stream(_side_stream(self._device)):
+            torch.cuda.synchronize(self._device)
             # An eager run first, so that compiling and cuBLAS's set-up stay out of the graph.
             hidden = forward()
             if self._output is None:
@@ -31,8 +32,13 @@ class CudaCapturer:
             graph.capture_begin(self._pool, capture_error_mode="thread_local")
             try:
                 output.copy_(forward())
-            finally:
-                graph.capture_end()
+            except BaseException:
+                # A capture that broke off may refuse to end, which would hide the cause.
+                with suppress(RuntimeError):
+                    graph.capture_end()
+                raise
+            graph.capture_end()
+            torch.cuda.synchronize(self._device)
         return CudaGraph(graph, output)
 
 
@@ -51,15 +57,14 @@ def _side_stream(device: torch.device) -> torch.cuda.Stream:
 
 
 @contextmanager
-def _capture_stream(device: torch.device) -> Iterator[None]:
-    with _capturing, torch.cuda.stream(_side_stream(device)):
-        # Collecting another engine's graph in the middle of a capture would invalidate it.
+def apart_from_captures() -> Iterator[None]:
+    """Waiting for a whole device, on any thread, invalidates a capture on it, whatever the capture's mode."""
+    with _capturing:
+        # A collection could close another engine in the middle of this.
         was_collecting = gc.isenabled()
         gc.disable()
-        torch.cuda.synchronize(device)
         try:
             yield
         finally:
             if was_collecting:
                 gc.enable()
-        torch.cuda.synchronize(device)
