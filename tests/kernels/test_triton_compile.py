@@ -6,6 +6,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+from engine import UnsupportedError
 from engine.kernels import HeadNorms, PagedCache, Rotation, TokenLayout, load_kernels
 from engine_lora import kernels as lora
 from engine_lora.kernels.operands import FIELDS, Bank, Rows
@@ -17,7 +18,9 @@ from tests.kernels.test_triton_experts import multiply_nibbles
 
 triton = pytest.importorskip("triton")
 
-SHARED_MEMORY = {86: 99 << 10, 89: 99 << 10, 90: 227 << 10}
+SHARED_MEMORY = {80: 163 << 10, 86: 99 << 10, 89: 99 << 10, 90: 227 << 10, 120: 99 << 10}
+# The last two take too long for every run.
+CAPABILITIES = [86, 89, 90, *(pytest.param(each, marks=pytest.mark.gpu) for each in (80, 120))]
 
 
 class AbsentCard:
@@ -38,7 +41,7 @@ class AbsentCard:
         return triton.backends.compiler.GPUTarget("cuda", self.capability, 32)
 
 
-@pytest.fixture(params=SHARED_MEMORY, ids="sm_{}".format)
+@pytest.fixture(params=CAPABILITIES, ids="sm_{}".format)
 def card(request, monkeypatch):
     from engine.kernels.gpu.launch import card_of
 
@@ -133,6 +136,29 @@ def test_attention_fits(card, heads, dtype, soft_cap):
 def test_the_largest_heads_fit_a_card_without_fp8(card, stored):
     attend(Heads(16, 1, 512), torch.bfloat16, stored=stored)
     assert_fits(card)
+
+
+@pytest.mark.parametrize(
+    ("compiler", "cause"), [(None, "find C compiler"), ("/usr/bin/false", "did not compile")]
+)
+def test_a_machine_that_cannot_build_tritons_driver_is_told_what_to_install(
+    compiler, cause, tmp_path, monkeypatch
+):
+    from triton.backends.nvidia import driver
+
+    from engine.kernels.gpu.launch import card_of
+
+    monkeypatch.setattr(driver, "library_dirs", list)
+    monkeypatch.setattr(driver.CudaDriver, "is_active", staticmethod(lambda: True))
+    for name in "_active", "_default":
+        monkeypatch.setattr(triton.runtime.driver, name, None)
+    for name in "PATH", "TRITON_CACHE_DIR":
+        monkeypatch.setenv(name, str(tmp_path))
+    monkeypatch.delenv("CC", raising=False)
+    if compiler:
+        monkeypatch.setenv("CC", compiler)
+    with pytest.raises(UnsupportedError, match=f"{cause}.*gcc python3-dev"):
+        card_of.__wrapped__(torch.device("cuda", 0))
 
 
 def test_the_other_kernels_fit(card):

@@ -82,6 +82,11 @@ def _start_handlers(blueprint: Blueprint, cleanup: ExitStack) -> list[StepHandle
 
 def _start_on_gpu(blueprint: Blueprint, cleanup: ExitStack, team: Team) -> tuple[Runner, Plan]:
     fitter, hardware = blueprint.fitter, blueprint.fitter.hardware
+    if blueprint.target.kernel_set == "triton":
+        from engine.kernels.gpu.launch import card_of
+
+        # This fails if Triton cannot run here, which should not wait until the weights are loaded.
+        card_of(blueprint.target.device)
     torch.cuda.empty_cache()
     # Other programs may hold memory that the front, which sees only the card's size, counted on.
     free_bytes = min(torch.cuda.mem_get_info()[0], hardware.most_free_bytes)

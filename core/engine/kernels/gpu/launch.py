@@ -2,11 +2,25 @@
 
 from dataclasses import dataclass
 from functools import cache
+from subprocess import CalledProcessError
 
 import torch
 import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
+
+from engine.errors import UnsupportedError, first_line
+
+__all__ = [
+    "IS_INTERPRETED",
+    "Card",
+    "await_inputs",
+    "card_of",
+    "ceil_div",
+    "ceil_power_of_2",
+    "prefetch",
+    "start_next",
+]
 
 # The interpreter runs no assembly.
 IS_INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
@@ -31,7 +45,14 @@ def card_of(device: torch.device) -> Card:
     if device.type == "cpu":
         # The interpreter runs programs one by one; this is just enough for it to take every path.
         return Card(multiprocessors=8, is_large=True, overlaps_launches=False)
-    driver = triton.runtime.driver.active
+    try:
+        driver = triton.runtime.driver.active
+    except (AssertionError, CalledProcessError, OSError, RuntimeError) as error:
+        cause = "its C code did not compile" if isinstance(error, CalledProcessError) else first_line(error)
+        raise UnsupportedError(
+            f"Triton cannot start ({cause}). It needs a C compiler, Python's headers and libcuda.so.1: on "
+            "Ubuntu, `apt install gcc python3-dev`. Or set kernels='torch', which is much slower."
+        ) from error
     properties = driver.utils.get_device_properties(device.index)
     target = driver.get_current_target()
     return Card(
