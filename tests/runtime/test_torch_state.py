@@ -31,6 +31,7 @@ PATCHES = {
     "float64": lambda device: setting(torch.set_default_dtype, torch.float64, torch.float32),
     "bfloat16": lambda device: setting(torch.set_default_dtype, torch.bfloat16, torch.float32),
     "fast matmul": lambda device: setting(torch.set_float32_matmul_precision, "medium", "highest"),
+    "deterministic": lambda device: setting(torch.use_deterministic_algorithms, True, False),
     "no grad": lambda device: torch.no_grad(),
     "inference": lambda device: torch.inference_mode(),
     "autocast": lambda device: torch.autocast(device, torch.bfloat16),
