@@ -1,4 +1,7 @@
-"""The kernel toolkit that models and formats share. Provisional: it may change between releases."""
+"""The kernel toolkit that models and formats share. Provisional: it may change between releases.
+
+Plugins may use what an `__all__` lists, here and in the modules below that have one.
+"""
 
 from engine.kernels.integers import IntLayout, Tensors
 from engine.kernels.interface import Activation, Kernels, load_kernels

@@ -21,6 +21,8 @@ from typing import TYPE_CHECKING, TypeAlias
 if TYPE_CHECKING:
     from torch import Tensor
 
+__all__ = ["WORD_BITS", "IntLayout", "Tensors", "pad_columns"]
+
 Tensors: TypeAlias = Mapping[str, "Tensor"]
 
 RUN_WORDS = 8

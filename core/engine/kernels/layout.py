@@ -11,6 +11,8 @@ if TYPE_CHECKING:
     from numpy.typing import NDArray
     from torch import Tensor
 
+__all__ = ["Ints", "PagedCache", "TokenLayout"]
+
 Ints: TypeAlias = "NDArray[np.int32]"
 
 SHORT_TILE_TOKENS = 4
@@ -49,9 +51,7 @@ class PagedCache:
     rounded from float32 to nearest even, and saturate. NaN stays NaN.
     """
 
-    keys: (
-        Tensor  # [blocks, kv heads, block size, head size]; each block is contiguous, but they may lie apart
-    )
+    keys: Tensor  # [blocks, kv heads, block size, head size]; blocks are contiguous, but may lie apart
     values: Tensor  # with the same strides
     blocks: Tensor  # int32: the sequences' block tables, end to end
     table_starts: Tensor  # int32 [sequences]

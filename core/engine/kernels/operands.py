@@ -8,6 +8,8 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from torch import Tensor
 
+__all__ = ["HeadNorms", "Rotation", "Routing", "SortedRouting"]
+
 
 @dataclass(frozen=True, slots=True)
 class Rotation:

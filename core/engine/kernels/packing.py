@@ -5,6 +5,8 @@ from torch import Tensor
 
 from engine.kernels.integers import PLANES, RUN_WORDS, WORD_BITS, IntLayout, Tensors
 
+__all__ = ["pack_codes"]
+
 
 def pack_codes(codes: Tensor, bits: int) -> Tensor:
     """From uint8 `[rows, stored_columns]`."""

@@ -7,6 +7,8 @@ import sys
 import torch
 from torch import Tensor
 
+__all__ = ["allocate_pages"]
+
 HUGE_PAGE_BYTES = 2 << 20
 
 

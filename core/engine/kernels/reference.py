@@ -13,6 +13,8 @@ from engine.kernels.operands import HeadNorms, Rotation, Routing
 from engine.kernels.packing import dequantize
 from engine.kernels.reference_delta_rule import delta_rule as delta_rule
 
+__all__ = ["piecewise_linear", "slotwise_linear"]
+
 # The multipliers of MurmurHash3's 32-bit finalizer, and 2^32 over the golden ratio.
 MIX_FIRST, MIX_SECOND, TOKEN_STRIDE = 0x85EBCA6B, 0xC2B2AE35, 0x9E3779B9
 LARGEST_UNIFORM = 1 - 2.0**-24

@@ -23,6 +23,8 @@ try:
 except ImportError:
     driver = nvrtc = None
 
+__all__ = ["CudaKernel", "can_compile"]
+
 _PRELUDE = Path(__file__).with_name("prelude.cuh")
 
 

@@ -5,6 +5,8 @@ import triton.language as tl
 
 from engine.kernels.gpu.launch import IS_INTERPRETED
 
+__all__ = ["read_plane", "split_words"]
+
 
 @triton.constexpr_function
 def base_bits(half: tl.dtype) -> int:

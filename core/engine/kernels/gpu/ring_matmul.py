@@ -15,6 +15,8 @@ from engine.kernels.gpu.routing import most_tiles, pairs_per_expert
 from engine.kernels.gpu.splits import new_parts, sum_parts
 from engine.kernels.operands import Routing, SortedRouting
 
+__all__ = ["HEADERS", "multiply"]
+
 HEADERS = tuple(
     Path(__file__).with_name(f"{name}.cuh")
     for name in ("staging", "pairs", "ring_readers", "ring_warps", "ring_matmul")

@@ -7,6 +7,8 @@ from typing import NamedTuple
 
 from engine.kernels.gpu.launch import Card, ceil_div
 
+__all__ = ["Block", "Packing"]
+
 UNIT = 128
 # For more, it is faster to decode once and call cuBLAS.
 _MOST_FUSED_TOKENS = 1024

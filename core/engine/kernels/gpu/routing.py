@@ -10,6 +10,8 @@ from engine.kernels.gpu.launch import await_inputs, card_of, ceil_div, ceil_powe
 from engine.kernels.layout import TokenLayout
 from engine.kernels.operands import Routing, SortedRouting
 
+__all__ = ["pairs_per_expert"]
+
 _SORT_LANES = 2048
 _MIX_BLOCK = 1024
 _NAN_RANK = tl.constexpr(2**31 - 1)

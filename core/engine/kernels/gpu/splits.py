@@ -7,6 +7,8 @@ from torch import Tensor
 
 from engine.kernels.gpu.launch import await_inputs, card_of, ceil_div
 
+__all__ = ["new_parts", "sum_parts"]
+
 _SUM_BLOCK = tl.constexpr(512)
 
 
