@@ -84,10 +84,8 @@ class Channel:
 
 def exchange(channels: Iterable[Channel], seconds: float) -> None:
     """Wait at most so long until any of them can be read or written, and do that."""
-    poller, by_descriptor = (
-        select.poll(),
-        {each.connection.fileno(): each for each in channels if not each.has_ended},
-    )
+    poller = select.poll()
+    by_descriptor = {each.connection.fileno(): each for each in channels if not each.has_ended}
     for descriptor, channel in by_descriptor.items():
         poller.register(descriptor, select.POLLIN | (select.POLLOUT if channel.outbox else 0))
     for descriptor, events in poller.poll(1000 * seconds):

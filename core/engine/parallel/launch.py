@@ -81,10 +81,8 @@ class Launch:
                 "A worker in its own process builds its own plugins, so plugins= must hold names or import "
                 "paths. Pass those, or run one rank with distributed_executor_backend='uni'."
             )
-        self.layout, self.timeout = (
-            layout,
-            options.worker_timeout or (_CPU_TIMEOUT_SECONDS if on_cpu else _GPU_TIMEOUT_SECONDS),
-        )
+        self.layout = layout
+        self.timeout = options.worker_timeout or (_CPU_TIMEOUT_SECONDS if on_cpu else _GPU_TIMEOUT_SECONDS)
         self.names = {each.plan.rank: each.plan.rank_name for each in blueprints}
         # What was chosen from all the devices, or from the hub as it was then, a worker would not find again.
         values = first.settings.as_values() | {

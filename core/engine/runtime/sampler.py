@@ -95,9 +95,8 @@ class Sampler:
             if self._scores_raw:
                 return raw[samples]
             edited, divisor = logits[samples], temperature[samples, None]
-            return edited.masked_fill(edited < cutoffs[samples, None], -torch.inf) / divisor.where(
-                divisor > 0, 1
-            )
+            kept = edited.masked_fill(edited < cutoffs[samples, None], -torch.inf)
+            return kept / divisor.where(divisor > 0, 1)
 
         vocab_size = self._model.vocab_size
         return token_ids, PendingScores(logits_of, scored_ids, scoring.num_top, vocab_size, self._normalizes)
