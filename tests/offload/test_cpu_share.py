@@ -9,7 +9,7 @@ import torch
 from engine import OptionError, WorkerError
 from engine.plugin import Wrapper
 from engine.testing.samples import load_reference
-from engine_offload import arrangement, experts, store
+from engine_offload import arrangement, pool, store
 from engine_offload.cpu import processor, rates, threads
 from engine_offload.cpu.processor import LinearProduct
 from engine_offload.options import GIB
@@ -165,7 +165,7 @@ def test_a_forward_that_breaks_off_with_a_job_under_way_leaves_no_trace(fault, m
 
     with open_guarded(moe.path, device, cpu_compute_share=0.5, enforce_eager=True) as llm:
         with monkeypatch.context() as patch, pytest.raises((WorkerError, KeyboardInterrupt)):
-            patch.setattr(experts.CachedStack, "fetch", fail)
+            patch.setattr(pool.CachedStack, "fetch", fail)
             generate(llm, [[7]], scored(1))
         assert_matches(moe.model, generate(llm, PROMPTS, scored(3)))
 

@@ -5,13 +5,13 @@ from contextlib import nullcontext
 import pytest
 
 from engine.plugin import Site
-from engine_offload import experts, layers, ring, store
+from engine_offload import experts, fetching, layers, ring, store
 from tests.formats.helpers import PROMPTS
 from tests.lora.helpers import tuned
-from tests.offload.helpers import ALL, SMALL
+from tests.offload.helpers import ALL, SMALL, open_guarded
 from tests.support.guard import HostBytesRead, guarded
 from tests.support.reference import assert_matches
-from tests.support.tiny import open_engine, scored
+from tests.support.tiny import generate, open_engine, scored
 
 
 def multiply_on_the_host(patch):
@@ -43,8 +43,8 @@ def release_too_early(patch):
     patch.setattr(experts.CachedExperts, "_stream", stream)
 
 
-def forget_to_join(patch):
-    patch.setattr(layers.StreamedLayers, "finish", lambda self: self.ring.rewind())
+def multiply_before_the_early_fetch_lands(patch):
+    patch.setattr(fetching.Fetcher, "join", fetching.Fetcher.forget)
 
 
 FAULTS = [
@@ -53,7 +53,7 @@ FAULTS = [
     (skip_materialize, {}, HostBytesRead, "index_select.* reads .*q_proj"),
     (forget_to_wait, {}, AssertionError, "logits are not finite"),
     (release_too_early, {}, AssertionError, "logits are not finite"),
-    (forget_to_join, {}, AssertionError, "copies on their way"),
+    (multiply_before_the_early_fetch_lands, {}, AssertionError, "copies on their way"),
 ]
 
 
@@ -75,3 +75,15 @@ def test_a_planted_fault_is_caught_and_only_by_the_guard(
     run(nullcontext([]))
     with pytest.raises(error, match=message):
         run(guarded())
+
+
+def test_a_forward_that_leaves_its_last_copies_unjoined_is_caught(deep, monkeypatch):
+    """The model is dense, because waiting for experts would land them."""
+    monkeypatch.setattr(layers.StreamedLayers, "finish", lambda self: self.ring.rewind())
+    with open_engine(deep.path, cpu_offload_gb=ALL, enforce_eager=True, **SMALL) as llm:
+        assert_matches(deep.model, generate(llm, PROMPTS, scored(2)))
+    with (
+        pytest.raises(AssertionError, match="on their way"),
+        open_guarded(deep.path, enforce_eager=True) as llm,
+    ):
+        generate(llm, PROMPTS, scored(2))

@@ -59,6 +59,33 @@ def test_experts_are_fetched_for_few_tokens_and_streamed_for_many(share, cache_g
         assert llm.get_counters()["expert_misses"] > before["expert_misses"]
 
 
+@pytest.mark.parametrize("skipped", ["gate_proj", "down_proj"])
+def test_a_wrapper_may_skip_one_of_a_layers_two_sites(skipped, moe, device):
+    def wrap(site):
+        if site.kind != "grouped" or not site.segments[0].module.name.endswith(skipped):
+            return None
+        stand_in = site.product([each.copy_to_device() for each in site.weights])
+        return Wrapper("skipping", 0, lambda inner, x, batch: stand_in(x, batch))
+
+    skipping = plugin("Skipping", feature("skipping", traits=EVERY_TRAIT), engine_wrap_site=wrap)
+    with open_guarded(moe.path, device, [skipping], cpu_compute_share=0.4) as llm:
+        assert_matches(moe.model, generate(llm, PROMPTS, PARAMS))
+
+
+def test_a_layers_two_sites_may_share_a_pool(device, tmp_path):
+    """Fetching early for the second would evict what the first has yet to read."""
+
+    def is_chosen(module):
+        return is_projection(module) and not module.endswith("w3")
+
+    model = model_of(
+        "mixtral", hidden_size=128, intermediate_size=128, num_local_experts=7, num_experts_per_tok=4
+    )
+    sample = SAMPLES["awq"](tmp_path, model, is_chosen=is_chosen)
+    with open_engine(sample.model, device=device, cpu_offload_gb=ALL, **SMALL) as llm:
+        assert_matches(load_reference(sample.reference), generate(llm, [[7]], scored(9)))
+
+
 def test_a_cache_that_holds_every_expert_stops_missing(moe, device):
     with open_guarded(moe.path, device, expert_cache_gb=1, enable_prefix_caching=False) as llm:
         generate(llm, [[7]], scored(9))

@@ -1,11 +1,13 @@
 """Schedules of linear layers and quotas of experts, for any sizes and rates."""
 
+import itertools
+
 import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from engine_offload.cpu.quotas import ExpertCosts, fastest_quotas
+from engine_offload.cpu.quotas import ExpertCosts, fastest_quotas, fastest_tables, predict
 from engine_offload.ring import Load, Ring
 from engine_offload.schedule import Costs, Scheduler, Turn
 from tests.support.guard import LateLink
@@ -104,10 +106,27 @@ def test_dear_hand_overs_leave_the_cpu_only_large_layers_and_a_busy_device_none(
     assert cpu_share_of(sizes, scheduler.fastest(costs_for(sizes, layers, 2, device=100))) == 0
 
 
-@given(SECONDS, SECONDS, SECONDS, st.booleans())
-def test_no_other_quota_is_faster(handover, on_cpu, fetch, can_hit):
-    costs = ExpertCosts(handover, on_cpu, fetch)
-    for num_misses, quota in enumerate(fastest_quotas(costs, 12, can_hit)):
-        allowed = range(max(num_misses - can_hit, 0) + 1)
-        assert quota in allowed
-        assert costs.predict(num_misses, quota) == min(costs.predict(num_misses, each) for each in allowed)
+RUNS = st.lists(st.builds(ExpertCosts, SECONDS, SECONDS, SECONDS, st.booleans()), min_size=1, max_size=2)
+
+
+@given(RUNS, st.integers(0, 7))
+def test_no_other_quotas_are_faster(run, num_misses):
+    allowed = list(itertools.product(*(range(max(num_misses - each.can_hit, 0) + 1) for each in run)))
+    quotas = fastest_quotas(run, num_misses)
+    assert quotas in allowed
+    assert predict(run, num_misses, quotas) == min(predict(run, num_misses, each) for each in allowed)
+
+
+@pytest.mark.parametrize(
+    ("on_cpu", "seconds", "quotas"),
+    [
+        # The link has the second site's two experts by the time that the CPU has done the first site's.
+        (0.5, 21, [2, 0]),
+        (1, 32, [1, 1]),
+        (9, 60, [0, 0]),
+    ],
+)
+def test_two_experts_are_divided_by_site_or_one_and_one(on_cpu, seconds, quotas):
+    run = tuple(ExpertCosts(fetch, handover=1, on_cpu=on_cpu * fetch) for fetch in (20, 10))
+    found_seconds, found = fastest_tables(run, 2, 2)
+    assert (found_seconds, [table[2] for table in found]) == (seconds, quotas)

@@ -36,15 +36,17 @@ class LateLink:
         self.on_the_way = deque()
 
     def send(self, copies):
-        self.on_the_way.append(ticket := [*copies])
         for destination, _ in copies:
             poison(destination)
-        return lambda: self._land_up_to(ticket)
+        return self.run(lambda: [destination.copy_(source) for destination, source in copies])
 
-    def _land_up_to(self, ticket):
-        while any(each is ticket for each in self.on_the_way):
-            for destination, source in self.on_the_way.popleft():
-                destination.copy_(source)
+    def run(self, launch):
+        self.on_the_way.append(launch)
+        return lambda: self._land_up_to(launch)
+
+    def _land_up_to(self, launch):
+        while any(each is launch for each in self.on_the_way):
+            self.on_the_way.popleft()()
 
 
 class LateHandover:
@@ -62,6 +64,9 @@ class LateHandover:
     def join(self):
         while self.started:
             self.started.popleft().run()
+
+    def close(self):
+        pass
 
 
 class _HostBytes(TorchDispatchMode):
@@ -112,7 +117,7 @@ def guarded(device="cpu"):
 
     with pytest.MonkeyPatch.context() as patch, host_bytes:
         patch.setattr(store, "link_to", lambda device: link)
-        patch.setattr(processor, "handover_from", lambda device: handover)
+        patch.setattr(processor, "handover_through", lambda *given: handover)
         patch.setattr(ring.Ring, "release", poison_and_release)
         # Numba's kernels are given addresses.
         for name in ("data_ptr", "numpy", "tolist"):

@@ -11,10 +11,10 @@ import torch
 from torch import Tensor
 
 from engine.plugin import Apply, Batch, ExpertStack, Site
+from engine_offload.fetching import CachedSite, CpuPart, Fetcher
 from engine_offload.host_memory import HostMemory
 from engine_offload.kernels import Leave, load_kernels
 from engine_offload.link import Link
-from engine_offload.options import cpu_step_size
 from engine_offload.pool import CachedStack, Pool
 from engine_offload.ring import Load, Ring
 
@@ -35,19 +35,23 @@ class CachedExperts:
                 kinds.setdefault(kind, []).append(stack)
         self._pools = {kind: Pool(stacks, share) for kind, stacks in kinds.items()}
         self._streams_whole = self._has_lent = False
-        self._stacks: dict[Site, list[CachedStack]] = {}
-        self._shared: dict[tuple[Site, int | None], Apply] = {}
+        self._cached: dict[Site, CachedSite] = {}
+        self._fetcher = Fetcher(link)
         self.applies: dict[Site, Apply] = {}
         self.ring = Ring([load for site in sites for load in self._bind(site, memory)], link, is_cyclic=False)
+        self.runs: list[list[Site]] = []
+        """Of the sites that are fetched one straight after the other."""
+        for site in sites:
+            self._add_to_run(site)
 
     def held_share(self, site: Site) -> float:
-        return self._stacks[site][0].pool.held_share
+        return self._cached[site].stacks[0].pool.held_share
 
     def share(self, size: int, site: Site, quotas: Sequence[int], products: Sequence[GroupedProduct]) -> None:
         """In steps of this size, leave misses to the CPU. Its products take tokens' rows, and pairs'."""
-        (stack,) = self._stacks[site]
         table = torch.tensor(quotas, dtype=torch.int32, device=site.target.device)
-        self._shared[site, size] = partial(_fetch_some, stack, site.product([stack.fetched]), table, products)
+        leave = Leave(table, torch.empty_like(products[0].rows))
+        self._cached[site].cpu_parts[size] = CpuPart(leave, *products)
 
     def start(self, num_tokens: int, streams_whole: bool) -> None:
         self._streams_whole, self._has_lent = streams_whole, False
@@ -55,10 +59,13 @@ class CachedExperts:
             self._lend()
 
     def finish(self) -> None:
+        self._fetcher.join()
         self.ring.join()
         self.ring.forget()
 
     def clear(self) -> None:
+        self._fetcher.forget()
+        self.ring.forget()
         for pool in self._pools.values():
             pool.clear()
 
@@ -73,21 +80,30 @@ class CachedExperts:
         return totals
 
     def _bind(self, site: Site, memory: HostMemory) -> list[Load]:
-        cached = self._stacks[site] = []
+        cached = []
         for kind, stack in _stacks_of(site):
             is_readable = site.target.device.type == "cpu" or memory.is_locked(stack)
             kernels = load_kernels(site.target.kernel_set if is_readable else "torch")
             cached.append(CachedStack(stack, self._pools[kind], kernels))
         loads = [Load(each.pool, each.copies) for each in cached]
-        fetch = partial(_fetch, cached, site.product([each.fetched for each in cached]))
+        self._cached[site] = CachedSite(cached, site.product([each.fetched for each in cached]))
         stream = partial(self._stream, loads, site.product([each.whole for each in cached]))
-        self.applies[site] = partial(self._apply, site, fetch, stream)
+        self.applies[site] = partial(self._apply, self._cached[site], stream)
         return loads
 
-    def _apply(self, site: Site, fetch: Apply, stream: Apply, x: Tensor, batch: Batch) -> Tensor:
+    def _add_to_run(self, site: Site) -> None:
+        if self.runs and _layer_of(last := self.runs[-1][-1]) == _layer_of(site):
+            first, second = self._cached[last], self._cached[site]
+            # In a pool of both, the second site's misses could evict what the first is reading.
+            if {each.pool for each in first.stacks}.isdisjoint(each.pool for each in second.stacks):
+                first.follower = second
+                self.runs[-1].append(site)
+                return
+        self.runs.append([site])
+
+    def _apply(self, site: CachedSite, stream: Apply, x: Tensor, batch: Batch) -> Tensor:
         if not self._streams_whole:
-            assert batch.routing, "a grouped site is given the routing"
-            return self._shared.get((site, cpu_step_size(len(batch.routing.experts))), fetch)(x, batch)
+            return self._fetcher.apply(site, x, batch)
         if not self._has_lent:
             self._lend()
         return stream(x, batch)
@@ -107,31 +123,8 @@ class CachedExperts:
         return out
 
 
-def _fetch(stacks: Sequence[CachedStack], product: Apply, x: Tensor, batch: Batch) -> Tensor:
-    assert batch.routing, "a grouped site is given the routing"
-    for stack in stacks:
-        stack.admit(batch.routing.experts)
-        stack.fetch()
-    return product(x, batch)
-
-
-def _fetch_some(
-    stack: CachedStack,
-    product: Apply,
-    quotas: Tensor,
-    on_cpu: Sequence[GroupedProduct],
-    x: Tensor,
-    batch: Batch,
-) -> Tensor:
-    assert batch.routing, "a grouped site is given the routing"
-    experts = batch.routing.experts
-    rest = on_cpu[len(x) != len(experts)]
-    stack.admit(experts, Leave(quotas, rest.rows))
-    wait = rest.start(x, experts)
-    stack.fetch()
-    out = product(x, batch)
-    wait()
-    return out.add_(rest.out[: len(out)])
+def _layer_of(site: Site) -> str:
+    return site.segments[0].module.name.rpartition(".")[0]
 
 
 def _stacks_of(site: Site) -> Iterator[tuple[Hashable, ExpertStack]]:

@@ -1,6 +1,7 @@
 """Copies from the host that run beside the device's other work."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Protocol, TypeAlias
 
 import torch
@@ -16,6 +17,9 @@ class Link(Protocol):
     def send(self, copies: Copies) -> Arrival:
         """They start after all the work and all the copies that have been launched so far."""
 
+    def run(self, launch: Callable[[], None]) -> Arrival:
+        """Likewise, for kernels that copy."""
+
 
 def link_to(device: torch.device) -> Link:
     return _CopyStream(device) if device.type == "cuda" else _PlainCopies()
@@ -27,16 +31,25 @@ class _CopyStream:
         self._stream = torch.cuda.Stream(device, priority=-1)
 
     def send(self, copies: Copies) -> Arrival:
+        return self.run(partial(_copy, copies))
+
+    def run(self, launch: Callable[[], None]) -> Arrival:
         self._stream.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(self._stream):
-            for destination, source in copies:
-                destination.copy_(source, non_blocking=True)
+            launch()
         wait: Arrival = self._stream.record_event().wait
         return wait
 
 
 class _PlainCopies:
     def send(self, copies: Copies) -> Arrival:
-        for destination, source in copies:
-            destination.copy_(source)
+        return self.run(partial(_copy, copies))
+
+    def run(self, launch: Callable[[], None]) -> Arrival:
+        launch()
         return lambda: None
+
+
+def _copy(copies: Copies) -> None:
+    for destination, source in copies:
+        destination.copy_(source, non_blocking=True)

@@ -74,7 +74,6 @@ class Store(WeightStore):
         wait_for_strays()
         if self._processor:
             self._processor.handover.join()
-        self._experts.ring.forget()
         self._experts.clear()
         self._layers.ring.forget()
         self._layers.finish()
@@ -95,15 +94,17 @@ class Store(WeightStore):
         from engine_offload.cpu.sharing import divide
 
         arrangement = self._arrangement
-        self._processor = processor = Processor(arrangement.outline.target)
         try:
-            processor.open(arrangement.cpu_sites, self._locker)
+            self._processor = processor = Processor(
+                arrangement.outline.target, arrangement.cpu_sites, self._locker
+            )
         except LockError as error:
             self._cpu_remark = f"none, because {error}"
             return
         division = divide(arrangement, sites, self._layers, self._experts, processor, self._link)
         self._cpu_shares, self._cpu_remark = division
         if not division.shares:
+            self._processor = None
             processor.close()
 
     def _look_up_in_place(self, site: Site) -> Apply:

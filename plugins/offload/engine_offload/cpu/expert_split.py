@@ -1,6 +1,6 @@
 """Finds the quotas of the experts' sites for each size of step."""
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Mapping, Sequence
 from functools import partial
 
 import torch
@@ -8,8 +8,8 @@ import torch
 from engine.plugin import Site, SiteOutline
 from engine_offload.arrangement import Arrangement, used_share
 from engine_offload.cpu.processor import GroupedProduct, Processor
-from engine_offload.cpu.quotas import ExpertCosts, fastest_quotas, fixed_quotas
-from engine_offload.cpu.rates import WORTHWHILE, Stopwatch, Trial, kind_of, sample
+from engine_offload.cpu.quotas import ExpertCosts, fastest_tables, fixed_quotas
+from engine_offload.cpu.rates import WORTHWHILE, Stopwatch, Timings, Trial, kind_of, sample
 from engine_offload.experts import CachedExperts
 
 
@@ -22,13 +22,10 @@ class ExpertSplit:
         processor: Processor,
         watch: Stopwatch | None,
     ) -> None:
-        self._arrangement, self._experts, self._processor, self._watch = (
-            arrangement,
-            experts,
-            processor,
-            watch,
-        )
-        self._outlines = {sites[each.name]: each for each in arrangement.cpu_sites if each.kind == "grouped"}
+        self._arrangement, self._experts = arrangement, experts
+        self._processor, self._watch = processor, watch
+        self._outlines = {sites[each.name]: each for each in arrangement.sites}
+        self._allowed = [sites[each.name] for each in arrangement.cpu_sites if each.kind == "grouped"]
 
     def settle(self, size: int) -> float:
         """Returns the CPU's bytes, if no cache has any."""
@@ -53,7 +50,8 @@ class ExpertSplit:
     def _record(self, size: int) -> dict[Site, tuple[GroupedProduct, GroupedProduct]]:
         """Only its first use would show whether a site takes a row for each token or for each pair."""
         products = {}
-        for site, outline in self._outlines.items():
+        for site in self._allowed:
+            outline = self._outlines[site]
             record = partial(self._processor.record_grouped, site, outline, size)
             if (by_token := record(size)) and (by_pair := record(size * outline.experts_per_token)):
                 products[site] = by_token, by_pair
@@ -61,43 +59,42 @@ class ExpertSplit:
 
     def _find_fastest(
         self, products: Mapping[Site, GroupedProduct], size: int, watch: Stopwatch
-    ) -> dict[Site, list[int]]:
+    ) -> dict[Site, Sequence[int]]:
         """Of the sites that gain by it."""
-        all_costs, found = self._measure(products, size, watch), {}
-        for site in products:
-            outline, held_share = self._outlines[site], self._experts.held_share(site)
-            costs, can_hit = all_costs[kind_of(outline)], held_share >= used_share(outline, 1)
-            quotas = fastest_quotas(costs, outline.num_experts, can_hit)
-            misses = round(_count_needed(outline, size) * (1 - held_share * can_hit))
-            fetching_all = misses * _expert_bytes(outline) / watch.link_bytes_per_second
-            if costs.predict(misses, quotas[misses]) < WORTHWHILE * fetching_all:
-                found[site] = quotas
+        timings = self._measure(products, size, watch)
+        found: dict[Site, Sequence[int]] = {}
+        for run in self._experts.runs:
+            outline, held_share = self._outlines[run[0]], self._experts.held_share(run[0])
+            costs = tuple(self._costs_of(site, size, timings, site in products) for site in run)
+            misses = round(_count_needed(outline, size) * (1 - held_share * self._can_hit(run[0])))
+            seconds, tables = fastest_tables(costs, misses, _count_most(outline, size))
+            missed_bytes = misses * sum(_expert_bytes(self._outlines[site]) for site in run)
+            if seconds < WORTHWHILE * missed_bytes / watch.link_bytes_per_second:
+                found.update(zip(run, tables, strict=True))
         return found
 
-    def _measure(
-        self, products: Mapping[Site, GroupedProduct], size: int, watch: Stopwatch
-    ) -> dict[Hashable, ExpertCosts]:
-        """From hand-overs of no expert, and of half of those that a step needs."""
+    def _costs_of(self, site: Site, size: int, timings: Timings, has_product: bool) -> ExpertCosts:
+        outline = self._outlines[site]
+        fetch, count = _expert_bytes(outline) / timings.link_bytes_per_second, _count_tried(outline, size)
+        if not has_product:
+            return ExpertCosts(fetch)
+        idle, busy = (timings.cpu_seconds[kind_of(outline), each] for each in (0, count))
+        return ExpertCosts(fetch, idle, max(busy - idle, 0) / count, self._can_hit(site))
 
-        def count_given(outline: SiteOutline) -> int:
-            return -(-_count_needed(outline, size) // 2)
+    def _can_hit(self, site: Site) -> bool:
+        return self._experts.held_share(site) >= used_share(self._outlines[site], 1)
 
+    def _measure(self, products: Mapping[Site, GroupedProduct], size: int, watch: Stopwatch) -> Timings:
+        """Hand-overs of no expert, and of some."""
         outlines = {site: self._outlines[site] for site in products}
-        sampled = sample(outlines, lambda outline: count_given(outline) * _expert_bytes(outline))
-        timings = watch.time_beside_link(
+        sampled = sample(outlines, lambda outline: _count_tried(outline, size) * _expert_bytes(outline))
+        return watch.time_beside_link(
             [
                 self._make_trial(site, products[site], size, count, first=turn)
                 for turn, site in enumerate(sampled)
-                for count in (0, count_given(outlines[site]))
+                for count in (0, _count_tried(outlines[site], size))
             ]
         )
-        costs = {}
-        for outline in outlines.values():
-            kind, count = kind_of(outline), count_given(outline)
-            idle, busy = timings.cpu_seconds[kind, 0], timings.cpu_seconds[kind, count]
-            fetch = _expert_bytes(outline) / timings.link_bytes_per_second
-            costs[kind] = ExpertCosts(idle, max(busy - idle, 0) / count, fetch)
-        return costs
 
     def _make_trial(self, site: Site, product: GroupedProduct, size: int, count: int, first: int) -> Trial:
         outline = self._outlines[site]
@@ -106,12 +103,20 @@ class ExpertSplit:
         rows, x = pairs.new_full((outline.num_experts,), -1), self._processor.make_input(size, outline)
         # A site with one stack has its experts in order.
         rows[experts[:count]] = experts[:count]
-        call = partial(product.rehearse, x, experts.view(size, -1), rows)
-        return Trial((kind_of(outline), count), count * _expert_bytes(outline), call)
+        start = partial(product.start, x, experts.view(size, -1), rows)
+        return Trial((kind_of(outline), count), count * _expert_bytes(outline), lambda: start()())
 
 
 def _count_needed(outline: SiteOutline, size: int) -> int:
     return round(outline.num_experts * used_share(outline, size))
+
+
+def _count_tried(outline: SiteOutline, size: int) -> int:
+    return -(-_count_needed(outline, size) // 2)
+
+
+def _count_most(outline: SiteOutline, size: int) -> int:
+    return min(size * outline.experts_per_token, outline.num_experts)
 
 
 def _expert_bytes(outline: SiteOutline) -> int:

@@ -5,6 +5,7 @@ queue behind the weights that are crossing the link.
 """
 
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
 from typing import cast
 
@@ -16,12 +17,13 @@ from engine.kernels.cpu.jobs import Arena, Job, JobRecorder, UnrecordableError
 from engine.kernels.cpu.routing import sort_pairs
 from engine.kernels.cpu.squad import Squad
 from engine.plugin import Batch, ExpertStack, Site, SiteOutline, Target
-from engine_offload.cpu.handover import Handover, handover_from
+from engine_offload.cpu.handover import Handover, handover_through
 from engine_offload.cpu.threads import count_threads
 from engine_offload.host_memory import HostMemory
 from engine_offload.link import Arrival
 from engine_offload.locking import Locker, LockError
 from engine_offload.options import CPU_STEP_SIZES
+from engine_offload.parcels import parcel_of
 
 _FLOAT, _INT = torch.float32, torch.int32
 _SPARE_ARENA_BYTES = 1 << 16
@@ -52,43 +54,45 @@ class GroupedProduct:
     out: Tensor
     experts: Tensor
     rows: Tensor
-    """Before `start`, fill in for each expert its row in the stack, or -1 to leave it out."""
 
-    def start(self, x: Tensor, experts: Tensor) -> Arrival:
+    def start(self, x: Tensor, experts: Tensor, rows: Tensor) -> Arrival:
+        """`rows` has each expert's row in the stack, or -1 to leave it out."""
+        _pass(rows, self.rows)
         _pass(x, self.x[: len(x)])
         _pass(experts, self.experts[: len(experts)])
         if len(experts) < len(self.experts):
             self.experts[len(experts) :].fill_(-1)
         return self.handover.start(self.job)
 
-    def rehearse(self, x: Tensor, experts: Tensor, rows: Tensor) -> None:
-        _pass(rows, self.rows)
-        self.start(x, experts)()
-
 
 class Processor:
     """A product must have been read before the next one starts."""
 
-    def __init__(self, target: Target) -> None:
-        self._target, self.handover = target, handover_from(target.device)
-        self.squad = Squad(count_threads())
+    def __init__(self, target: Target, sites: Sequence[SiteOutline], locker: Locker | None) -> None:
+        """Raises LockError if the device cannot be given the arena."""
+        self._target = target
         self.obstacle = "there is no whole weight for it to take"
         """Why it might have no share."""
-        self._memory = HostMemory(None)
-
-    def open(self, sites: Sequence[SiteOutline], locker: Locker | None) -> None:
-        """Raises LockError if the device cannot be given the arena."""
         # Inputs may be reordered, padded and rounded, and outputs joined.
         row_floats = [site.experts_per_token * (4 * site.columns + 2 * site.rows) for site in sites]
         size = max(CPU_STEP_SIZES) * max(row_floats) * _FLOAT.itemsize + _SPARE_ARENA_BYTES
-        self._memory = HostMemory(locker)
         like = torch.empty(size, dtype=torch.uint8, device="meta")
-        self._arena = self._memory.allocate({"arena": like})["arena"]
-        if self._memory.setback:
-            raise LockError("no memory could be locked to pass it the activations")
-        self._mapped = locker.map(self._arena) if locker else self._arena
-        self._recorder = JobRecorder(self.squad)
-        self.squad.start()
+        with ExitStack() as stack:
+            memory = stack.enter_context(closing(HostMemory(locker)))
+            parts = memory.allocate({"arena": like, "cell": like.new_empty(1, dtype=torch.int64)})
+            if memory.setback:
+                raise LockError("no memory could be locked to pass it the activations")
+            self._arena, whole = parts["arena"], parcel_of(parts)
+            self._mapped = locker.map(whole) if locker else whole
+            self.squad = stack.enter_context(closing(Squad(count_threads())))
+            self.squad.start()
+            self._recorder = JobRecorder(self.squad)
+            # A grouped site has a job for tokens' rows and one for pairs'.
+            cell, most_jobs = parts["cell"], 2 * len(CPU_STEP_SIZES) * len(sites)
+            self.handover = stack.enter_context(
+                closing(handover_through(cell, self._on_device(cell), most_jobs))
+            )
+            self.close = stack.pop_all().close
 
     def record_linear(self, site: Site, outline: SiteOutline, num_tokens: int) -> LinearProduct | None:
         """None if the CPU would need torch for it, and so Python."""
@@ -119,10 +123,6 @@ class Processor:
         """For a trial. Its values do not bear on the time."""
         target = self._target
         return torch.ones(num_tokens, outline.columns, dtype=target.compute_dtype, device=target.device)
-
-    def close(self) -> None:
-        self.squad.close()
-        self._memory.close()
 
     def _record(self, call: Callable[[], Tensor], arena: Arena) -> Job | None:
         try:

@@ -42,7 +42,7 @@ class Leave(NamedTuple):
     """Which misses are not to be fetched, in int32."""
 
     quotas: Tensor
-    """How many, by the number of misses: from none up to all of the experts."""
+    """How many, by the number of misses: from none up to as many as the step can have."""
     rows: Tensor
     """Written for each expert: its row if it is left out, or else -1."""
 

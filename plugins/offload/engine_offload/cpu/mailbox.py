@@ -1,0 +1,67 @@
+"""A thread that leads the jobs whose numbers appear in a cell of memory, and clears the cell after each."""
+
+import ctypes
+import threading
+from array import array
+
+from torch import Tensor
+
+from engine.kernels.cpu.atomics import call_c, pause, peek, swap
+from engine.kernels.cpu.jobs import Job
+from engine.kernels.cpu.launch import Kernel
+from engine.kernels.cpu.pointers import Longs
+from engine.kernels.cpu.workers import Worker
+
+# The table starts with these. Each job then has its function and that one's argument.
+_IS_DISMISSED, _SLEEP = range(2)
+# Some milliseconds, which outlast the gaps within a step and between two.
+_SPINS_BEFORE_NAPS = 1 << 18
+_FIRST_NAP_MICROSECONDS, _LONGEST_NAP_MICROSECONDS = 64, 4000
+
+
+class Mailbox:
+    """A device cannot wake a thread, so an idle one only naps, for longer and longer."""
+
+    def __init__(self, cell: Tensor, most_jobs: int) -> None:
+        self._cell = cell.zero_()
+        self._numbers: dict[Job, int] = {}
+        self._table = array("q", [0] * 2 * (1 + most_jobs))
+        self._table[_SLEEP] = ctypes.cast(ctypes.CDLL(None).usleep, ctypes.c_void_p).value or 0
+        # A dismissed one returns at once, and is then compiled.
+        self._table[_IS_DISMISSED] = True
+        self._attend()
+        self._table[_IS_DISMISSED] = False
+        self._thread = threading.Thread(target=self._attend, name="engine-squad", daemon=True)
+        self._thread.start()
+
+    def number_of(self, job: Job) -> int:
+        if job not in self._numbers:
+            number = len(self._numbers) + 1
+            self._table[2 * number], self._table[2 * number + 1] = job.as_callback()
+            self._numbers[job] = number
+        return self._numbers[job]
+
+    def close(self) -> None:
+        """Nobody may be about to post a job."""
+        self._table[_IS_DISMISSED] = True
+        self._thread.join()
+
+    def _attend(self) -> None:
+        _attend(1, self._cell.data_ptr(), self._table.buffer_info()[0])
+
+
+@Kernel
+def _attend(worker: Worker, cell: Longs, table: Longs) -> None:
+    spins, nap = 0, _FIRST_NAP_MICROSECONDS
+    while not peek(table + _IS_DISMISSED):
+        number = peek(cell)
+        if number:
+            call_c(table[2 * number], (table[2 * number + 1],))
+            swap(cell, 0)
+            spins, nap = 0, _FIRST_NAP_MICROSECONDS
+        elif spins < _SPINS_BEFORE_NAPS:
+            pause()
+            spins += 1
+        else:
+            call_c(table[_SLEEP], (nap,))
+            nap = min(nap + nap // 8, _LONGEST_NAP_MICROSECONDS)
