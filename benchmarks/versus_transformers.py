@@ -30,7 +30,7 @@ def measure_peer(name: str, device: str, dtype: str, workload: Workload) -> list
         config = AutoConfig.from_pretrained(folder)
         model = AutoModelForCausalLM.from_config(config, dtype=getattr(torch, dtype)).eval()
     model.get_input_embeddings().weight.data *= embedding_gain(config)
-    return list(run_workload(partial(generate, model), config.vocab_size, workload))
+    return list(run_workload(partial(generate, model), config.vocab_size, workload, is_peer=True))
 
 
 def main() -> None:

@@ -11,6 +11,7 @@ from engine.errors import OptionError
 
 Generate: TypeAlias = Callable[[list[list[int]], int], object]
 """Samples exactly this many tokens for each prompt, at temperature 1, and returns when they are there."""
+_WARM_UP_TOKENS = 8
 
 
 @dataclass(frozen=True)
@@ -55,7 +56,9 @@ class Result:
         return f"{self.case} x{self.sequences}: {self.tokens_per_second:,.1f} tokens/s{share}{hits}"
 
 
-def run_workload(generate: Generate, vocab_size: int, workload: Workload) -> Iterator[Result]:
+def run_workload(
+    generate: Generate, vocab_size: int, workload: Workload, *, is_peer: bool = False
+) -> Iterator[Result]:
     rng = random.Random(0)
 
     def seconds(
@@ -72,8 +75,8 @@ def run_workload(generate: Generate, vocab_size: int, workload: Workload) -> Ite
 
     prompt, output = workload.prompt_tokens, workload.output_tokens
     for size in workload.batch_sizes:
-        # A whole run to warm up, because a peer may prepare kernels for each length of context.
-        seconds(size, prompt, output, runs=1)
+        # A peer gets a whole run, because it may prepare kernels for each length of context.
+        seconds(size, prompt, output if is_peer else min(output, _WARM_UP_TOKENS), runs=1)
         first, whole = seconds(size, prompt, 1), seconds(size, prompt, output)
         yield Result(
             "decode", size, size * (output - 1) / (whole - first), with_prefill=size * output / whole
