@@ -1,6 +1,8 @@
 import asyncio
 import gc
+import json
 import threading
+from dataclasses import asdict
 
 import pytest
 
@@ -65,6 +67,16 @@ def test_submit_starts_all_prompts_or_none_and_joins_what_is_unread(engine, tiny
     outputs = asyncio.run(main())
     assert [(output.finished, len(output.outputs[0].token_ids)) for output in outputs] == [(True, 12)] * 2
     assert_matches(tiny.model, outputs, with_prompts=True)
+
+
+def test_two_tasks_can_share_a_stream_and_stats_are_plain_data(engine):
+    async def main():
+        with await engine.submit(["a", "the dog"], scored(5)) as stream:
+            return await asyncio.wait_for(asyncio.gather(collect(stream), collect(stream)), 60)
+
+    before = engine.get_stats().finish_reasons["length"]
+    assert sum(output.finished for outputs in asyncio.run(main()) for output in outputs) == 2
+    assert json.loads(json.dumps(asdict(engine.get_stats())))["finish_reasons"]["length"] == before + 2
 
 
 @pytest.mark.parametrize("constraint", [None, {"regex": "a"}])

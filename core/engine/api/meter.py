@@ -18,7 +18,7 @@ class Meter:
 
     @property
     def num_unfinished(self) -> int:
-        return self._num_submitted - self._stats.finish_reasons.total()
+        return self._num_submitted - sum(self._stats.finish_reasons.values())
 
     def read(self) -> Stats:
         """A copy. This is safe while another thread counts, which `deepcopy` is not."""

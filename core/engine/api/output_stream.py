@@ -47,8 +47,8 @@ class OutputStream:
             if mailbox.error:
                 # One error goes to all readers, and would gather all their frames.
                 raise mailbox.error.with_traceback(None)
-            mailbox.reader = mailbox.event_loop.create_future()
-            await mailbox.reader
+            mailbox.has_news.clear()
+            await mailbox.has_news.wait()
         output = mailbox.unread.pop(next(iter(mailbox.unread)))
         self._num_open -= output.finished
         return output
@@ -67,7 +67,7 @@ class _Mailbox:
         self.event_loop, self._are_deltas = asyncio.get_running_loop(), are_deltas
         self.unread: dict[int, RequestOutput] = {}
         self.error: EngineError | None = None
-        self.reader: asyncio.Future[None] | None = None
+        self.has_news = asyncio.Event()
 
     def __call__(self, news: News) -> None:
         if isinstance(news, EngineError):
@@ -76,8 +76,7 @@ class _Mailbox:
             _join(earlier, news)
         else:
             self.unread[news.prompt_index] = news
-        if self.reader and not self.reader.done():
-            self.reader.set_result(None)
+        self.has_news.set()
 
 
 class Courier:

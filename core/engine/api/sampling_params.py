@@ -137,7 +137,7 @@ class SamplingParams(BaseModel):
                 raise RequestError(explain(error, depth=2 if is_nested else 1)) from None
 
     def clone(self) -> Self:
-        """A copy that shares nothing with this one, checked anew."""
+        """A copy, checked anew. It shares only the inner parts of a JSON schema with this one."""
         return type(self)(**vars(self))
 
     @field_validator("seed")

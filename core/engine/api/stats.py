@@ -1,8 +1,9 @@
 """What an engine has done so far, and what it is doing. Latencies are in seconds."""
 
-from collections import Counter
 from dataclasses import dataclass, field
-from typing import ClassVar
+from typing import ClassVar, get_args
+
+from engine.api.outputs import FinishReason
 
 
 @dataclass(kw_only=True)
@@ -36,7 +37,7 @@ class Stats:
     num_drafts: int = 0
     draft_tokens: int = 0
     accepted_draft_tokens: int = 0
-    finish_reasons: Counter[str] = field(default_factory=Counter)
+    finish_reasons: dict[str, int] = field(default_factory=lambda: dict.fromkeys(get_args(FinishReason), 0))
     counters: dict[str, int] = field(default_factory=dict)
     """Those of `get_counters`, as of about a second ago."""
 
