@@ -15,7 +15,7 @@ import torch
 import engine
 from engine import RequestError, SamplingParams
 from engine.cli.main import main
-from engine.server.guards import MAX_NESTING
+from engine.server.guards import MAX_NESTING, MAX_PARTS
 from engine.server.reply import KEEP_ALIVE_SECONDS
 from tests.lora.helpers import tuned
 from tests.support.reference import FLOAT32_TOLERANCE, reference_logits
@@ -349,6 +349,10 @@ def test_bodies(server):
     )
     for broken in (b"{", b'{"prompt": "\xff"}', b'{"prompt": "\\ud83d"}'):
         assert status_of(broken) == (400, "The body is not valid JSON")
+    # Beside the lists there are six parts. What stands in a string does not count.
+    crowded = b'{"prompt": "a", "x\\\\": ["\\"%b"%b]}'
+    assert status_of(crowded % (b"[{" * 999, b",[]" * (MAX_PARTS - 6))) == 200
+    assert status_of(crowded % (b"", b",[]" * (MAX_PARTS - 5))) == (400, "The body has more than 262")
     assert status_of(b"") == status_of(b"[]") == (400, "The body should be a JSON ")
     # One is refused by its header alone, and one that states no length as it passes the limit.
     assert status_of(b"", **{"Content-Length": str(10**12)})[0] == 413

@@ -25,6 +25,8 @@ _PROBES = "/health", "/metrics"
 _LOCAL_ORIGIN = r"https?://(localhost|127\.0\.0\.1|\[::1\])(:\d+)?|(?!https?:)[a-z][a-z0-9+.-]*://.*"
 MAX_NESTING = 200
 """The limit of pydantic's parser."""
+MAX_PARTS = 2**18
+"""Of strings, lists and objects. Building them holds the GIL, so on any thread it halts all streams."""
 
 
 def add_guards(app: FastAPI, options: ServerOptions, status: Status) -> None:
@@ -112,12 +114,23 @@ class _JsonRequest(Request):
         return self._body
 
     async def json(self) -> Any:
+        if _has_too_many_parts(self._body):
+            raise ApiError(f"The body has more than {MAX_PARTS:,} strings, lists and objects. Split it.")
         try:
             return from_json(self._body)
         except ValueError as error:
             if "recursion limit" in str(error):
                 raise ApiError(f"The body is nested more than {MAX_NESTING} deep.") from None
             raise ApiError(f"The body is not valid JSON in UTF-8: {error}.") from None
+
+
+def _has_too_many_parts(body: bytes) -> bool:
+    if len(body) <= 2 * MAX_PARTS:
+        return False
+    # Once the escaped ones are gone, every other quote opens a string.
+    pieces = body.replace(b"\\\\", b"").replace(b'\\"', b"").split(b'"', 2 * MAX_PARTS + 2)
+    outside = b"".join(pieces[::2])
+    return len(pieces) // 2 + outside.count(b"[") + outside.count(b"{") > MAX_PARTS
 
 
 def _too_large(limit: int) -> ApiError:
