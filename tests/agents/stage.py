@@ -61,7 +61,7 @@ class Stage:
 @contextmanager
 def staged(model, script=None, plugins=(), server_options=(), **engine_options):
     options, status = (
-        ServerOptions(port=0, api_key=[], served_model_name="m", **dict(server_options)),
+        ServerOptions(port=0, api_key=[], **dict(server_options)),
         Status(),
     )
     parsers = find_parsers(options.tool_call_parser, create_host(plugins).list_tool_parsers())
@@ -71,7 +71,7 @@ def staged(model, script=None, plugins=(), server_options=(), **engine_options):
         engine_options |= {"script": str(script), "async_scheduling": False}
     llm = AsyncLLM(model, plugins=plugins, distributed_executor_backend="uni", **engine_options)
     with closing(llm), listen(options) as listener, answering(create_app(options, status), listener):
-        status.service, status.phase = Service(llm, Catalog("m", options), options, parsers, None), "serving"
+        status.service, status.phase = Service(llm, Catalog("m", []), options, parsers, None), "serving"
         yield Stage(status.service, url_of(listener), script)
 
 

@@ -242,6 +242,12 @@ def test_an_error_in_mid_stream_reaches_each_client(stage):
         )
 
 
+def test_a_server_without_a_folder_of_adapters_says_what_it_lacks(stage):
+    for path in "/v1/load_lora_adapter", "/v1/unload_lora_adapter":
+        answer = stage.post(path, {"lora_name": "a", "lora_path": "."})
+        assert (answer.status, "--lora-dir" in answer.json["error"]["message"]) == (404, True)
+
+
 NAMED = {"type": "function", "function": {"name": "other"}}
 BAD_CALL = {"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": "{"}}]}
 

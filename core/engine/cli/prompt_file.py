@@ -21,7 +21,14 @@ _CHAT_KEYS = {"messages", "tools", "chat_template_kwargs", "add_generation_promp
 _SAMPLING_KEYS = {*SamplingParams.model_fields, *REFUSED_PARAMETERS} - {"output_kind"}
 _KNOWN_KEYS = {*PROMPT_KEYS, *_CHAT_KEYS, *_SAMPLING_KEYS}
 _OTHER_SPELLINGS = {"max_new_tokens": "max_tokens", "max_completion_tokens": "max_tokens"}
-_CONSTRAINTS_OF_HTTP = "response_format", "guided_json", "guided_regex", "guided_choice", "guided_grammar"
+# Keys of our other fronts. Copied to the result as the user's own, they would seem to have been obeyed.
+_REFUSED_KEYS = {
+    "lora_request": "Give --lora, which serves all lines",
+    **dict.fromkeys(
+        ("response_format", "guided_json", "guided_regex", "guided_choice", "guided_grammar"),
+        "Give its constraint as structured_outputs",
+    ),
+}
 # Near enough to a known key to be a slip of the fingers, rather than a column of the user's own.
 _SLIP_CLOSENESS = 0.9
 
@@ -104,11 +111,8 @@ def _from_json(number: int, item: object) -> Entry:
         name = _OTHER_SPELLINGS.get(key.strip().lower(), key.strip().lower())
         if name == "sampling_params" and isinstance(value, dict):
             entry.sampling |= value
-        elif name == "lora_request" and value is not None:
-            # A keyword of our own `generate`: even with its plugin left out, it must not pass as an extra.
-            entry.error = "A line cannot choose an adapter. Give --lora, which serves all lines."
-        elif name in _CONSTRAINTS_OF_HTTP and value:
-            entry.error = f"A line cannot have {key!r}. Give its constraint as structured_outputs."
+        elif name in _REFUSED_KEYS and value:
+            entry.error = f"A line cannot have {key!r}. {_REFUSED_KEYS[name]}."
         elif name not in _KNOWN_KEYS:
             entry.extra[key] = value
             if hint := suggest(name, _KNOWN_KEYS, _SLIP_CLOSENESS):

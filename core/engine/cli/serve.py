@@ -50,10 +50,8 @@ def run(arguments: argparse.Namespace) -> int:
 
 def _take_server_options(values: dict[str, Any], host: PluginHost) -> ServerOptions:
     declared: list[type[Options]] = [ServerOptions, CoreOptions, *host.options]
-    for name in values.keys() - {
-        *IGNORED_OPTIONS,
-        *(name for each in declared for name in each.model_fields),
-    }:
+    known = {*IGNORED_OPTIONS, *(name for each in declared for name in each.model_fields)}
+    for name in values.keys() - known:
         # The engine would refuse it, but without knowing these names.
         if hint := suggest(name, ServerOptions.model_fields, closeness=0.85):
             raise OptionError(f"Unknown option {name!r}.{hint}")

@@ -3,6 +3,7 @@
 from fastapi import FastAPI
 
 import engine
+from engine.server import adapters
 from engine.server.errors import handle_errors
 from engine.server.guards import add_guards
 from engine.server.metrics import create_registry
@@ -22,10 +23,8 @@ def create_app(options: ServerOptions, status: Status) -> FastAPI:
         telemetry={"tracing": False, "metrics": False, "logs": False, "auto_configure": False},
     )
     app.state.options, app.state.status, app.state.registry = options, status, create_registry(status)
-    for routes in (chat, completions, responses, messages, models, tokens, probes):
+    for routes in (chat, completions, responses, messages, models, adapters, tokens, probes):
         app.include_router(routes.router)
-    if options.lora_dir:
-        app.include_router(models.adapter_router)
     handle_errors(app)
     add_guards(app, options, status)
     return app

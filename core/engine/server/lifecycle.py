@@ -13,6 +13,7 @@ from engine.api.async_llm import AsyncLLM
 from engine.errors import EngineError, OptionError, WorkerError
 from engine.plugin import ToolParser
 from engine.plugin.options import decode_json
+from engine.server.adapters import list_adapters
 from engine.server.app import create_app
 from engine.server.catalog import Catalog
 from engine.server.dialect import find_parsers
@@ -44,8 +45,8 @@ def serve(
             "Leave distributed_executor_backend unset."
         )
     tool_parsers = find_parsers(options.tool_call_parser, tool_parsers)
-    catalog, status = Catalog(str(engine_options["model"]), options), Status()
-    adapters = catalog.adapters.values() if options.lora_modules or options.lora_dir else None
+    catalog, status = Catalog(str(engine_options["model"]), options.served_model_name), Status()
+    adapters = list_adapters(catalog, options)
     with listen(options) as listener, answering(create_app(options, status), listener) as http_thread:
         logger.info("Listening on %s, and loading the model.", url := url_of(listener))
         with stop_requests.interrupting():

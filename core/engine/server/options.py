@@ -6,7 +6,7 @@ from typing import Annotated
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, Field, PositiveInt, field_validator
 
-from engine.plugin.options import AnyCase, Bytes, JsonObject, Options, Text, decode_json
+from engine.plugin.options import AnyCase, Bytes, JsonObject, Options, Text, decode_json, user_path
 
 _KEY_VARIABLES = "ENGINE_API_KEY", "VLLM_API_KEY"
 
@@ -25,6 +25,12 @@ def _as_adapter(value: object) -> object:
     if not (name and path):
         raise ValueError("should be NAME=PATH")
     return {"name": name, "path": path}
+
+
+def _find_folder(path: str) -> str:
+    if not os.path.isdir(folder := os.path.realpath(user_path(path))):
+        raise ValueError("is not a folder. Create it, or name another")
+    return folder
 
 
 def _check_origin(origin: str) -> str:
@@ -63,7 +69,7 @@ class ServerOptions(Options):
         default_factory=list
     )
     """Adapters to serve, each as NAME=PATH. Enables LoRA."""
-    lora_dir: Text | None = None
+    lora_dir: Annotated[Text, AfterValidator(_find_folder)] | None = None
     """Let clients load and replace adapters from inside this folder. Enables LoRA."""
 
     default_chat_template_kwargs: JsonObject = Field(default_factory=dict)

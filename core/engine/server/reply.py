@@ -1,6 +1,7 @@
 """One generation, from its admission to its last byte, whole or as server-sent events."""
 
 import asyncio
+import logging
 import time
 import uuid
 from abc import ABC, abstractmethod
@@ -26,6 +27,7 @@ from engine.server.bodies import Generation
 from engine.server.errors import ApiError, translate
 from engine.server.service import Service
 
+logger = logging.getLogger(__name__)
 KEEP_ALIVE_SECONDS = 5
 # Writing one logprob takes as long as tokenizing this many characters.
 _LOGPROB_SIZE = 4
@@ -51,7 +53,7 @@ class Reply(Response, ABC):
         self._num_completions = num_prompts * params.n
         self.service, self.params, self.is_streamed = service, params, bool(body.stream)
         params.output_kind = RequestOutputKind.DELTA if body.stream else RequestOutputKind.FINAL_ONLY
-        self._chosen_id, self._adapter = body.request_id, service.catalog.find(body.model)
+        self._chosen_id, self._plugin_arguments = body.request_id, service.catalog.find(body.model)
         self.model, self.created = body.model or service.catalog.base_names[0], int(time.time())
         self.num_prompt_tokens = self.num_output_tokens = 0
         self._cached_tokens: dict[int, int] = {}
@@ -108,7 +110,10 @@ class Reply(Response, ABC):
         self.id = self.id_prefix + (chosen_id or uuid.uuid4().hex)
         with self.service.holding_places(self._num_completions):
             prompts = await self.make_prompts()
-            outputs = await self.service.submit(self.id, prompts, self.params, self._adapter)
+            if self.service.options.enable_log_requests:
+                shown = self.params.model_dump(exclude_unset=True, exclude={"output_kind"})
+                logger.info("Request %r for %r: %r, %r", self.id, self.model, shown, prompts)
+            outputs = await self.service.llm.submit(prompts, self.params, **self._plugin_arguments)
         with outputs:
             self.num_prompt_tokens = sum(map(len, outputs.prompt_token_ids))
             if self.is_streamed:

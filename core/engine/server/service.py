@@ -1,6 +1,5 @@
 """The loaded engine, with all that the routes need to turn a body into its requests."""
 
-import logging
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import cached_property, partial
@@ -13,18 +12,16 @@ from engine.api import chat
 from engine.api.async_llm import AsyncLLM
 from engine.api.chores import run_chore, size_of
 from engine.api.codec import Codec
-from engine.api.output_stream import OutputStream
 from engine.api.prompts import Prompt, TextPrompt, ThinkingStage, TokensPrompt, parse_prompt
 from engine.api.sampling_params import SamplingParams, with_defaults
 from engine.errors import RequestError
-from engine.plugin import LoRARequest, ToolParser
+from engine.plugin import ToolParser
 from engine.server.bodies import MAX_N, Conversation, Generation
 from engine.server.catalog import Catalog
 from engine.server.dialect import Dialect
 from engine.server.errors import ApiError
 from engine.server.options import ServerOptions
 
-logger = logging.getLogger(__name__)
 MAX_COMPLETIONS = 8192
 """Of one request: its prompts, times `n`."""
 MAX_COPIED_LENGTH = 2**26
@@ -115,15 +112,6 @@ class Service:
             yield
         finally:
             self._num_admitting -= num_completions
-
-    async def submit(
-        self, name: str, prompts: Sequence[Prompt], params: SamplingParams, adapter: LoRARequest | None
-    ) -> OutputStream:
-        if self.options.enable_log_requests:
-            shown = params.model_dump(exclude_unset=True, exclude={"output_kind"})
-            model = adapter.lora_name if adapter else self.catalog.base_names[0]
-            logger.info("Request %r for %r: %r, %r", name, model, shown, prompts)
-        return await self.llm.submit(prompts, params, lora_request=adapter)
 
     async def make_prompts(
         self,

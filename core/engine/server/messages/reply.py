@@ -39,7 +39,9 @@ class MessagesReply(BlockReply):
         return self.write_events([error.as_anthropic()])
 
     def open_block(self, block: Part) -> Iterator[Event]:
-        empty = self._describe_block(block) | ({"input": {}} if block.call else {})
+        empty = self._describe_block(block)
+        if block.call:
+            empty["input"] = {}
         yield self._about_block("start", content_block=empty)
 
     def extend_block(self, block: Part, text: str) -> Iterator[Event]:
