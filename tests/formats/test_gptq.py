@@ -91,6 +91,17 @@ def test_dynamic_rules_a_packed_head_and_a_packed_router(device, tmp_path):
     assert packed_in_dummy("gptq", sample) == {name for name in names if not name.endswith(".gate")}
 
 
+def test_a_rule_may_name_a_module_as_transformers_holds_it(tmp_path):
+    """Gemma 3 is saved under older names."""
+
+    def pack(name, matrix):
+        return pack_gptq(matrix, 8 if name.endswith("v_proj") else 4) if is_projection(name) else None
+
+    config = gptq_config() | {"dynamic": {r"+:model\.language_model\..*v_proj": {"bits": 8}}}
+    names = assert_weights_equal("gptq", write_sample(tmp_path, pack, config, model_of("gemma3")))
+    assert "language_model.model.layers.0.self_attn.v_proj" in names
+
+
 @pytest.mark.parametrize("suffix", ["safetensors", "bin"])
 def test_a_folder_as_auto_gptq_leaves_it(suffix, tmp_path):
     sample = gptq_sample(tmp_path, model_of("qwen2"), desc_act=True, sym=True)

@@ -76,7 +76,9 @@ class GptqConfig(Precision, QuantizationConfig):
         return self.model_copy(update=self.dynamic[rule])
 
     def _rule_for(self, module: Module) -> str | None:
-        return next((rule for rule, pattern in self._patterns if pattern.match(module.name)), None)
+        # GPTQModel matched the names in memory, and transformers saves some models under older ones.
+        names = {module.name, module.name.replace("language_model.model.", "model.language_model.")}
+        return next((rule for rule, pattern in self._patterns if any(map(pattern.match, names))), None)
 
     @cached_property
     def _patterns(self) -> list[tuple[str, re.Pattern[str]]]:
