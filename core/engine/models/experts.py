@@ -63,8 +63,12 @@ class MixtureOfExperts:
         self._top_k, self._renormalize = top_k, renormalize
 
     def __call__(self, x: Tensor, batch: Batch) -> Tensor:
+        return batch.peers.sum(self.own_part(x, batch))
+
+    def own_part(self, x: Tensor, batch: Batch) -> Tensor:
+        """This rank's, before the sum."""
         routing = batch.kernels.route(self._router(x, batch), self._top_k, self._renormalize, batch.layout)
-        return batch.peers.sum(self._experts(x, routing, batch))
+        return self._experts(x, routing, batch)
 
 
 def check_top_k(key: str, top_k: int, num_experts: int) -> None:

@@ -32,7 +32,7 @@ _OFF_AT: dict[str, object] = {
     "use_bidirectional_attention": False,
 }
 _MAY_VARY = {"head_dim", "num_key_value_heads"}
-_FULL, _SLIDING = "full_attention", "sliding_attention"
+_FULL = "full_attention"
 _ACTIVATIONS: dict[str, Activation] = {
     "silu": "silu",
     "swish": "silu",
@@ -65,14 +65,18 @@ def refuse_features(config: PreTrainedConfig, implemented: Collection[str]) -> N
 
 def window_of(config: PreTrainedConfig, layer: int) -> int | None:
     """Without `layer_types`, a window is every layer's."""
-    layer_types = getattr(config, "layer_types", None)
-    layer_type = layer_types[layer] if layer_types else _SLIDING
-    if layer_type not in (_FULL, _SLIDING):
+    has_types = getattr(config, "layer_types", None)
+    is_full = has_types and is_full_attention(config, layer, other_type="sliding_attention")
+    return None if is_full else getattr(config, "sliding_window", None)
+
+
+def is_full_attention(config: PreTrainedConfig, layer: int, *, other_type: str) -> bool:
+    if (layer_type := config.layer_types[layer]) not in (_FULL, other_type):
         raise UnsupportedError(
             f"The config's layer_types has {layer_type!r}, which is not supported; "
-            f"the types are {_FULL} and {_SLIDING}."
+            f"the types are {_FULL} and {other_type}."
         )
-    return getattr(config, "sliding_window", None) if layer_type == _SLIDING else None
+    return bool(layer_type == _FULL)
 
 
 def activation_named(key: str, name: str) -> Activation:

@@ -7,15 +7,7 @@ from engine.models.gemma2 import Gemma2
 
 
 class Gemma3(Gemma2):
-    features = frozenset(
-        {
-            "attention_bias",
-            "sliding_window",
-            "layer_types",
-            "query_pre_attn_scalar",
-            "final_logit_softcapping",
-        }
-    )
+    features = Gemma2.features - {"attn_logit_softcapping"}
 
     def attention_design(self, layer: int) -> AttentionDesign:
         return replace(super().attention_design(layer), make_head_norm=self.make_norm)

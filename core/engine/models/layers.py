@@ -37,11 +37,12 @@ class MLPDesign:
 
 
 class GatedMLP:
-    def __init__(self, builder: ModelBuilder, name: str, design: MLPDesign) -> None:
+    def __init__(self, builder: ModelBuilder, name: str, design: MLPDesign, *, summed: bool = True) -> None:
         width = Dimension(name, design.width).each()
         rows = {"gate_proj": width, "up_proj": width}
         self._gate_up = projections(builder, name, rows, design.hidden_size, design.bias, design.fused_name)
-        self._down = builder.linear({f"{name}.down_proj": design.hidden_size}, width, bias=design.bias)
+        down = {f"{name}.down_proj": design.hidden_size}
+        self._down = builder.linear(down, width, bias=design.bias, summed=summed)
         self._activation = design.activation
 
     def __call__(self, x: Tensor, batch: Batch) -> Tensor:

@@ -6,10 +6,9 @@ from engine.errors import UnsupportedError
 from engine.models.attention import AttentionDesign
 from engine.models.decoder import Decoder
 from engine.models.delta_net import DeltaNetDesign, GatedDeltaNet
+from engine.models.features import is_full_attention
 from engine.models.layers import RMSNorm
 from engine.plugin import Apply
-
-_FULL, _LINEAR = "full_attention", "linear_attention"
 
 
 class Qwen35(Decoder):
@@ -19,14 +18,8 @@ class Qwen35(Decoder):
         return RMSNorm(self.builder, name, size, self.config.rms_norm_eps, plus=1.0)
 
     def make_attention(self, block_name: str, layer: int) -> Apply:
-        layer_type = self.config.layer_types[layer]
-        if layer_type == _FULL:
+        if is_full_attention(self.config, layer, other_type="linear_attention"):
             return super().make_attention(block_name, layer)
-        if layer_type != _LINEAR:
-            raise UnsupportedError(
-                f"The config's layer_types has {layer_type!r}, which is not supported; "
-                f"the types are {_FULL} and {_LINEAR}."
-            )
         return GatedDeltaNet(self.builder, f"{block_name}.linear_attn", self.delta_net_design())
 
     def attention_design(self, layer: int) -> AttentionDesign:
