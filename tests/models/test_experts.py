@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import pytest
 import torch
 
-from engine import CheckpointError
+from engine import CheckpointError, UnsupportedError
 from engine.loading.experts import stack_experts
 from engine.plugin import ExpertStack, Target, Weight, Wrapper, traits
 from tests.support.configs import plan_of
@@ -64,6 +64,15 @@ def test_deleting_any_tensor_of_an_expert_layer_names_it(merged, tmp_path):
         change_tensors(tmp_path, lambda _, gone=name: {n: t for n, t in tensors.items() if n != gone})
         with pytest.raises(CheckpointError, match=f"has no tensor {name}"):
             open_engine(tmp_path)
+
+
+def test_all_experts_packed_as_one_matrix_are_refused(tmp_path):
+    merge_experts(tiny_family(tmp_path, "mixtral", num_hidden_layers=1))
+    name = "model.layers.0.mlp.experts.gate_up_proj"
+    packed = {name: torch.zeros(64, 1, dtype=torch.uint8), f"{name}.scales": torch.ones(2)}
+    change_tensors(tmp_path, lambda tensors: tensors | packed)
+    with pytest.raises(UnsupportedError, match=f"all experts of {name} quantized as one matrix"):
+        plan_of(tmp_path)
 
 
 def test_the_plan_has_room_for_a_row_for_each_pair(tmp_path):

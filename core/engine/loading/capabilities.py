@@ -22,10 +22,7 @@ DTYPES = {
     "float32": Component(kind="dtype", name="float32"),
 }
 
-DENSE = Format(
-    name="dense",
-    traits=traits.TUNED,
-)
+DENSE = Format(name="dense", traits=traits.TUNED)
 EXPERTS = Component(
     kind="layer",
     name="experts",

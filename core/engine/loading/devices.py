@@ -20,8 +20,8 @@ DRIVER_BYTES = 640 * 2**20
 class Hardware:
     seat: Seat
     target: Target
-    components: tuple[Component, Component]
-    """The device and the dtype."""
+    device_component: Component
+    dtype_component: Component
     shares_host_memory: bool
 
     @property
@@ -47,7 +47,7 @@ def choose_hardware(
     dtype = getattr(torch, dtype_name)
     target = Target(torch.device(seat.device), dtype, torch.float32 if on_cpu else dtype, kernels)
     shares_host_memory = on_cpu and not options.gpu_memory
-    return Hardware(seat, target, (component, capabilities.DTYPES[dtype_name]), shares_host_memory)
+    return Hardware(seat, target, component, capabilities.DTYPES[dtype_name], shares_host_memory)
 
 
 def _choose_kernels(name: str, device: Component, has_triton: bool) -> str:

@@ -24,7 +24,6 @@ class DummyCheckpoint(HuggingFaceCheckpoint):
 
     def __init__(self, files: Files, options: CoreOptions) -> None:
         super().__init__(files, options)
-        self._infos: dict[str, TensorInfo] = {}
         self._makers: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {}
 
     @cached_property
@@ -32,7 +31,7 @@ class DummyCheckpoint(HuggingFaceCheckpoint):
         return self.config.dtype if isinstance(self.config.dtype, torch.dtype) else torch.float32
 
     def list_tensors(self) -> dict[str, TensorInfo]:
-        return self._infos
+        return {}
 
     def expect(
         self,
@@ -44,11 +43,11 @@ class DummyCheckpoint(HuggingFaceCheckpoint):
     ) -> TensorInfo:
         if dummy:
             self._makers[name] = dummy
-        self._infos.setdefault(name, TensorInfo(name, shape, dtype or self._stated_dtype))
+        self._listing.setdefault(name, TensorInfo(name, shape, dtype or self._stated_dtype))
         return super().expect(name, shape, dtype)
 
     def read_part(self, name: str, index: Index, device: torch.device) -> torch.Tensor:
-        info = self._infos[name]
+        info = self.tensors[name]
         generator = torch.Generator(device).manual_seed(zlib.crc32(name.encode()))
         # torch draws no 8-bit floats.
         is_narrow_float = info.dtype.is_floating_point and info.dtype.itemsize == 1

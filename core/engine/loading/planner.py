@@ -6,13 +6,7 @@ from functools import partial
 
 import torch
 
-from engine.errors import (
-    CheckpointError,
-    EngineError,
-    OptionError,
-    UnsupportedError,
-    first_line,
-)
+from engine.errors import CheckpointError, EngineError, OptionError, UnsupportedError, first_line
 from engine.loading.allotting import fit_all, measure_stages
 from engine.loading.blueprint import Blueprint
 from engine.loading.capabilities import CPU_REPLAY, CUDA_GRAPHS, EXPERTS
@@ -67,65 +61,24 @@ def draw_up_ranks(
     checkpoint.config = read_config(checkpoint, host, options.hf_overrides or {})
     architecture = find_architecture(checkpoint.config, host.architectures)
     named_formats = find_named_formats(host, checkpoint, options)
-    is_imagined = bool(may_imagine and options.gpu_memory and options.device != "cpu")
-    if seat:
-        seats = [seat if is_imagined else take_seat(seat, options)]
-    else:
-        seats = (imagine_seats if is_imagined else find_seats)(options)
-    all_hardware = [
-        choose_hardware(each, options, checkpoint.config, architecture, is_imagined) for each in seats
-    ]
+    all_hardware = _find_hardware(options, checkpoint, architecture, may_imagine, seat)
     # They differ only in their devices and memory.
     first = all_hardware[0]
 
     skeleton = Skeleton(checkpoint, host, settings, first.target.dtype)
     model = _build(architecture, checkpoint, skeleton)
     skeleton.check_complete()
-    formats = {spec.format for spec in skeleton.specs.values()}
-    check_formats_found(named_formats, formats, checkpoint)
+    check_formats_found(named_formats, skeleton.formats, checkpoint)
 
-    # The other kind of device's graphs would always fall back, which is not worth a line.
-    foreign = CUDA_GRAPHS if first.target.device.type == "cpu" else CPU_REPLAY
-    features = [feature for feature in _wanted_features(host, settings) if feature is not foreign]
-    layers = [EXPERTS] if any(site.kind == "grouped" for site in skeleton.sites) else []
-    parties = [*first.components, architecture, *layers, *formats, *features]
-    agreement = negotiate(parties)
-    _refuse(conflict.with_fix() for conflict in agreement.refusals)
-
-    max_num_seqs, max_num_tokens = _batch_limits(options, first.seat)
-    max_model_len = _context_limit(options, model)
-    division = Division(skeleton, first.target, options, max_model_len)
-    whole = Outline(architecture, checkpoint.config, tuple(division.whole.values()), first.target)
-    whole = replace(whole, unused=tuple(skeleton.unused))
-    kv_dtype = _kv_dtype(options, first.components[1].name)
-    common = Plan(
-        model=checkpoint.name,
-        architecture=architecture.name,
-        device="",
-        dtype=first.components[1].name,
-        kernels=first.target.kernel_set,
-        formats={},
-        reserved={},
-        features=tuple(part.name for part in agreement.active if isinstance(part, Feature)),
-        fallbacks={name: str(conflict) for name, conflict in agreement.fallbacks.items()},
-        max_num_seqs=max_num_seqs,
-        max_num_batched_tokens=max_num_tokens,
-        max_chunk_tokens=min(options.long_prefill_token_threshold or max_num_tokens, max_num_tokens),
-        max_model_len=max_model_len,
-        model_max_len=model.max_positions,
-        activation_bytes=0,
-        block_size=options.block_size,
-        block_bytes=0,
-        num_blocks=0,
-        cache_groups=(),
-        kv_stale_after=_stale_after(skeleton),
-        kv_dtype=kv_dtype,
-        num_states=1 if skeleton.states else 0,
-        parallelism=options.parallelism,
-    )
+    parties = _list_parties(host, settings, first, architecture, skeleton)
+    common = _sketch_for_all_ranks(options, checkpoint, first, architecture, skeleton, model, parties)
+    division = Division(skeleton, first.target, options, common.max_model_len)
+    sites, unused = tuple(division.whole.values()), tuple(skeleton.unused)
+    whole = Outline(architecture, checkpoint.config, sites, first.target, unused=unused)
 
     def sketch_for(hardware: Hardware, stages: Sequence[range]) -> Blueprint:
         share, target = division.share_of(hardware.seat.rank, stages), hardware.target
+        token_bytes = share.paging.values_per_token * getattr(torch, common.kv_dtype).itemsize
         sketch = replace(
             common,
             device=hardware.seat.device,
@@ -134,9 +87,7 @@ def draw_up_ranks(
             num_layers=len(share.layers),
             formats=share.count_bytes(skeleton, target),
             cache_groups=share.paging.groups,
-            block_bytes=options.block_size
-            * share.paging.values_per_token
-            * getattr(torch, kv_dtype).itemsize,
+            block_bytes=options.block_size * token_bytes,
             state_bytes=share.state_bytes,
         )
         outline = replace(whole, sites=tuple(share.sites.values()), target=target, part_of=whole)
@@ -158,6 +109,21 @@ def draw_up_ranks(
     return blueprints
 
 
+def _find_hardware(
+    options: CoreOptions,
+    checkpoint: Checkpoint,
+    architecture: Architecture,
+    may_imagine: bool,
+    seat: Seat | None,
+) -> list[Hardware]:
+    is_imagined = bool(may_imagine and options.gpu_memory and options.device != "cpu")
+    if seat:
+        seats = [seat if is_imagined else take_seat(seat, options)]
+    else:
+        seats = (imagine_seats if is_imagined else find_seats)(options)
+    return [choose_hardware(each, options, checkpoint.config, architecture, is_imagined) for each in seats]
+
+
 def _build(architecture: Architecture, checkpoint: Checkpoint, skeleton: Skeleton) -> Model:
     try:
         # The process may have another default device, and constants are computed here.
@@ -170,6 +136,59 @@ def _build(architecture: Architecture, checkpoint: Checkpoint, skeleton: Skeleto
             f"The config of {checkpoint.name} does not describe a {architecture.name} model "
             f"({type(error).__name__}: {first_line(error)}). Check for missing or mistyped entries."
         ) from error
+
+
+def _list_parties(
+    host: PluginHost, settings: Settings, hardware: Hardware, architecture: Architecture, skeleton: Skeleton
+) -> list[Component]:
+    """All that has a say in the negotiation."""
+    # The other kind of device's graphs would always fall back, which is not worth a line.
+    foreign = CUDA_GRAPHS if hardware.target.device.type == "cpu" else CPU_REPLAY
+    features = [feature for feature in _wanted_features(host, settings) if feature is not foreign]
+    layers = [EXPERTS] if any(site.kind == "grouped" for site in skeleton.sites) else []
+    device, dtype = hardware.device_component, hardware.dtype_component
+    return [device, dtype, architecture, *layers, *skeleton.formats, *features]
+
+
+def _sketch_for_all_ranks(
+    options: CoreOptions,
+    checkpoint: Checkpoint,
+    hardware: Hardware,
+    architecture: Architecture,
+    skeleton: Skeleton,
+    model: Model,
+    parties: Sequence[Component],
+) -> Plan:
+    """The features and limits. What depends on a rank's share or memory is left empty."""
+    agreement = negotiate(parties)
+    _refuse(conflict.with_fix() for conflict in agreement.refusals)
+    max_num_seqs, max_num_tokens = _batch_limits(options, hardware.seat)
+    dtype = hardware.dtype_component.name
+    return Plan(
+        model=checkpoint.name,
+        architecture=architecture.name,
+        device="",
+        dtype=dtype,
+        kernels=hardware.target.kernel_set,
+        formats={},
+        reserved={},
+        features=tuple(part.name for part in agreement.active if isinstance(part, Feature)),
+        fallbacks={name: str(conflict) for name, conflict in agreement.fallbacks.items()},
+        max_num_seqs=max_num_seqs,
+        max_num_batched_tokens=max_num_tokens,
+        max_chunk_tokens=min(options.long_prefill_token_threshold or max_num_tokens, max_num_tokens),
+        max_model_len=_context_limit(options, model),
+        model_max_len=model.max_positions,
+        activation_bytes=0,
+        block_size=options.block_size,
+        block_bytes=0,
+        num_blocks=0,
+        cache_groups=(),
+        kv_stale_after=_stale_after(skeleton),
+        kv_dtype=_kv_dtype(options, dtype),
+        num_states=1 if skeleton.states else 0,
+        parallelism=options.parallelism,
+    )
 
 
 def _refuse(reasons: Iterable[str]) -> None:

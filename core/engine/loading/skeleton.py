@@ -11,7 +11,7 @@ from torch import Tensor
 
 from engine.errors import CheckpointError, PluginError, UnsupportedError, abridge
 from engine.loading.paging import DeclaredCache
-from engine.plugin import Apply, Checkpoint, Forward, Module, Settings, Slot, TensorInfo, WeightSpec
+from engine.plugin import Apply, Checkpoint, Format, Forward, Module, Settings, Slot, TensorInfo, WeightSpec
 from engine.plugin.dimensions import Dimension, Extent, Size, count_features
 from engine.plugin.host import PluginHost
 from engine.plugin.sites import SiteKind
@@ -82,6 +82,7 @@ class Skeleton:
         self.skipped: list[str] = []
         """The parts that are worth a line in the log."""
         self.unused: list[str] = []
+        """How the names begin of all tensors that stay unread."""
 
     def has(self, name: str) -> bool:
         return name in self._stored_names
@@ -123,17 +124,7 @@ class Skeleton:
         merged: str | None = None,
     ) -> Apply:
         shape = count, sum(map(count_features, rows.values())), count_features(columns)
-        if f"{merged}.absmax" in self._checkpoint.tensors:
-            raise UnsupportedError(
-                f"{self._checkpoint.name} has all experts of {merged} quantized as one matrix, which is not "
-                "supported. Use the dense checkpoint, with bnb_4bit_quantize_experts=True."
-            )
-        # Whichever format claims the parts checks their dtype.
-        stored = self._checkpoint.tensors.get(merged or "")
-        source, modules = (
-            merged and self._checkpoint.expect(merged, shape, stored.dtype if stored else None),
-            {},
-        )
+        source, modules = self._expect_merged(merged, shape) if merged else None, {}
         for expert in range(count):
             start = 0
             for projection, size in rows.items():
@@ -192,6 +183,10 @@ class Skeleton:
         return self.specs[module]
 
     @property
+    def formats(self) -> set[Format]:
+        return {spec.format for spec in self.specs.values()}
+
+    @property
     def stage_starts(self) -> list[int]:
         """The layers at which a pipeline's stage may begin."""
         return [layer for layer in range(len(self.blocks)) if layer not in self.bound_layers]
@@ -203,14 +198,14 @@ class Skeleton:
                 "Check the config's num_hidden_layers and layer_types."
             )
         skipped = tuple(self.unused)
-        if unused := [
+        if strays := [
             name
             for name in self._checkpoint.unexpected()
             if not (name.endswith(_ROPE_BUFFERS + _CACHE_SCALES) or name.startswith(skipped))
         ]:
             raise CheckpointError(
                 f"{self._checkpoint.name} has tensors that its config does not account for: "
-                f"{abridge(unused)}. Check that config and weights belong together."
+                f"{abridge(strays)}. Check that config and weights belong together."
             )
 
     def clear(self) -> None:
@@ -230,6 +225,17 @@ class Skeleton:
                 names.add(name)
                 name = name.rpartition(".")[0]
         return names
+
+    def _expect_merged(self, name: str, shape: tuple[int, ...]) -> TensorInfo:
+        tensors = self._checkpoint.tensors
+        stored = tensors.get(name)
+        if stored and stored.shape != shape and any(each.startswith(f"{name}.") for each in tensors):
+            raise UnsupportedError(
+                f"{self._checkpoint.name} has all experts of {name} quantized as one matrix, which is not "
+                "supported. Use the dense checkpoint, and quantize its experts on load."
+            )
+        # Whichever format claims the parts checks their dtype.
+        return self._checkpoint.expect(name, shape, stored.dtype if stored else None)
 
     def _add(
         self,

@@ -17,10 +17,9 @@ if TYPE_CHECKING:
 
 Index: TypeAlias = tuple[int | slice, ...]
 _NAME_THE_FORMAT = (
-    "Check that the plugin for its format is installed, "
-    "and that the config has a quantization_config with a quant_method."
+    "that the plugin for its format is installed, "
+    "and that the config has a quantization_config with a quant_method that covers its module."
 )
-_FIND_THE_SCALES = "Check that its scales are there, and that the quantization_config covers its module."
 
 
 @dataclass(frozen=True)
@@ -90,8 +89,7 @@ class Checkpoint(ABC):
         if info.shape != shape or not (info.dtype == dtype if dtype else is_plain_float):
             fix = "Check that config and weights belong together."
             if not (dtype or is_plain_float) and name.endswith(".weight"):
-                has_format = getattr(self.config, "quantization_config", None)
-                fix = _FIND_THE_SCALES if has_format else _NAME_THE_FORMAT
+                fix = f"Check that its scales are there, {_NAME_THE_FORMAT}"
             raise CheckpointError(
                 f"Tensor {name} of {self.name} is {list(info.shape)} of {info.dtype}, but its config calls "
                 f"for {list(shape)} of {dtype or 'floats of 16 bits or more'}. {fix}"
@@ -147,7 +145,7 @@ class Checkpoint(ABC):
         ]
         if part != "weight" or not others:
             return "Download or export the model again."
-        return f"In its place it has {abridge(others)}, which no plugin reads. {_NAME_THE_FORMAT}"
+        return f"In its place it has {abridge(others)}, which no plugin reads. Check {_NAME_THE_FORMAT}"
 
     @abstractmethod
     def list_tensors(self) -> dict[str, TensorInfo]:
