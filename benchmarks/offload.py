@@ -24,8 +24,7 @@ from engine.bench.workload import Workload, run_workload
 from engine.loading.blueprint import Blueprint
 from engine.loading.core_plugin import create_host
 from engine.loading.planner import draw_up
-from engine.plugin import PluginInfo, Stage, hookimpl
-from engine.plugin.plan import format_bytes
+from engine.plugin import PluginInfo, Scope, format_bytes, hookimpl
 
 _SAMPLING_SECONDS = 0.005
 
@@ -44,8 +43,8 @@ class LoadingPeaks:
         threading.Thread(target=self._watch, daemon=True).start()
 
     @hookimpl
-    def engine_wrap_forward(self, stage: Stage) -> None:
-        if stage.kind == "model":
+    def engine_wrap_forward(self, scope: Scope) -> None:
+        if scope.kind == "model":
             self._is_loaded.set()
             host, device = max(self._host) - self._host[0], torch.cuda.max_memory_reserved() - self._device
             print(f"Loading took {format_bytes(host)} of the host and {format_bytes(device)} of the device")
@@ -71,16 +70,15 @@ def fill_card_down_to(nbytes: int) -> torch.Tensor:
 
 
 def measure(llm: LLM, blueprint: Blueprint, workload: Workload, adapter: object, link_rate: float) -> None:
-    assert blueprint.placement and llm.plan.offload, "nothing is offloaded"
+    assert blueprint.placement and llm.plan.host_weights, "nothing is offloaded"
     before = llm.get_counters()
     for result in run_workload(partial(generate, llm, [adapter]), blueprint.model.vocab_size, workload):
         result.expert_hit_rate = hits = hit_rate(before, before := llm.get_counters())
         num_tokens = workload.prefill_tokens if result.case == "prefill" else result.sequences
         nbytes = blueprint.placement.link_bytes(num_tokens) * (1 - (hits or 0))
         ratio = num_tokens / result.tokens_per_second / (nbytes / link_rate)
-        traffic = (
-            f"{nbytes / 1e9:.2f} GB a step, {llm.plan.offload.cpu_share(num_tokens):.0%} of it on the CPU"
-        )
+        cpu_share = llm.plan.host_weights.cpu_share(num_tokens)
+        traffic = f"{nbytes / 1e9:.2f} GB a step, {cpu_share:.0%} of it on the CPU"
         print(f"{result}; {traffic}, in {ratio:.3f} times what the link alone needs", flush=True)
 
 

@@ -47,7 +47,7 @@ def test_steps_of_every_size_with_a_fixed_share(model, share, eager, device, req
         _, gained = gains(llm, [[7]], scored(9))
     found = gained["cpu_bytes"] / (gained["cpu_bytes"] + gained["streamed_bytes"])
     assert found == pytest.approx(share, abs=0.1)
-    assert llm.plan.offload.cpu_shares[1] == pytest.approx(found, abs=0.05)
+    assert llm.plan.host_weights.cpu_shares[1] == pytest.approx(found, abs=0.05)
     assert (GRAPHS[device] in llm.plan.features) != eager
 
 
@@ -55,7 +55,7 @@ def test_a_larger_step_streams_everything(deep, device):
     with open_guarded(deep.path, device, cpu_compute_share=1, enable_prefix_caching=False) as llm:
         _, gained = gains(llm, random_prompts(9), scored(1))
     assert gained["cpu_bytes"] == 0
-    assert gained["streamed_bytes"] == pytest.approx(llm.plan.offload.host_bytes["layers"], rel=0.01)
+    assert gained["streamed_bytes"] == pytest.approx(llm.plan.host_weights.host_bytes["layers"], rel=0.01)
 
 
 @pytest.mark.parametrize("name", SAMPLES)
@@ -79,7 +79,7 @@ def test_reordered_columns_and_parts_of_several_types_are_all_the_cpus(kind, dev
         sample = gptq_sample(tmp_path, model_of(num_hidden_layers=2), desc_act=True)
     with open_guarded(sample.model, device, cpu_compute_share=1) as llm:
         assert_matches(load_reference(sample.reference), generate(llm, PROMPTS, scored(5)))
-    assert llm.plan.offload.cpu_shares == dict.fromkeys([1, 2, 4, 8], 1)
+    assert llm.plan.host_weights.cpu_shares == dict.fromkeys([1, 2, 4, 8], 1)
 
 
 def test_in_16_bits_the_cpu_may_round_activations_but_stays_near(device, tmp_path):
@@ -89,13 +89,13 @@ def test_in_16_bits_the_cpu_may_round_activations_but_stays_near(device, tmp_pat
         with open_guarded(sample.model, device, dtype=dtype, cpu_compute_share=share, max_num_seqs=8) as llm:
             (output,), gained = gains(llm, random_prompts(8), scored(1, prompt_logprobs=-1))
             found.append(reported_logprobs(output)[0])
-    assert gained["cpu_bytes"] > 0.9 * llm.plan.offload.host_bytes["layers"]
+    assert gained["cpu_bytes"] > 0.9 * llm.plan.host_weights.host_bytes["layers"]
     assert (found[1] - found[0]).norm() < 0.05 * (found[0] - found[0].mean()).norm()
 
 
 def test_hits_stay_on_the_device_and_what_the_cpu_took_is_not_cached(moe, device):
     options = {"expert_cache_gb": 1, "enable_prefix_caching": False, "cpu_compute_share": 0.4}
-    parts = plan_of(moe.path, cpu_offload_gb=ALL).offload.host_bytes
+    parts = plan_of(moe.path, cpu_offload_gb=ALL).host_weights.host_bytes
     gib = (parts["embedding"] + parts["experts"]) / GIB
     with open_guarded(moe.path, device, cpu_offload_gb=gib, **options) as llm:
         rounds = [gains(llm, [[7]], scored(9)) for _ in range(4)]
@@ -129,14 +129,14 @@ def test_auto_follows_the_measured_rates(cpu_seconds, moe, device, monkeypatch):
         is_fast = cpu_seconds < 1
         assert bool(gained["cpu_bytes"]) == bool(squad_threads()) == is_fast
     assert not squad_threads()
-    assert 0.2 < llm.plan.offload.cpu_share(1) < 0.7 if is_fast else not llm.plan.offload.cpu_shares
+    assert 0.2 < llm.plan.host_weights.cpu_share(1) < 0.7 if is_fast else not llm.plan.host_weights.cpu_shares
     assert "GB/s on 2 threads" in str(llm.plan) and ("would gain too little" in str(llm.plan)) != is_fast
 
 
 def test_auto_measures_nothing_for_a_tiny_model(deep, device, monkeypatch):
     monkeypatch.setattr(store.Store, "_share_with_cpu", lambda *given: pytest.fail("the CPU was asked"))
     with open_engine(deep.path, device=device, cpu_offload_gb=ALL, **SMALL) as llm:
-        assert "cpu_compute" in llm.plan.features and not llm.plan.offload.cpu_shares
+        assert "cpu_compute" in llm.plan.features and not llm.plan.host_weights.cpu_shares
     assert ("none, because no weight is worth" in str(llm.plan)) == (device != "cpu")
 
 
@@ -176,7 +176,7 @@ def test_a_forward_that_skips_every_host_site_costs_nothing(num_tokens, moe, dev
         def call(inner, x, batch):
             return stand_in(x, batch) if is_skipping else inner(x, batch)
 
-        if not site.reach or site.kind == "embedding":
+        if not site.is_on_host or site.kind == "embedding":
             return None
         stand_in = site.product([each.copy_to_device() for each in site.weights])
         return Wrapper("skipping", 0, call)
@@ -213,9 +213,9 @@ def test_each_rank_has_a_share(layout, moe, device, tmp_path):
     with open_engine(moe.path, device="cpu" if device == "cpu" else "cuda:0,0", **options) as llm:
         assert_mixed_batch_matches(llm, moe.model, tuned(tmp_path, moe.model))
         assert gains(llm, [[7]], scored(2))[1]["cpu_bytes"]
-    shares = [rank.offload.cpu_shares[1] for rank in llm.plan.ranks]
+    shares = [rank.host_weights.cpu_shares[1] for rank in llm.plan.ranks]
     assert min(shares) > 0
-    assert llm.plan.offload.cpu_shares[1] == pytest.approx(sum(shares) / 2, abs=0.05)
+    assert llm.plan.host_weights.cpu_shares[1] == pytest.approx(sum(shares) / 2, abs=0.05)
 
 
 def test_the_plan_shows_the_share_before_loading(deep):

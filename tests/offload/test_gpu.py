@@ -114,7 +114,8 @@ def test_at_a_real_size_in_16_bits_a_measured_share_stays_near(monkeypatch):
                 outputs = [generate(llm, random_prompts(size), scored(1))[0] for size in (1, 2, 3, 7)]
                 rows = [output.outputs[0].logprobs[0] for output in outputs]
                 found.append(torch.tensor([[row[token].logprob for token in range(9000)] for row in rows]))
-    assert "GB/s" in llm.plan.offload.cpu_remark and list(llm.plan.offload.cpu_shares) == [1, 2, 4, 8]
+    assert "GB/s" in llm.plan.host_weights.cpu_remark
+    assert list(llm.plan.host_weights.cpu_shares) == [1, 2, 4, 8]
     assert 0 < (found[0] - found[1]).abs().mean() < found[0].std() / 10
 
 
@@ -136,7 +137,7 @@ def test_the_host_gains_what_the_device_is_spared_and_close_gives_both_back(shap
         _, (_, whole_bytes, _, _), (plan, device_bytes, host_bytes, kept) = map(open_and_close, (5.6, 0, 5.6))
     assert host_bytes == pytest.approx(plan.offloaded_bytes, rel=0.03)
     assert whole_bytes - device_bytes == pytest.approx(
-        plan.offloaded_bytes - plan.offload.buffer_bytes, rel=0.01
+        plan.offloaded_bytes - plan.host_weights.buffer_bytes, rel=0.01
     )
     assert kept < plan.offloaded_bytes / 30
 
@@ -177,5 +178,5 @@ def test_auto_keeps_within_the_card_that_it_is_given():
         LLM(model, **DUMMY, gpu_memory=cap, cpu_offload_gb="auto", max_num_seqs=64, **options) as llm,
     ):
         generate(llm, random_prompts(*[40] * 100, 2990), SamplingParams(top_p=0.9, logprobs=5, max_tokens=9))
-    assert llm.plan.offload.host_bytes["layers"]
+    assert llm.plan.host_weights.host_bytes["layers"]
     assert torch.cuda.max_memory_reserved() - before <= llm.plan.device_bytes <= 0.92 * cap

@@ -72,7 +72,7 @@ def test_a_packed_embedding_is_looked_up_on_the_host_when_the_device_cannot(devi
     sample = gguf_sample(tmp_path, ("Q4_0", "Q8_0"))
     with open_engine(sample.model, device=device, cpu_offload_gb=ALL, **SMALL) as llm:
         assert_matches(load_reference(sample.reference), generate(llm, PROMPTS, scored(5)))
-    assert "embedding" in llm.plan.offload.host_bytes
+    assert "embedding" in llm.plan.host_weights.host_bytes
 
 
 @pytest.mark.parametrize("is_locked", [False, True])

@@ -95,7 +95,9 @@ def test_a_cache_that_holds_every_expert_stops_missing(moe, device):
     steps, layers, sites, top_k = 9, 3, 2, 3
     assert (gained["expert_hits"], gained["expert_misses"]) == (steps * layers * sites * top_k, 0)
     # Tensors are padded to whole cache lines.
-    assert gained["streamed_bytes"] == pytest.approx(steps * llm.plan.offload.host_bytes["layers"], rel=0.01)
+    assert gained["streamed_bytes"] == pytest.approx(
+        steps * llm.plan.host_weights.host_bytes["layers"], rel=0.01
+    )
 
 
 @pytest.mark.parametrize("name", SAMPLES)
@@ -118,13 +120,14 @@ def test_layers_that_differ_in_their_experts_take_no_more_buffers_than_planned(d
         [],
     )
     monkeypatch.setattr(experts, "Pool", lambda *given: pools.append(Pool(*given)) or pools[-1])
-    parts = plan_of(sample.model, cpu_offload_gb=ALL).offload.host_bytes
+    parts = plan_of(sample.model, cpu_offload_gb=ALL).host_weights.host_bytes
     gib = (parts["embedding"] + parts["experts"]) / GIB
     with open_guarded(sample.model, device, cpu_offload_gb=gib) as llm:
         assert_matches(load_reference(sample.reference), generate(llm, PROMPTS, PARAMS))
-    assert set(llm.plan.offload.host_bytes) == {"embedding", "experts"}
+    assert set(llm.plan.host_weights.host_bytes) == {"embedding", "experts"}
     assert (
-        sum(each.nbytes for pool in pools for each in pool.tensors.values()) <= llm.plan.offload.buffer_bytes
+        sum(each.nbytes for pool in pools for each in pool.tensors.values())
+        <= llm.plan.host_weights.buffer_bytes
     )
 
 
@@ -157,7 +160,7 @@ def test_gemma_2_with_the_options_of_a_16_gb_card(device, tmp_path):
     }
     with open_guarded(tiny.path, device, **options) as llm:
         assert_mixed_batch_matches(llm, tiny.model, adapter)
-    assert set(llm.plan.offload.host_bytes) == {"layers"}, "the embedding is also the head"
+    assert set(llm.plan.host_weights.host_bytes) == {"layers"}, "the embedding is also the head"
 
     found = []
     for gib in (8, 0):
@@ -222,8 +225,8 @@ def test_a_forward_that_breaks_off_leaves_no_trace(model, device, request):
             raise faults.pop()
         return inner(state, batch)
 
-    def wrap(stage):
-        return Wrapper("fragile", 0, fail_once) if stage.name.endswith("layers.2") else None
+    def wrap(scope):
+        return Wrapper("fragile", 0, fail_once) if scope.name.endswith("layers.2") else None
 
     fragile = plugin("Fragile", feature("fragile", traits=EVERY_TRAIT), engine_wrap_forward=wrap)
     with open_guarded(tiny.path, device, [fragile], max_num_batched_tokens=600, expert_cache_gb=1) as llm:

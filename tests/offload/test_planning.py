@@ -57,7 +57,7 @@ def test_a_refusal_names_a_value_that_fits_and_auto_moves_just_enough(shape, opt
 
 def test_auto_leaves_a_model_that_fits_alone():
     auto, usual = (imagine("llama-3.2-1b", cpu_offload_gb=gib).plan for gib in ("auto", 0))
-    assert (auto.offload, auto.num_blocks, auto.max_model_len) == (
+    assert (auto.host_weights, auto.num_blocks, auto.max_model_len) == (
         None,
         usual.num_blocks,
         usual.max_model_len,
@@ -108,7 +108,7 @@ def test_where_offload_alone_would_not_do_a_shorter_context_is_named_with_it(sha
 def test_a_cache_that_leaves_no_room_is_named(cache_gb):
     with pytest.raises(InsufficientMemoryError, match="To run, unset expert_cache_gb and set") as refusal:
         imagine("mixtral-8x7b", **GGUF, cpu_offload_gb="auto", expert_cache_gb=cache_gb)
-    assert imagine("mixtral-8x7b", **GGUF, **advice_in(refusal)).plan.offload
+    assert imagine("mixtral-8x7b", **GGUF, **advice_in(refusal)).plan.host_weights
 
 
 def test_offload_is_not_advised_where_it_would_be_refused():
@@ -179,11 +179,11 @@ def test_the_plan_command_needs_no_card(capsys, no_weights_read):
         text = capsys.readouterr().out
         assert main([*words, "--json"]) == 0
     plan = json.loads(capsys.readouterr().out)
-    assert (plan["device"], plan["offload"]["host_bytes"]["embedding"]) == ("cuda:0", 128256 * 4096 * 2)
-    parts = plan["offload"]["buffer_bytes"] + plan["activation_bytes"] + plan["kv_bytes"]
+    assert (plan["device"], plan["host_weights"]["host_bytes"]["embedding"]) == ("cuda:0", 128256 * 4096 * 2)
+    parts = plan["host_weights"]["buffer_bytes"] + plan["activation_bytes"] + plan["kv_bytes"]
     assert plan["device_bytes"] == plan["weight_bytes"] - plan["offloaded_bytes"] + parts < 0.92 * 16 * GIB
     assert "net saving" in text
-    assert f"{54e9 / plan['offload']['host_bytes']['layers']:.1f} over PCIe 5" in text
+    assert f"{54e9 / plan['host_weights']['host_bytes']['layers']:.1f} over PCIe 5" in text
 
 
 def capped(path, share):
@@ -244,7 +244,7 @@ def test_a_store_gets_its_sites_in_the_order_of_its_placement(tiny):
     )
     with open_engine(tiny.path, plugins=[backend]) as llm:
         assert_matches(tiny.model, generate(llm, PROMPTS, scored(2)))
-    assert llm.plan.offload.feature == "backwards"
+    assert llm.plan.host_weights.feature == "backwards"
 
 
 @pytest.mark.parametrize(

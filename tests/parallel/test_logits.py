@@ -129,7 +129,7 @@ def test_counters_and_offloaded_bytes_add_up_over_the_ranks(tiny, device):
         before = llm.get_counters()["streamed_bytes"]
         assert_matches(tiny.model, generate(llm, random_prompts(9), scored(1)))
         streamed = llm.get_counters()["streamed_bytes"] - before
-        assert streamed == sum(rank.offload.token_link_bytes for rank in llm.plan.ranks) > 0
+        assert streamed == sum(rank.host_weights.token_link_bytes for rank in llm.plan.ranks) > 0
 
 
 def test_a_rank_that_cannot_lock_memory_takes_the_graphs_from_all(tiny, device):

@@ -50,11 +50,11 @@ def test_wrappers_run_only_when_their_feature_is_on(tiny, device):
 
 
 def test_sites_and_stages_describe_the_model_and_the_plan_counts_its_bytes(quantized):
-    sites, stages = [], []
+    sites, scopes = [], []
     watcher = plugin(
         "Watcher",
         engine_wrap_site=lambda site: sites.append(site),
-        engine_wrap_forward=lambda stage: stages.append(stage),
+        engine_wrap_forward=lambda scope: scopes.append(scope),
     )
     with open_engine(quantized.path, plugins=[int8, watcher]) as llm:
         plan = llm.plan
@@ -70,7 +70,7 @@ def test_sites_and_stages_describe_the_model_and_the_plan_counts_its_bytes(quant
         ("k_proj", 96),
         ("v_proj", 128),
     ]
-    assert [(stage.kind, len(stage.sites)) for stage in stages] == [("block", 4), ("block", 4), ("model", 10)]
+    assert [(scope.kind, len(scope.sites)) for scope in scopes] == [("block", 4), ("block", 4), ("model", 10)]
 
     weights = {weight for site in sites for weight in site.weights}
     vectors = sum(parameter.nbytes for parameter in quantized.model.parameters() if parameter.dim() == 1)
@@ -101,7 +101,7 @@ def test_wrapping_order_is_declared_not_discovered(arrange, tiny):
     def wrapping(name, order):
         wrapper = Wrapper(name, order, lambda inner, state, batch: calls.append(name) or inner(state, batch))
         return plugin(
-            name, feature(name), engine_wrap_forward=lambda stage: wrapper if stage.kind == "model" else None
+            name, feature(name), engine_wrap_forward=lambda scope: wrapper if scope.kind == "model" else None
         )
 
     open_engine(tiny.path, plugins=arrange([wrapping("b", 1), wrapping("c", 0), wrapping("a", 1)])).close()

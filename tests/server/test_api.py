@@ -509,7 +509,7 @@ def test_it_offloads_what_python_does_and_counts_the_bytes(server, client, tiny,
     assert all(line in server.log for line in str(plan).splitlines() if line.startswith("  on "))
     complete(client)
     # The start-up's own steps come on top.
-    least = server.health()["steps"] * plan.offload.step_link_bytes
+    least = server.health()["steps"] * plan.host_weights.step_link_bytes
     wait_until(lambda: server.metrics()["engine:streamed_bytes_total"] >= least > 0, seconds=10)
 
 

@@ -169,7 +169,7 @@ def test_self_drafts_have_their_adapter_and_use_no_link(family, device, tmp_path
     assert_matches(adapter.model, outputs[:1])
     assert_matches(model.model, outputs[1:])
     assert min(output.num_accepted_draft_tokens for output in outputs) > 15
-    assert streamed <= 1.01 * totals.num_steps * llm.plan.offload.step_link_bytes
+    assert streamed <= 1.01 * totals.num_steps * llm.plan.host_weights.step_link_bytes
 
 
 def test_left_to_itself_it_gives_the_same_tokens(tiny, llm, device):

@@ -113,8 +113,8 @@ def test_auto_moves_more_to_make_room_for_the_copies(bits, large):
     assert plan.device_bytes == pytest.approx(plain.device_bytes, rel=0.001)
     assert plan.kv_tokens >= 8192 and plan.offloaded_bytes > plain.offloaded_bytes
     each = bits + 24 / 64 * (1 if bits == 4 else 2)
-    assert plan.offload.stand_in_bytes == pytest.approx(
-        plan.offload.host_bytes["layers"] * each / 16, rel=0.001
+    assert plan.host_weights.stand_in_bytes == pytest.approx(
+        plan.host_weights.host_bytes["layers"] * each / 16, rel=0.001
     )
 
 
@@ -148,9 +148,9 @@ def test_ranks_take_the_finest_copies_for_which_their_host_has_room(host_gib, la
     monkeypatch.setattr(planner, "imagine_seats", imagine_seats)
     layout = layout | {"max_model_len": 4096}
     ranks = ranks_for(large, SELF, **layout)
-    bits = int(ranks[0].plan.draft_source[0])
+    bits = ranks[0].fitter.speculation.bits
     assert plan_of(ranks) == plan_for(large, SELF | {"bits": bits}, **layout)
-    assert [refit(each).offload for each in ranks] == [each.plan.offload for each in ranks]
+    assert [refit(each).host_weights for each in ranks] == [each.plan.host_weights for each in ranks]
     with pytest.raises(InsufficientMemoryError, match="on one host"):
         plan_for(large, SELF | {"bits": bits + 1}, **layout)
 
@@ -165,9 +165,11 @@ def test_the_plan_names_the_copies_of_unequal_cards(large, monkeypatch):
     assert "6-bit copies" in shown and "3-bit copies" in shown
 
 
-def test_memory_that_runs_short_after_loading_is_a_matter_of_bits(large):
-    (rank,) = ranks_for(large, SELF)
-    with pytest.raises(InsufficientMemoryError, match="draft from fewer bits"):
+@pytest.mark.parametrize(("gib", "bits", "means"), [(12, 6, "fewer bits"), (8.5, 3, "n-grams")])
+def test_memory_that_runs_short_after_loading_is_a_matter_of_bits(gib, bits, means, large):
+    (rank,) = ranks_for(large, SELF, gpu_memory=f"{gib}GiB")
+    assert rank.fitter.speculation.bits == bits
+    with pytest.raises(InsufficientMemoryError, match=f"draft from {means}"):
         rank.fitter.size(rank.plan, rank.fitter.hardware.most_free_bytes - GIB)
 
 

@@ -75,7 +75,9 @@ class _HostBytes(TorchDispatchMode):
         self.sites = {}
 
     def watch(self, site):
-        for tensor in (each for weight in site.weights for each in weight.tensors.values() if site.reach):
+        for tensor in (
+            each for weight in site.weights for each in weight.tensors.values() if site.is_on_host
+        ):
             self.sites[tensor.untyped_storage().data_ptr()] = site
 
     def site_of(self, value):

@@ -105,7 +105,7 @@ class Roofline:
         # A state is read, and written again.
         nbytes += num_sequences * 2 * plan.state_bytes
         limits, link_bytes = self._limits, self._placement.link_bytes(num_tokens) if self._placement else 0
-        cpu_share = plan.offload.cpu_share(num_tokens) if plan.offload else 0
+        cpu_share = plan.host_weights.cpu_share(num_tokens) if plan.host_weights else 0
         return max(
             flops / limits.flops_per_second,
             nbytes / limits.read_bytes_per_second,

@@ -7,7 +7,7 @@ from engine.errors import InsufficientMemoryError
 from engine.loading.blueprint import Blueprint
 from engine.loading.fitting import HOST_OVERHEAD
 from engine.loading.ranks import agree
-from engine.plugin.plan import format_bytes
+from engine.plugin import format_bytes
 
 
 def fit_all(sketches: Sequence[Blueprint]) -> list[Blueprint]:
@@ -27,8 +27,8 @@ def _fit_each(sketches: Sequence[Blueprint]) -> list[Blueprint]:
     failures: list[tuple[Blueprint, InsufficientMemoryError]] = []
     for sketch in sketches:
         try:
-            plan, placement = sketch.fitter.fit()
-            fitted.append(replace(sketch, plan=plan, placement=placement))
+            plan, placement, fitter = sketch.fitter.fit()
+            fitted.append(replace(sketch, plan=plan, placement=placement, fitter=fitter))
         except InsufficientMemoryError as error:
             if len(sketches) == 1:
                 raise

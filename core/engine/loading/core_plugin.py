@@ -12,7 +12,6 @@ from engine.models.registry import ARCHITECTURES
 from engine.parsers.registry import TOOL_PARSERS
 from engine.parsers.thinking import REASONING_PARSERS
 from engine.plugin import (
-    API_VERSION,
     Architecture,
     Checkpoint,
     Module,
@@ -23,6 +22,7 @@ from engine.plugin import (
     WeightSpec,
     hookimpl,
 )
+from engine.plugin.hooks import API_VERSION
 from engine.plugin.host import PluginHost
 
 

@@ -16,9 +16,18 @@ from engine.loading.memory import (
     size_setting,
     wanted_context,
 )
-from engine.plugin import CoreOptions, Outline, Placement, Plan, Room, Settings, Speculation, traits
+from engine.plugin import (
+    CoreOptions,
+    Outline,
+    Placement,
+    Plan,
+    Room,
+    Settings,
+    Speculation,
+    format_bytes,
+    traits,
+)
 from engine.plugin.host import PluginHost
-from engine.plugin.plan import format_bytes
 
 # Loading takes this much of the host's memory for each byte that stays there.
 HOST_OVERHEAD = 1.1
@@ -35,6 +44,8 @@ _SHORTEST_CONTEXT = 512
 class Fit(NamedTuple):
     plan: Plan
     placement: Placement | None
+    fitter: "Fitter"
+    """The one whose speculation was taken."""
 
 
 @dataclass(frozen=True)
@@ -99,7 +110,7 @@ class Fitter:
             lean = replace(self._reserve(replace(sketch, max_num_seqs=1)), max_num_seqs=sketch.max_num_seqs)
             sketch = replace(sketch, max_num_seqs=self._place(lean, free_bytes).plan.max_num_seqs)
         usual = self._place(self._reserve(sketch), free_bytes).plan
-        link_bytes = usual.offload.token_link_bytes if usual.offload else 0
+        link_bytes = usual.host_weights.token_link_bytes if usual.host_weights else 0
         sketch = replace(sketch, is_link_bound=link_bytes > _LINK_BOUND_SHARE * sketch.weight_bytes)
         if may_grow and self._wants_more_tokens(usual):
             num_tokens = _STREAMING_TOKENS
@@ -132,8 +143,12 @@ class Fitter:
         for each in answers:
             self._check(each)
         placement = next((each for each in answers if each.sites and each.feature in plan.features), None)
-        plan = replace(plan, offload=placement.describe(plan, room) if placement else None)
-        if self.speculation and room.stand_in_bytes and not (plan.offload and plan.offload.stand_in_bytes):
+        plan = replace(plan, host_weights=placement.describe(plan, room) if placement else None)
+        if (
+            self.speculation
+            and room.stand_in_bytes
+            and not (plan.host_weights and plan.host_weights.stand_in_bytes)
+        ):
             plan = _stop_speculating(plan, self.speculation)
         if plan.offloaded_bytes > room.host_bytes:
             kept, available = map(format_bytes, (plan.offloaded_bytes, self.hardware.seat.host_bytes))
@@ -142,7 +157,7 @@ class Fitter:
                 f"{plan.model} would keep {kept} of weights on the host, and take a tenth more while "
                 f"loading, but {available} is available there. To run, {fix}."
             )
-        return Fit(self.size(plan, free_bytes), placement)
+        return Fit(self.size(plan, free_bytes), placement, self)
 
     def _room(self, plan: Plan, options: CoreOptions, free_bytes: int) -> Room:
         hardware = self.hardware
@@ -169,7 +184,7 @@ class Fitter:
     def _ask(self, plan: Plan, room: Room) -> list[str]:
         with self.host.hooks() as hooks:
             answers = hooks.engine_advise_on_memory(
-                outline=self.outline, plan=replace(plan, offload=None), room=room, settings=self.settings
+                outline=self.outline, plan=replace(plan, host_weights=None), room=room, settings=self.settings
             )
         return [text for answer in answers for name, text in answer.items() if self.is_possible(name)]
 
@@ -190,14 +205,14 @@ class Fitter:
 
     def _wants_more_tokens(self, plan: Plan) -> bool:
         """Whether the budget is a default one, whose products are done before the weights have arrived."""
-        if not plan.offload or self.settings.core.max_num_batched_tokens or plan.device == "cpu":
+        if not plan.host_weights or self.settings.core.max_num_batched_tokens or plan.device == "cpu":
             return False
         num_tokens = plan.max_num_batched_tokens
         linears = [site for site in self.outline.sites if site.kind in ("linear", "grouped")]
         flops = sum(2 * site.rows * site.columns * site.experts_per_token for site in linears)
         return (
             num_tokens < _STREAMING_TOKENS
-            and num_tokens * flops < plan.offload.step_link_bytes * _FLOPS_PER_LINK_BYTE
+            and num_tokens * flops < plan.host_weights.step_link_bytes * _FLOPS_PER_LINK_BYTE
         )
 
 

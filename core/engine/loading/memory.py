@@ -7,8 +7,7 @@ from dataclasses import replace
 from engine.errors import InsufficientMemoryError
 from engine.loading.devices import DRIVER_BYTES
 from engine.loading.state_slots import count_states, least_states, useful_states
-from engine.plugin import CoreOptions, Plan
-from engine.plugin.plan import format_bytes
+from engine.plugin import CoreOptions, Plan, format_bytes
 
 # The host's memory is shared with everything else, so unless told otherwise the cache takes little of it.
 _CPU_KV_BYTES = 4 * 2**30
@@ -127,7 +126,7 @@ def _explain_shortfall(plan: Plan, budget_bytes: int, setting: str | None, advic
     reserved = "".join(f"{format_bytes(nbytes)} for {name}, " for name, nbytes in plan.reserved.items())
     reserved += f"{format_bytes(plan.all_state_bytes)} for states, " if plan.num_states else ""
     elsewhere = (
-        f" and buffers (with {format_bytes(plan.offloaded_bytes)} on the host)" if plan.offload else ""
+        f" and buffers (with {format_bytes(plan.offloaded_bytes)} on the host)" if plan.host_weights else ""
     )
     fix = ", or ".join([*advice, fix])
     return (

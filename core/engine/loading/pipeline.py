@@ -20,10 +20,10 @@ from engine.plugin import (
     Batch,
     Forward,
     Peers,
+    Scope,
     Segment,
     Site,
     SiteOutline,
-    Stage,
     State,
     Weight,
     WeightStore,
@@ -35,7 +35,7 @@ T = TypeVar("T")
 
 
 def load_model(blueprint: Blueprint, store: WeightStore | None = None, peers: Peers = ALONE) -> Forward:
-    """Fill the slots of this rank's share, and return its forward, as `Stage` describes it.
+    """Fill the slots of this rank's share, and return its forward, as `Scope` describes it.
 
     The store is that of the blueprint's placement, if it has one.
     """
@@ -45,7 +45,7 @@ def load_model(blueprint: Blueprint, store: WeightStore | None = None, peers: Pe
     blocks = []
     for name, inner in declared[layers.start : layers.stop]:
         inside = tuple(site for site_name, site in sites.items() if site_name.startswith(f"{name}."))
-        blocks.append(_wrap_stage(blueprint, Stage("block", name, inside, blueprint.target), inner))
+        blocks.append(_wrap_scope(blueprint, Scope("block", name, inside, blueprint.target), inner))
     is_first, is_last = layers.start == 0, layers.stop == len(declared)
 
     def forward(state: State, batch: Batch) -> State:
@@ -54,8 +54,8 @@ def load_model(blueprint: Blueprint, store: WeightStore | None = None, peers: Pe
             state = block(state, batch)
         return (model.leave(state, batch),) if is_last else state
 
-    whole = Stage("model", "model", tuple(sites.values()), blueprint.target)
-    return _wrap_stage(blueprint, whole, partial(store.forward, forward) if store else forward)
+    whole = Scope("model", "model", tuple(sites.values()), blueprint.target)
+    return _wrap_scope(blueprint, whole, partial(store.forward, forward) if store else forward)
 
 
 def _load_sites(blueprint: Blueprint, store: WeightStore | None, peers: Peers) -> dict[str, Site]:
@@ -152,9 +152,9 @@ def _add_bias(apply: Apply, bias: Tensor, x: Tensor, batch: Batch) -> Tensor:
     return apply(x, batch) + bias
 
 
-def _wrap_stage(blueprint: Blueprint, stage: Stage, forward: Forward) -> Forward:
+def _wrap_scope(blueprint: Blueprint, scope: Scope, forward: Forward) -> Forward:
     with blueprint.host.hooks() as hooks:
-        wrappers = hooks.engine_wrap_forward(stage=stage, plan=blueprint.plan, settings=blueprint.settings)
+        wrappers = hooks.engine_wrap_forward(scope=scope, plan=blueprint.plan, settings=blueprint.settings)
     return _wrap(blueprint, forward, wrappers)
 
 

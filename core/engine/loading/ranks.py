@@ -4,8 +4,7 @@ from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 
-from engine.plugin import Plan
-from engine.plugin.plan import Offload
+from engine.plugin import HostWeights, Plan
 
 
 def agree(plan: Plan, all_plans: Sequence[Plan]) -> Plan:
@@ -41,33 +40,33 @@ def combine(ranks: Sequence[Plan]) -> Plan:
         activation_bytes=sum(each.activation_bytes for each in replica),
         block_bytes=sum(each.block_bytes for each in replica),
         state_bytes=sum(each.state_bytes for each in replica),
-        offload=_combine_offloads(replica),
+        host_weights=_combine_host_weights(replica),
         num_layers=replica[-1].first_layer + replica[-1].num_layers,
         ranks=tuple(ranks),
     )
 
 
-def _combine_offloads(ranks: Sequence[Plan]) -> Offload | None:
+def _combine_host_weights(ranks: Sequence[Plan]) -> HostWeights | None:
     """Each rank has a link of its own. A step waits for the busiest of each stage in turn."""
-    stages: dict[int, list[Offload]] = {}
+    stages: dict[int, list[HostWeights]] = {}
     for plan in ranks:
-        if plan.offload:
-            stages.setdefault(plan.rank.stage, []).append(plan.offload)
-    if not (offloads := [each for own in stages.values() for each in own]):
+        if plan.host_weights:
+            stages.setdefault(plan.rank.stage, []).append(plan.host_weights)
+    if not (entries := [each for own in stages.values() for each in own]):
         return None
-    link_bytes = sum(each.token_link_bytes for each in offloads)
-    return Offload(
-        feature=offloads[0].feature,
-        host_bytes=add_up(each.host_bytes for each in offloads),
-        buffer_bytes=sum(each.buffer_bytes for each in offloads),
+    link_bytes = sum(each.token_link_bytes for each in entries)
+    return HostWeights(
+        feature=entries[0].feature,
+        host_bytes=add_up(each.host_bytes for each in entries),
+        buffer_bytes=sum(each.buffer_bytes for each in entries),
         token_link_bytes=sum(max(each.token_link_bytes for each in own) for own in stages.values()),
         step_link_bytes=sum(max(each.step_link_bytes for each in own) for own in stages.values()),
-        stand_in_bytes=sum(each.stand_in_bytes for each in offloads),
+        stand_in_bytes=sum(each.stand_in_bytes for each in entries),
         cpu_shares={
-            size: sum(each.cpu_share(size) * each.token_link_bytes for each in offloads) / link_bytes
-            for size in sorted({size for each in offloads for size in each.cpu_shares})
+            size: sum(each.cpu_share(size) * each.token_link_bytes for each in entries) / link_bytes
+            for size in sorted({size for each in entries for size in each.cpu_shares})
         },
-        cpu_remark=max(offloads, key=lambda each: (bool(each.cpu_shares), bool(each.cpu_remark))).cpu_remark,
+        cpu_remark=max(entries, key=lambda each: (bool(each.cpu_shares), bool(each.cpu_remark))).cpu_remark,
     )
 
 

@@ -13,7 +13,7 @@ from engine.plugin.checkpoint import Checkpoint, Index, TensorInfo
 from engine.plugin.core_options import CoreOptions
 from engine.plugin.dimensions import Dimension, Extent, Size
 from engine.plugin.handlers import RequestHandler, StepHandler, StepRows, Ticket
-from engine.plugin.hooks import API_VERSION, Hooks, PluginInfo, hookimpl
+from engine.plugin.hooks import Hooks, PluginInfo, hookimpl
 from engine.plugin.models import Architecture, Model, ModelBuilder, Slot
 from engine.plugin.options import Options
 from engine.plugin.outline import Outline, SiteOutline
@@ -21,16 +21,15 @@ from engine.plugin.parallelism import Parallelism, Rank
 from engine.plugin.parsers import ReasoningParser, Tool, ToolCall, ToolParser, template_text
 from engine.plugin.peers import Peers
 from engine.plugin.placement import Placement, Room, Setback, WeightStore
-from engine.plugin.plan import Plan
+from engine.plugin.plan import HostWeights, Plan
 from engine.plugin.plan_text import format_bytes
 from engine.plugin.quantization import QuantizationConfig
 from engine.plugin.settings import Settings
-from engine.plugin.sites import Apply, Forward, Segment, Site, Stage, State, Wrapper
+from engine.plugin.sites import Apply, Forward, Scope, Segment, Site, State, Wrapper
 from engine.plugin.speculation import DraftModel, Outcome, Proposal, Proposer, Speculation, Verdict
 from engine.plugin.weights import ExpertStack, Module, Shard, Target, Weight, WeightSpec
 
 __all__ = [
-    "API_VERSION",
     "Adapter",
     "Apply",
     "Architecture",
@@ -48,6 +47,7 @@ __all__ = [
     "Format",
     "Forward",
     "Hooks",
+    "HostWeights",
     "Index",
     "LoRARequest",
     "LowRankUpdate",
@@ -72,6 +72,7 @@ __all__ = [
     "RequestHandler",
     "Requirement",
     "Room",
+    "Scope",
     "Segment",
     "Setback",
     "Settings",
@@ -81,7 +82,6 @@ __all__ = [
     "Size",
     "Slot",
     "Speculation",
-    "Stage",
     "State",
     "StepHandler",
     "StepRows",

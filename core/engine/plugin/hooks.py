@@ -31,7 +31,7 @@ from engine.plugin.parsers import ReasoningParser, ToolParser
 from engine.plugin.placement import Placement, Room
 from engine.plugin.plan import Plan
 from engine.plugin.settings import Settings
-from engine.plugin.sites import Site, Stage, State, Wrapper
+from engine.plugin.sites import Scope, Site, State, Wrapper
 from engine.plugin.speculation import Speculation
 from engine.plugin.weights import Module, WeightSpec
 
@@ -140,8 +140,13 @@ def engine_handle_requests(
 
 
 @hookspec
-def engine_handle_steps(outline: Outline, plan: Plan, settings: Settings) -> StepHandler[Any] | None:
-    """Worker. Prepare each step for the plugin's wrappers. It is called before anything is wrapped."""
+def engine_handle_steps(
+    outline: Outline, plan: Plan, settings: Settings, speculation: Speculation | None
+) -> StepHandler[Any] | None:
+    """Worker. Prepare each step for the plugin's wrappers. It is called before anything is wrapped.
+
+    `speculation` is the one that this rank was planned with, whichever plugin gave it.
+    """
 
 
 @hookspec(firstresult=True)
@@ -155,5 +160,5 @@ def engine_wrap_site(site: Site, plan: Plan, settings: Settings) -> Wrapper[Tens
 
 
 @hookspec
-def engine_wrap_forward(stage: Stage, plan: Plan, settings: Settings) -> Wrapper[State] | None:
+def engine_wrap_forward(scope: Scope, plan: Plan, settings: Settings) -> Wrapper[State] | None:
     """Worker. Wrap the forward of a block or of the whole model."""

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 from engine.plugin.batch import Batch
 from engine.plugin.outline import SiteOutline
-from engine.plugin.plan import Offload, Plan
+from engine.plugin.plan import HostWeights, Plan
 from engine.plugin.sites import Apply, Forward, Site, State
 from engine.plugin.weights import Weight
 
@@ -51,12 +51,12 @@ class Placement(ABC):
         """What a step of so many tokens copies to the device, if no cache has any of it."""
         return self.host_bytes
 
-    def describe(self, plan: Plan, room: Room) -> Offload:
+    def describe(self, plan: Plan, room: Room) -> HostWeights:
         """Its entry in the plan."""
         parts: Counter[str] = Counter()
         for site in self.sites:
             parts[_PARTS.get(site.kind, site.kind)] += site.nbytes
-        return Offload(
+        return HostWeights(
             feature=self.feature,
             host_bytes=dict(parts),
             buffer_bytes=self.buffer_bytes,
@@ -95,9 +95,9 @@ class WeightStore(ABC):
     def bind(self, sites: Sequence[Site]) -> Sequence[Apply]:
         """What applies each of the placement's sites, which come in its order. Wrappers go round that."""
 
-    def revise(self, offload: Offload) -> Offload:
+    def revise(self, host_weights: HostWeights) -> HostWeights:
         """After `bind`: its entry in the plan, with whatever it has measured."""
-        return offload
+        return host_weights
 
     def forward(self, inner: Forward, state: State, batch: Batch) -> State:
         """Runs round the model's forward, inside any wrapper."""

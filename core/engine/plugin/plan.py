@@ -6,7 +6,6 @@ from typing import Any
 
 from engine.plugin.parallelism import Parallelism, Rank
 from engine.plugin.plan_text import describe_layers, describe_plan
-from engine.plugin.plan_text import format_bytes as format_bytes
 from engine.scheduling.cache_group import CacheGroup
 
 # Each takes memory for its logits, so drafts add none beyond this.
@@ -14,7 +13,9 @@ _VERIFIED_SAMPLES = 128
 
 
 @dataclass(frozen=True, kw_only=True)
-class Offload:
+class HostWeights:
+    """What a placement backend keeps on the host, and what that costs a step."""
+
     feature: str
     host_bytes: Mapping[str, int]
     """Of weights, by the part of the model."""
@@ -78,7 +79,7 @@ class Plan:
     """Of one sequence, in the layers that keep a state instead of keys and values."""
     num_states: int = 0
     """Each running sequence has one, and the others hold snapshots of prefixes."""
-    offload: Offload | None = None
+    host_weights: HostWeights | None = None
     is_link_bound: bool = False
     """Whether a small step spends most of its time waiting for weights from the host."""
     max_draft_tokens: int = 0
@@ -97,12 +98,14 @@ class Plan:
     @property
     def offloaded_bytes(self) -> int:
         """The part of `weight_bytes` that lives on the host."""
-        return sum(self.offload.host_bytes.values()) if self.offload else 0
+        return sum(self.host_weights.host_bytes.values()) if self.host_weights else 0
 
     @property
     def device_weight_bytes(self) -> int:
         """The weights that stay on the device, and what the others need there."""
-        in_their_place = self.offload.buffer_bytes + self.offload.stand_in_bytes if self.offload else 0
+        in_their_place = (
+            self.host_weights.buffer_bytes + self.host_weights.stand_in_bytes if self.host_weights else 0
+        )
         return self.weight_bytes - self.offloaded_bytes + in_their_place
 
     @property

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from engine.plugin.plan import Offload, Plan
+    from engine.plugin.plan import HostWeights, Plan
 
 # What sixteen lanes carry from locked memory. The first is measured, and each generation before has half.
 _LINK_BYTES_PER_SECOND = {"PCIe 5": 54e9, "PCIe 4": 27e9, "PCIe 3": 13.5e9}
@@ -27,7 +27,7 @@ def describe_plan(plan: Plan) -> str:
         ("Device", f"{plan.device}, {plan.dtype}, {plan.kernels} kernels"),
         *([("Layout", plan.parallelism.describe(devices))] if plan.ranks else ()),
         ("Weights", _list_bytes(plan.formats)),
-        *(_describe_placement(plan, plan.offload) if plan.offload else ()),
+        *(_describe_placement(plan, plan.host_weights) if plan.host_weights else ()),
         *(("Reserved", f"{name} {format_bytes(nbytes)}") for name, nbytes in plan.reserved.items()),
         ("Activations", format_bytes(plan.activation_bytes)),
         ("KV cache", f"{format_bytes(plan.kv_bytes)}: {plan.kv_tokens:,} tokens{rounded}"),
@@ -42,8 +42,8 @@ def describe_plan(plan: Plan) -> str:
         ("Context", f"{context}; a full one takes {format_bytes(context_bytes)} of the cache"),
         ("Step", f"up to {plan.max_num_batched_tokens:,} tokens of {plan.max_num_seqs:,} sequences"),
         *([("Drafts", drafts)] if plan.max_draft_tokens else ()),
-        *(_describe_link(plan.offload) if plan.offload and plan.device != "cpu" else ()),
-        *(_describe_cpu_share(plan.offload) if plan.offload else ()),
+        *(_describe_link(plan.host_weights) if plan.host_weights and plan.device != "cpu" else ()),
+        *(_describe_cpu_share(plan.host_weights) if plan.host_weights else ()),
         ("Features", ", ".join(plan.features) or "none"),
         *(("Switched off", f"{name}, because {why}") for name, why in plan.fallbacks.items()),
     ]
@@ -61,27 +61,27 @@ def _describe_ranks(ranks: Sequence[Plan]) -> Iterator[tuple[str, str]]:
             describe_layers(plan),
             *([f"part {rank.part + 1} of {layout.tensor}"] if layout.tensor > 1 else []),
         ]
-        on_host = f"; {format_bytes(plan.offloaded_bytes)} on the host" if plan.offload else ""
+        on_host = f"; {format_bytes(plan.offloaded_bytes)} on the host" if plan.host_weights else ""
         memory = f"{format_bytes(plan.device_bytes)} on {plan.device} ({_list_bytes(parts)}){on_host}"
         yield f"  rank {number}", f"{', '.join(role)}: {memory}"
 
 
-def _describe_placement(plan: Plan, offload: Offload) -> Iterator[tuple[str, str]]:
+def _describe_placement(plan: Plan, host_weights: HostWeights) -> Iterator[tuple[str, str]]:
     resident, saved = (
         plan.weight_bytes - plan.offloaded_bytes,
         plan.weight_bytes - plan.device_weight_bytes,
     )
-    yield "  on host", f"{format_bytes(plan.offloaded_bytes)}: {_list_bytes(offload.host_bytes)}"
-    yield "  on device", f"{format_bytes(resident)}, and {format_bytes(offload.buffer_bytes)} of buffers"
-    if offload.stand_in_bytes:
-        yield "  to draft", f"{format_bytes(offload.stand_in_bytes)} more on the device"
+    yield "  on host", f"{format_bytes(plan.offloaded_bytes)}: {_list_bytes(host_weights.host_bytes)}"
+    yield "  on device", f"{format_bytes(resident)}, and {format_bytes(host_weights.buffer_bytes)} of buffers"
+    if host_weights.stand_in_bytes:
+        yield "  to draft", f"{format_bytes(host_weights.stand_in_bytes)} more on the device"
     yield "  net saving", "none, in a CPU's one memory" if plan.device == "cpu" else format_bytes(saved)
 
 
-def _describe_link(offload: Offload) -> Iterator[tuple[str, str]]:
-    cases = {"one token": offload.token_link_bytes, "a full step": offload.step_link_bytes}
-    if offload.token_link_bytes == offload.step_link_bytes:
-        cases = {"each step": offload.step_link_bytes}
+def _describe_link(host_weights: HostWeights) -> Iterator[tuple[str, str]]:
+    cases = {"one token": host_weights.token_link_bytes, "a full step": host_weights.step_link_bytes}
+    if host_weights.token_link_bytes == host_weights.step_link_bytes:
+        cases = {"each step": host_weights.step_link_bytes}
     for case, nbytes in cases.items():
         if nbytes:
             rates = [f"{rate / nbytes:,.1f} over {name}" for name, rate in _LINK_BYTES_PER_SECOND.items()]
@@ -92,13 +92,13 @@ def describe_layers(plan: Plan) -> str:
     return f"layers {plan.first_layer}-{plan.first_layer + plan.num_layers - 1}"
 
 
-def _describe_cpu_share(offload: Offload) -> Iterator[tuple[str, str]]:
-    shares = [f"{share:.0%} for {size}" for size, share in offload.cpu_shares.items()]
+def _describe_cpu_share(host_weights: HostWeights) -> Iterator[tuple[str, str]]:
+    shares = [f"{share:.0%} for {size}" for size, share in host_weights.cpu_shares.items()]
     if shares:
-        shares[0] += " token" if next(iter(offload.cpu_shares)) == 1 else " tokens"
-        yield "CPU's share", f"{', '.join(shares)}; {offload.cpu_remark}"
-    elif offload.cpu_remark:
-        yield "CPU's share", offload.cpu_remark
+        shares[0] += " token" if next(iter(host_weights.cpu_shares)) == 1 else " tokens"
+        yield "CPU's share", f"{', '.join(shares)}; {host_weights.cpu_remark}"
+    elif host_weights.cpu_remark:
+        yield "CPU's share", host_weights.cpu_remark
 
 
 def _list_bytes(parts: Mapping[str, int]) -> str:

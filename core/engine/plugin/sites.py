@@ -1,4 +1,4 @@
-"""The places where plugins wrap a model: sites, which apply a weight, and stages, which run many."""
+"""The places where plugins wrap a model: sites, which apply a weight, and scopes, which run many."""
 
 from __future__ import annotations
 
@@ -119,7 +119,7 @@ class Site:
 
 
 @dataclass(frozen=True, eq=False)
-class Stage:
+class Scope:
     """A block, from hidden state to hidden state; or the model, from `(token ids,)` to `(hidden,)`.
 
     In a pipeline, the model is this rank's part of it. Where another rank goes before or after, it takes or

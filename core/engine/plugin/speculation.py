@@ -45,9 +45,9 @@ class Speculation(ABC):
     With any such entries, the feature is switched off unless one of those sites does.
     """
     leaner: Speculation | None = None
-    """Taken instead if this one leaves too little memory. It differs only in `stand_in_bytes` and `source`.
+    """Taken instead if this one leaves too little memory. It has the same `max_tokens` and `draft_model`.
 
-    A worker can tell which was taken by its plan's `draft_source`.
+    `engine_handle_steps` is given the one that was taken.
     """
 
     @abstractmethod

@@ -11,8 +11,7 @@ from engine.loading.activations import bytes_after_warm_up
 from engine.loading.blueprint import Blueprint
 from engine.loading.capabilities import CPU_REPLAY, CUDA_GRAPHS
 from engine.loading.ranks import agree
-from engine.plugin import Plan, Setback, StepHandler
-from engine.plugin.plan import format_bytes
+from engine.plugin import Plan, Setback, StepHandler, format_bytes
 from engine.runtime.graphs import graph_shapes
 from engine.runtime.pool import Pool
 from engine.runtime.runner import Runner
@@ -55,8 +54,8 @@ def _load(blueprint: Blueprint, cleanup: ExitStack, team: Team) -> tuple[Runner,
         runner.draft_runner = _load(small, cleanup, Team())[0]
         warm_up(runner.draft_runner, small.plan)
         _finish(runner.draft_runner, small, small.plan)
-    if store and plan.offload:
-        plan = replace(plan, offload=store.revise(plan.offload))
+    if store and plan.host_weights:
+        plan = replace(plan, host_weights=store.revise(plan.host_weights))
     return runner, _settle(_do_without(store.setback, plan) if store and store.setback else plan, team)
 
 
@@ -70,10 +69,11 @@ def _do_without(setback: Setback, plan: Plan) -> Plan:
 
 
 def _start_handlers(blueprint: Blueprint, cleanup: ExitStack) -> list[StepHandler[Any]]:
-    plan = blueprint.plan
+    plan, speculation = blueprint.plan, blueprint.fitter.speculation
+    speculation = speculation if speculation and speculation.feature in plan.features else None
     with blueprint.host.hooks() as hooks:
         handlers = hooks.engine_handle_steps(
-            outline=blueprint.outline, plan=plan, settings=blueprint.settings
+            outline=blueprint.outline, plan=plan, settings=blueprint.settings, speculation=speculation
         )
     for handler in handlers:
         cleanup.callback(handler.close)
@@ -81,7 +81,7 @@ def _start_handlers(blueprint: Blueprint, cleanup: ExitStack) -> list[StepHandle
 
 
 def _start_on_gpu(blueprint: Blueprint, cleanup: ExitStack, team: Team) -> tuple[Runner, Plan]:
-    fitter, hardware = blueprint.fitter, blueprint.fitter.hardware
+    hardware = blueprint.fitter.hardware
     if blueprint.target.kernel_set == "triton":
         from engine.kernels.gpu.launch import card_of
 
@@ -90,13 +90,13 @@ def _start_on_gpu(blueprint: Blueprint, cleanup: ExitStack, team: Team) -> tuple
     torch.cuda.empty_cache()
     # Other programs may hold memory that the front, which sees only the card's size, counted on.
     free_bytes = min(torch.cuda.mem_get_info()[0], hardware.most_free_bytes)
-    plan, placement = fitter.refit(blueprint.plan, free_bytes)
+    plan, placement, fitter = blueprint.fitter.refit(blueprint.plan, free_bytes)
     if plan.device_bytes < 0.9 * blueprint.plan.device_bytes:
         held = format_bytes(hardware.memory_bytes - free_bytes)
         logger.warning("%s of %s is already in use, so less is left than was planned.", held, plan.device)
 
     reserved_before = torch.cuda.memory_reserved()
-    runner, plan = _load(replace(blueprint, plan=plan, placement=placement), cleanup, team)
+    runner, plan = _load(replace(blueprint, plan=plan, placement=placement, fitter=fitter), cleanup, team)
     torch.cuda.empty_cache()
     reserved_loaded = torch.cuda.memory_reserved()
     warm_up(runner, plan)

@@ -11,7 +11,8 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from engine.plugin import API_VERSION, Checkpoint, Feature, Index, PluginInfo, TensorInfo, Weight, hookimpl
+from engine.plugin import Checkpoint, Feature, Index, PluginInfo, TensorInfo, Weight, hookimpl
+from engine.plugin.hooks import API_VERSION
 
 _READING = {"__bool__", "__float__", "__index__", "__int__", "cpu", "item", "numpy", "tolist"}
 _COMPARING = {"allclose", "equal"}

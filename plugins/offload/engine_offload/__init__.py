@@ -2,8 +2,7 @@
 
 from dataclasses import replace
 
-from engine.plugin import Outline, Placement, Plan, PluginInfo, Room, Settings, hookimpl
-from engine.plugin.plan import format_bytes
+from engine.plugin import Outline, Placement, Plan, PluginInfo, Room, Settings, format_bytes, hookimpl
 from engine_offload.options import CPU_COMPUTE, GIB, OFFLOAD, OffloadOptions
 from engine_offload.policy import Policy
 

@@ -6,8 +6,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Literal
 
-from engine.plugin import Outline, Placement, Plan, Room, SiteOutline, Target, WeightStore
-from engine.plugin.plan import Offload
+from engine.plugin import HostWeights, Outline, Placement, Plan, Room, SiteOutline, Target, WeightStore
 from engine_offload.options import CPU_STEP_SIZES, OFFLOAD
 
 NUM_SLOTS = 2
@@ -54,17 +53,17 @@ class Arrangement(Placement):
             site for site in sites if self.cpu_share != "auto" or _pays_to_measure(site, self.outline.target)
         ]
 
-    def describe(self, plan: Plan, room: Room) -> Offload:
-        offload = super().describe(plan, room)
+    def describe(self, plan: Plan, room: Room) -> HostWeights:
+        host_weights = super().describe(plan, room)
         if not self.cpu_sites:
             is_idle = self.cpu_share and self.outline.target.device.type != "cpu"
             return replace(
-                offload, cpu_remark="none, because no weight is worth handing over" if is_idle else ""
+                host_weights, cpu_remark="none, because no weight is worth handing over" if is_idle else ""
             )
         if self.cpu_share == "auto":
-            return replace(offload, cpu_remark="to be measured at start-up")
+            return replace(host_weights, cpu_remark="to be measured at start-up")
         sizes = [size for size in CPU_STEP_SIZES if self.groups or not self.streams_experts(size)]
-        return replace(offload, cpu_shares=dict.fromkeys(sizes, self.cpu_share), cpu_remark="as asked")
+        return replace(host_weights, cpu_shares=dict.fromkeys(sizes, self.cpu_share), cpu_remark="as asked")
 
     def open_store(self) -> WeightStore:
         from engine_offload.store import Store

@@ -6,8 +6,7 @@ from contextlib import suppress
 from torch import Tensor
 
 from engine.kernels.pages import allocate_pages
-from engine.plugin import Setback, Weight
-from engine.plugin.plan import format_bytes
+from engine.plugin import Setback, Weight, format_bytes
 from engine_offload.locking import Locker, LockError
 from engine_offload.parcels import parcel_bytes, parcel_of, unpack
 

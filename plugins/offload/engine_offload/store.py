@@ -8,8 +8,7 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
-from engine.plugin import Apply, Batch, Forward, Site, State, Weight, WeightStore
-from engine.plugin.plan import Offload
+from engine.plugin import Apply, Batch, Forward, HostWeights, Site, State, Weight, WeightStore
 from engine_offload.arrangement import Arrangement
 from engine_offload.experts import CachedExperts
 from engine_offload.host_memory import HostMemory
@@ -47,9 +46,9 @@ class Store(WeightStore):
         applies = self._layers.applies | self._experts.applies
         return [self._look_up_in_place(site) if site.kind == "embedding" else applies[site] for site in sites]
 
-    def revise(self, offload: Offload) -> Offload:
+    def revise(self, host_weights: HostWeights) -> HostWeights:
         return replace(
-            offload, cpu_shares=self._cpu_shares, cpu_remark=self._cpu_remark or offload.cpu_remark
+            host_weights, cpu_shares=self._cpu_shares, cpu_remark=self._cpu_remark or host_weights.cpu_remark
         )
 
     def forward(self, inner: Forward, state: State, batch: Batch) -> State:

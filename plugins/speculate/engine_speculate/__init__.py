@@ -17,7 +17,7 @@ from engine.plugin import (
     format_bytes,
     hookimpl,
 )
-from engine_speculate.options import FEWEST_BITS, MOST_BITS, SPECULATION, SpeculateOptions, SpeculativeConfig
+from engine_speculate.options import FEWEST_BITS, SPECULATION, SpeculateOptions, SpeculativeConfig
 from engine_speculate.proposer import PacedProposer
 
 if TYPE_CHECKING:
@@ -32,14 +32,16 @@ _USUAL_CONTEXT = 8192
 @dataclass(frozen=True, kw_only=True)
 class _Speculation(Speculation):
     config: SpeculativeConfig
+    bits: int | None = None
+    """Of the copies, if it drafts from those."""
 
     def open_proposer(self) -> PacedProposer:
         return PacedProposer(self.config)
 
     def advise_on_memory(self, plan: Plan) -> list[str]:
-        if not (nbytes := plan.offload and plan.offload.stand_in_bytes):
+        if not (nbytes := plan.host_weights and plan.host_weights.stand_in_bytes):
             return []
-        means = "n-grams" if plan.draft_source == _name_copies(FEWEST_BITS) else "fewer bits"
+        means = "n-grams" if self.bits == FEWEST_BITS else "fewer bits"
         return [f"draft from {means} (the copies take {format_bytes(nbytes)})"]
 
 
@@ -55,7 +57,8 @@ class SpeculatePlugin:
 
     @hookimpl
     def engine_speculate(self, outline: Outline, plan: Plan, settings: Settings) -> Speculation | None:
-        if not (config := _config_in_use(plan, settings)):
+        config = settings[SpeculateOptions].speculative_config
+        if not config or SPECULATION.name not in plan.features:
             return None
         speculation = _Speculation(
             feature=SPECULATION.name,
@@ -71,12 +74,11 @@ class SpeculatePlugin:
         return _with_copies(speculation, outline) if config.method == "self" else speculation
 
     @hookimpl
-    def engine_handle_steps(self, plan: Plan, settings: Settings) -> StandIns | None:
-        if (config := _config_in_use(plan, settings)) and config.method == "self":
+    def engine_handle_steps(self, speculation: Speculation | None) -> StandIns | None:
+        if isinstance(speculation, _Speculation) and speculation.bits:
             from engine_speculate.stand_ins import StandIns
 
-            widths = {_name_copies(bits): bits for bits in range(FEWEST_BITS, MOST_BITS + 1)}
-            self._stand_ins = StandIns(widths[plan.draft_source])
+            self._stand_ins = StandIns(speculation.bits)
         return self._stand_ins
 
     @hookimpl
@@ -90,14 +92,6 @@ def _with_copies(speculation: _Speculation, outline: Outline) -> _Speculation | 
 
     finest = None
     for bits in list_widths(speculation.config.bits, outline):
-        nbytes = count_bytes(outline, bits)
-        finest = replace(speculation, source=_name_copies(bits), stand_in_bytes=nbytes, leaner=finest)
+        source, nbytes = f"{bits}-bit copies of the offloaded weights", count_bytes(outline, bits)
+        finest = replace(speculation, source=source, bits=bits, stand_in_bytes=nbytes, leaner=finest)
     return finest
-
-
-def _name_copies(bits: int) -> str:
-    return f"{bits}-bit copies of the offloaded weights"
-
-
-def _config_in_use(plan: Plan, settings: Settings) -> SpeculativeConfig | None:
-    return settings[SpeculateOptions].speculative_config if SPECULATION.name in plan.features else None

@@ -12,10 +12,10 @@ def engine_plugin_info():
 
 
 @hookimpl
-def engine_wrap_forward(stage):
+def engine_wrap_forward(scope):
     def fail(inner, state, batch):
         if len(state[0]) == FATAL_LENGTH:
             raise ZeroDivisionError("planted in a step")
         return inner(state, batch)
 
-    return Wrapper("faulty", 0, fail) if stage.name == "model.layers.1" else None
+    return Wrapper("faulty", 0, fail) if scope.name == "model.layers.1" else None

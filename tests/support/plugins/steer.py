@@ -36,9 +36,9 @@ def engine_wrap_site(site, settings):
 
 
 @hookimpl
-def engine_wrap_forward(stage, settings):
+def engine_wrap_forward(scope, settings):
     def shift(inner, state, batch):
         update, residual = inner(state, batch)
         return update + settings[SteerOptions].steer_by, residual
 
-    return Wrapper("steer", 0, shift) if stage.name == "model.layers.0" else None
+    return Wrapper("steer", 0, shift) if scope.name == "model.layers.0" else None

@@ -18,7 +18,7 @@ from engine_offload.parcels import parcel_of
 
 
 class Division(NamedTuple):
-    """As `Offload` has them."""
+    """As `HostWeights` has them."""
 
     shares: dict[int, float]
     remark: str
