@@ -18,7 +18,7 @@ from contextlib import ExitStack
 from typing import Any
 
 from engine import LLM, SamplingParams
-from engine.api.drafting import Drafting
+from engine.api.stepping.drafting import Drafting
 from engine.bench.shapes import model_for
 from engine.plugin import Outcome, Proposal, Proposer
 

@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from engine.api import chat
+from engine.api.text import chat
 from engine.parsers.registry import TOOL_PARSERS
 from engine.server.bodies import FunctionTool
 from engine.server.dialect import Dialect

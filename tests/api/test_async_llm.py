@@ -81,7 +81,7 @@ def test_two_tasks_can_share_a_stream_and_stats_are_plain_data(engine):
 
 @pytest.mark.parametrize("constraint", [None, {"regex": "a"}])
 def test_huge_prompts_hold_up_no_stream_and_no_other_prompt(constraint, engine, monkeypatch):
-    encode, may_finish, seen, threads = engine.codec.encode, threading.Event(), [], set()
+    encode, may_finish, seen, threads = engine._front.admission.codec.encode, threading.Event(), [], set()
     params = SamplingParams(structured_outputs=constraint)
 
     def slowly(texts, **options):
@@ -99,7 +99,7 @@ def test_huge_prompts_hold_up_no_stream_and_no_other_prompt(constraint, engine, 
         for error in await asyncio.gather(*huge, return_exceptions=True):
             assert "maximum context length" in str(error)
 
-    monkeypatch.setattr(engine.codec, "encode", slowly)
+    monkeypatch.setattr(engine._front.admission.codec, "encode", slowly)
     asyncio.run(main())
     assert sum(map(len, seen)) < 10**7, "a text that cannot fit is not tokenized to its end"
     assert len(threads) == 1, "tokenizing several at once would take too much memory"

@@ -211,7 +211,7 @@ def test_a_template_that_never_ends_is_stopped_on_any_thread(cpu_llm, monkeypatc
     endless = "{% set n = range(99999) %}{% for i in n %}{% for j in n %}{% endfor %}{% endfor %}"
     hello = [{"role": "user", "content": "hi"}]
     with monkeypatch.context() as patch, ThreadPoolExecutor(1) as pool:
-        patch.setattr("engine.api.chat._MAX_SECONDS", 0.1)
+        patch.setattr("engine.api.text.chat._MAX_SECONDS", 0.1)
         elsewhere = pool.submit(cpu_llm.render_chat, hello, chat_template=endless)
         for call in (lambda: cpu_llm.chat(hello, chat_template=endless), elsewhere.result):
             with pytest.raises(RequestError, match=r"took more than 0\.1 seconds"):

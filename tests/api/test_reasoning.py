@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from engine import OptionError
-from engine.api.reasoning import ReasoningSplitter, choose_parser, find_stage
+from engine.api.text.reasoning import ReasoningSplitter, choose_parser, find_stage
 from engine.parsers.thinking import REASONING_PARSERS
 from tests.support.tokenizers import byte_level_tokenizer
 

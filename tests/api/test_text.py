@@ -4,8 +4,8 @@ import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from engine.api.codec import Codec
-from engine.api.text_stream import TextStream
+from engine.api.text.codec import Codec
+from engine.api.text.text_stream import TextStream
 from tests.support.tokenizers import BOS, byte_fallback_tokenizer, byte_level_tokenizer
 
 

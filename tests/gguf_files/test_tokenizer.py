@@ -7,9 +7,9 @@ import random
 import pytest
 from transformers import AutoTokenizer
 
-from engine.api import chat
-from engine.api.codec import Codec
-from engine.api.text_stream import TextStream
+from engine.api.text import chat
+from engine.api.text.codec import Codec
+from engine.api.text.text_stream import TextStream
 from engine.errors import RequestError
 from engine_gguf.tokenizer import load_tokenizer
 from engine_gguf.tokenizer.splits import find_splits

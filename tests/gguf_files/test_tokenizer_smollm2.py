@@ -4,8 +4,8 @@ import pytest
 from huggingface_hub import snapshot_download
 from transformers import TokenizersBackend
 
-from engine.api import chat
-from engine.api.codec import Codec
+from engine.api.text import chat
+from engine.api.text.codec import Codec
 from engine_gguf.tokenizer import load_tokenizer, special_ids
 from tests.gguf_files.converting import convert
 from tests.gguf_files.tokenizer_oracle import assert_same_ids, read_metadata

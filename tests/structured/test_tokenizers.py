@@ -7,10 +7,10 @@ import jsonschema
 import pytest
 
 from engine import LLM, SamplingParams, StructuredOutputsParams
-from engine.api.codec import Codec
 from engine.api.grammar.compiler import Compiler
 from engine.api.grammar.guide import Guide
 from engine.api.grammar.params import write_grammars
+from engine.api.text.codec import Codec
 from tests.gguf_files.tokenizer_oracle import load_real
 from tests.structured.schemas import SCHEMAS
 from tests.support.tokenizers import byte_fallback_tokenizer

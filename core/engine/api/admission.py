@@ -6,14 +6,14 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from typing import TypeAlias
 
-from engine.api.codec import Codec
 from engine.api.grammar.compiler import Grammar
 from engine.api.grammar.params import write_grammars
 from engine.api.prompts import ParsedPrompt, check_text, parse_prompt
-from engine.api.reasoning import CUE_CHARACTERS, is_opened
 from engine.api.recipe import Recipe, Vocabulary
 from engine.api.request import Request, Tickets
 from engine.api.sampling_params import RequestOutputKind, SamplingParams
+from engine.api.text.codec import Codec
+from engine.api.text.reasoning import CUE_CHARACTERS, is_opened
 from engine.api.ticketing import Ticketing
 from engine.errors import RequestError
 from engine.plugin import CoreOptions, Plan

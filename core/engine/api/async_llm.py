@@ -3,7 +3,7 @@
 import asyncio
 import os
 import weakref
-from collections.abc import AsyncGenerator, Collection, Iterable, Iterator, Sequence
+from collections.abc import AsyncGenerator, Collection, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from functools import partial
@@ -11,7 +11,6 @@ from typing import Any, Self
 
 from engine.api.admission import ParamsPerPrompt
 from engine.api.base import AdapterPerPrompt, BaseLLM
-from engine.api.chores import run_chore, size_of
 from engine.api.front import Front
 from engine.api.output_stream import OutputStream
 from engine.api.outputs import RequestOutput
@@ -19,6 +18,7 @@ from engine.api.prompts import Prompt, Prompts, as_batch
 from engine.api.request import Request
 from engine.api.sampling_params import RequestOutputKind, SamplingParams
 from engine.api.stepper import Stepper
+from engine.api.text.chores import run_chore, size_of
 from engine.errors import RequestError
 from engine.plugin import LoRARequest
 
@@ -29,7 +29,8 @@ _GRAMMAR_THREADS = 16
 class AsyncLLM(BaseLLM):
     """Takes the options of `LLM`, and by default keeps its worker in a separate process.
 
-    `expected_loras` enables LoRA, even if empty. They are read before any weight, so a bad one fails early.
+    `expected_arguments` are plugins' keywords that requests will bring, each with the values known so far.
+    That enables their plugins, and checks the values before any weight is read.
     """
 
     def __init__(
@@ -37,11 +38,12 @@ class AsyncLLM(BaseLLM):
         model: str | os.PathLike[str],
         *,
         plugins: Sequence[object] | None = None,
-        expected_loras: Iterable[LoRARequest] | None = None,
+        expected_arguments: Mapping[str, Iterable[object]] | None = None,
         **options: Any,
     ) -> None:
-        expected = None if expected_loras is None else {"lora_request": expected_loras}
-        self._front = Front({"model": model, **options}, plugins, "mp", expected, prepares_grammars=True)
+        self._front = Front(
+            {"model": model, **options}, plugins, "mp", expected_arguments, prepares_grammars=True
+        )
         self._stepper = Stepper(self._front)
         self._close = weakref.finalize(self, self._stepper.close)
         self._calls: weakref.WeakSet[_Call] = weakref.WeakSet()

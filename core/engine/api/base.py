@@ -5,14 +5,13 @@ from typing import Any, TypeAlias
 
 from transformers import PreTrainedTokenizerBase
 
-from engine.api.chat import Conversation
-from engine.api.codec import Codec
 from engine.api.front import Front
 from engine.api.prompts import TokensPrompt
 from engine.api.sampling_params import SamplingParams
 from engine.api.stats import Stats
+from engine.api.text.chat import Conversation
 from engine.parallel.health import Health
-from engine.plugin import LoRARequest, Plan, ReasoningParser
+from engine.plugin import LoRARequest, Plan
 
 AdapterPerPrompt: TypeAlias = LoRARequest | Sequence[LoRARequest | None] | None
 
@@ -25,18 +24,8 @@ class BaseLLM:
         """What runs, and where the memory went."""
         return self._front.plan
 
-    @property
-    def codec(self) -> Codec:
-        """Text to tokens and back, as this engine does it."""
-        return self._front.admission.codec
-
-    @property
-    def reasoning_parser(self) -> ReasoningParser | None:
-        """The markers of the model's thinking, if it has any."""
-        return self._front.reasoning
-
     def get_tokenizer(self) -> PreTrainedTokenizerBase:
-        return self.codec.tokenizer
+        return self._front.admission.codec.tokenizer
 
     def get_default_sampling_params(self) -> SamplingParams:
         """What a call without parameters uses: those of the model's generation_config.json."""
@@ -74,3 +63,8 @@ class BaseLLM:
             tools=tools,
             chat_template_kwargs=chat_template_kwargs,
         )
+
+
+def front_of(llm: BaseLLM) -> Front:
+    """For the server, which needs more of an engine than users are promised."""
+    return llm._front

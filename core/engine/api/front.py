@@ -12,22 +12,22 @@ from typing import Any
 
 from transformers import PreTrainedTokenizerBase
 
-from engine.api import chat
 from engine.api.admission import Admission
-from engine.api.codec import Codec
 from engine.api.generation_config import find_eos_ids, find_suppressed_ids, read_defaults, read_published
 from engine.api.grammar.compiler import Compiler
-from engine.api.interrupts import interrupts_deferred
-from engine.api.ledger import Deliveries
-from engine.api.loop import Loop
 from engine.api.outputs import RequestOutput
 from engine.api.prompts import TokensPrompt
-from engine.api.reasoning import choose_parser
 from engine.api.recipe import Vocabulary
 from engine.api.request import News, Request
-from engine.api.speculator import Speculator
+from engine.api.stepping.interrupts import interrupts_deferred
+from engine.api.stepping.ledger import Deliveries
+from engine.api.stepping.loop import Loop
+from engine.api.stepping.speculator import Speculator
+from engine.api.stepping.turns import Turns
+from engine.api.text import chat
+from engine.api.text.codec import Codec
+from engine.api.text.reasoning import choose_parser
 from engine.api.ticketing import Ticketing
-from engine.api.turns import Turns
 from engine.errors import EngineError, OptionError, WorkerError, first_line
 from engine.loading.blueprint import Blueprint
 from engine.loading.capabilities import PREFIX_CACHING
@@ -57,10 +57,7 @@ class Front:
         expected_arguments: Mapping[str, Iterable[object]] | None = None,
         prepares_grammars: bool = False,
     ) -> None:
-        """`expected_arguments` are keywords that requests will bring, each with the values known so far.
-
-        Preparing for grammars holds the GIL for a while. At the first request for one, all would wait.
-        """
+        """Preparing for grammars holds the GIL for a while. At the first request, all would wait."""
         plugins = [plugins] if isinstance(plugins, str) else list(plugins or ())
         host = create_host(plugins)
         given = Settings({**_options_for(host, expected_arguments or ()), **values}, host.options)

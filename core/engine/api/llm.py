@@ -7,12 +7,12 @@ from typing import Any, Literal, Self
 
 from engine.api.admission import ParamsPerPrompt, naming_prompt
 from engine.api.base import AdapterPerPrompt, BaseLLM
-from engine.api.chat import Conversation, as_conversations
 from engine.api.front import Front
 from engine.api.outputs import RequestOutput
 from engine.api.progress import with_progress
 from engine.api.prompts import Prompts, as_batch
 from engine.api.sampling_params import RequestOutputKind
+from engine.api.text.chat import Conversation, as_conversations
 from engine.errors import RequestError
 
 

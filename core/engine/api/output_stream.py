@@ -8,10 +8,10 @@ from contextlib import suppress
 from typing import Self, cast
 
 from engine.api.front import deliver_directly
-from engine.api.ledger import Deliveries
 from engine.api.outputs import RequestOutput
 from engine.api.request import News, Request
 from engine.api.sampling_params import RequestOutputKind
+from engine.api.stepping.ledger import Deliveries
 from engine.errors import EngineError
 
 _LONGEST_HOLD_SECONDS = 0.1

@@ -5,13 +5,13 @@ from array import array
 from collections import defaultdict
 from dataclasses import dataclass, replace
 
-from engine.api.codec import Codec
 from engine.api.grammar.compiler import Compiler, Grammar
 from engine.api.prompts import ThinkingStage
-from engine.api.reasoning import ReasoningSplitter
 from engine.api.sampling_params import GREEDY_BELOW, RequestOutputKind, SamplingParams
-from engine.api.text_stream import TextStream
-from engine.api.transcript import Transcript
+from engine.api.text.codec import Codec
+from engine.api.text.reasoning import ReasoningSplitter
+from engine.api.text.text_stream import TextStream
+from engine.api.text.transcript import Transcript
 from engine.errors import RequestError
 from engine.plugin import CoreOptions, ReasoningParser
 

@@ -10,7 +10,7 @@ from typing import Any
 
 from transformers import PreTrainedTokenizerBase
 
-from engine.api import chat
+from engine.api.text import chat
 from engine.errors import OptionError, RequestError, abridge
 from engine.parsers.hermes import HermesParser
 from engine.plugin import ToolParser, template_text

@@ -10,6 +10,7 @@ from contextlib import closing
 from typing import Any
 
 from engine.api.async_llm import AsyncLLM
+from engine.api.base import front_of
 from engine.errors import EngineError, OptionError, WorkerError
 from engine.plugin import ToolParser
 from engine.plugin.options import decode_json
@@ -50,7 +51,8 @@ def serve(
     with listen(options) as listener, answering(create_app(options, status), listener) as http_thread:
         logger.info("Listening on %s, and loading the model.", url := url_of(listener))
         with stop_requests.interrupting():
-            llm = AsyncLLM(**engine_options, plugins=plugins, expected_loras=adapters)
+            expected = None if adapters is None else {"lora_request": adapters}
+            llm = AsyncLLM(**engine_options, plugins=plugins, expected_arguments=expected)
         with closing(llm):
             status.service = Service(llm, catalog, options, tool_parsers, _output_limit(llm, engine_options))
             _announce_parsers(status.service)
@@ -73,7 +75,7 @@ def serve(
 def _announce_parsers(service: Service) -> None:
     """This also makes the tool parser, so one that does not suit the tokenizer fails the start."""
     if service.optional_codec:
-        tools, reasoning = service.dialect.parser, service.llm.reasoning_parser
+        tools, reasoning = service.dialect.parser, front_of(service.llm).reasoning
         names = tools.names[0] if tools else "none", reasoning.name if reasoning else "none"
         logger.info("The tool call parser is %s, and the reasoning parser %s.", *names)
 

@@ -4,9 +4,9 @@ import codecs
 from collections.abc import Sequence
 from typing import Any
 
-from engine.api.codec import Codec
 from engine.api.outputs import Logprob, PositionLogprobs
 from engine.api.sampling_params import SamplingParams
+from engine.api.text.codec import Codec
 
 _LOWEST = -9999.0
 """OpenAI's stand-in for minus infinity, which JSON lacks."""

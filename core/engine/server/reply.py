@@ -16,12 +16,12 @@ from pydantic_core import to_json
 from starlette.datastructures import Headers
 from starlette.types import Receive, Scope, Send
 
-from engine.api.chores import run_chore
 from engine.api.output_stream import OutputStream
 from engine.api.outputs import CompletionOutput, RequestOutput
 from engine.api.prompts import Prompt
 from engine.api.request import is_callers_fault
 from engine.api.sampling_params import RequestOutputKind, SamplingParams
+from engine.api.text.chores import run_chore
 from engine.errors import EngineError
 from engine.server.bodies import Generation
 from engine.server.errors import ApiError, translate

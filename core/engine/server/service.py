@@ -8,12 +8,13 @@ from typing import Annotated
 
 from fastapi import Depends, Request
 
-from engine.api import chat
 from engine.api.async_llm import AsyncLLM
-from engine.api.chores import run_chore, size_of
-from engine.api.codec import Codec
+from engine.api.base import front_of
 from engine.api.prompts import Prompt, TextPrompt, ThinkingStage, TokensPrompt, parse_prompt
 from engine.api.sampling_params import SamplingParams, with_defaults
+from engine.api.text import chat
+from engine.api.text.chores import run_chore, size_of
+from engine.api.text.codec import Codec
 from engine.errors import RequestError
 from engine.plugin import ToolParser
 from engine.server.bodies import MAX_N, Conversation, Generation
@@ -45,7 +46,7 @@ class Service:
 
     @property
     def codec(self) -> Codec:
-        return self.llm.codec
+        return front_of(self.llm).admission.codec
 
     @cached_property
     def optional_codec(self) -> Codec | None:
@@ -74,7 +75,7 @@ class Service:
             messages, tools = dialect.adapt(body.messages, given_tools)
             return chat.render_turn(
                 self.codec.tokenizer,
-                self.llm.reasoning_parser,
+                front_of(self.llm).reasoning,
                 messages,
                 add_generation_prompt=body.add_generation_prompt,
                 continue_final_message=bool(body.continue_final_message),

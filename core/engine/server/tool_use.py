@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from engine.api.codec import Codec
 from engine.api.grammar.params import StructuredOutputsParams
 from engine.api.sampling_params import SamplingParams
+from engine.api.text.codec import Codec
 from engine.errors import abridge
 from engine.parsers.reader import CallReader
 from engine.plugin import Tool

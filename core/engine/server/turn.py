@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Literal
 
-from engine.api.chores import run_chore, size_of
 from engine.api.outputs import CompletionOutput
 from engine.api.prompts import Prompt
+from engine.api.text.chores import run_chore, size_of
 from engine.parsers.reader import CallReader
 from engine.plugin import ToolCall
 from engine.server.bodies import ChatBody

@@ -6,11 +6,11 @@ from collections.abc import Sequence
 
 from llguidance import LLMatcher
 
-from engine.api.codec import Codec
 from engine.api.grammar.lexicon import Lexicon
 from engine.api.grammar.matchers import explain_error, make_matcher
 from engine.api.grammar.params import SUBJECT
 from engine.api.grammar.vetting import Vetting
+from engine.api.text.codec import Codec
 from engine.errors import RequestError
 from engine.plugin import ReasoningParser
 

@@ -6,8 +6,8 @@ from collections.abc import Iterable
 import numpy as np
 from llguidance import LLExecutor
 
-from engine.api.codec import Codec
 from engine.api.grammar.matchers import make_tokenizer
+from engine.api.text.codec import Codec
 from engine.errors import RequestError
 from engine.kernels.layout import Ints
 from engine.plugin import ReasoningParser

@@ -6,7 +6,7 @@ from typing import Annotated
 from fastapi import APIRouter, Response
 from pydantic import Field
 
-from engine.api.chores import run_chore
+from engine.api.text.chores import run_chore
 from engine.server.bodies import Body, ChatMessages, Conversation, TokenIds
 from engine.server.errors import ApiError, json_response
 from engine.server.guards import JsonRoute

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Sequence
 
-from engine.api.codec import REPLACEMENT, Codec
+from engine.api.text.codec import REPLACEMENT, Codec
 
 
 class TextStream:

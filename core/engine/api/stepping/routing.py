@@ -4,8 +4,8 @@ from collections import OrderedDict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from engine.api.replica import Replica
 from engine.api.request import Choice, Request
+from engine.api.stepping.replica import Replica
 
 # Most completions stop long before their limit, which may be the whole context.
 _EXPECTED_TOKENS = 256

@@ -10,8 +10,8 @@ from typing import Any, TypeAlias
 from transformers import PreTrainedTokenizerBase
 
 from engine.api.prompts import ThinkingStage
-from engine.api.reasoning import find_stage
-from engine.api.time_limit import call_within
+from engine.api.text.reasoning import find_stage
+from engine.api.text.time_limit import call_within
 from engine.errors import OptionError, RequestError, first_line
 from engine.plugin import ReasoningParser
 from engine.plugin.options import user_path

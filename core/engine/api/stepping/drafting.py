@@ -7,9 +7,9 @@ from typing import TypeAlias
 
 import numpy as np
 
-from engine.api.draft_cache import DraftCache
 from engine.api.request import Choice
-from engine.api.steps import build_step, list_edits, list_knobs
+from engine.api.stepping.draft_cache import DraftCache
+from engine.api.stepping.steps import build_step, list_edits, list_knobs
 from engine.parallel.worker import Worker
 from engine.runtime.messages import FAILED_TOKEN, NO_SAMPLING, Sampling, Step
 from engine.scheduling.scheduler import Schedule

@@ -3,7 +3,7 @@
 from collections.abc import Container
 
 from engine.api.request import Choice
-from engine.api.steps import build_step
+from engine.api.stepping.steps import build_step
 from engine.loading.capabilities import PREFIX_CACHING
 from engine.plugin import Plan
 from engine.runtime.messages import Step

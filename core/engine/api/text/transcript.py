@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
-from engine.api.reasoning import ReasoningSplitter
-from engine.api.text_stream import TextStream
+from engine.api.text.reasoning import ReasoningSplitter
+from engine.api.text.text_stream import TextStream
 
 
 class Transcript:

@@ -5,14 +5,14 @@ from collections import deque
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias
 
-from engine.api.gates import Gates
 from engine.api.grammar.mask_index import MaskIndex
-from engine.api.ledger import Ledger
 from engine.api.outputs import FinishReason
-from engine.api.quarantine import Quarantine
 from engine.api.request import NOT_FINITE, Choice, Request
-from engine.api.speculator import Speculator
-from engine.api.steps import StepInFlight, build_step
+from engine.api.stepping.gates import Gates
+from engine.api.stepping.ledger import Ledger
+from engine.api.stepping.quarantine import Quarantine
+from engine.api.stepping.speculator import Speculator
+from engine.api.stepping.steps import StepInFlight, build_step
 from engine.loading.capabilities import PREFIX_CACHING
 from engine.parallel.worker import Answer, Worker
 from engine.plugin import CoreOptions, Plan, RequestHandler, Verdict

@@ -5,12 +5,12 @@ from collections import OrderedDict, deque
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
-from engine.api.ledger import Deliveries, Ledger
-from engine.api.replica import Replica
 from engine.api.request import Request
-from engine.api.routing import route
-from engine.api.speculator import Speculator
 from engine.api.stats import Stats
+from engine.api.stepping.ledger import Deliveries, Ledger
+from engine.api.stepping.replica import Replica
+from engine.api.stepping.routing import route
+from engine.api.stepping.speculator import Speculator
 from engine.errors import EngineError, WorkerError
 from engine.loading.ranks import add_up, combine
 from engine.parallel.channel import exchange

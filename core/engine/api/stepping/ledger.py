@@ -3,9 +3,9 @@
 from collections.abc import Iterable
 from typing import TypeAlias
 
-from engine.api.meter import Meter
 from engine.api.outputs import FinishReason
 from engine.api.request import Choice, News, Request
+from engine.api.stepping.meter import Meter
 from engine.errors import EngineError
 
 Deliveries: TypeAlias = list[tuple[Request, News]]

@@ -7,9 +7,9 @@ from dataclasses import dataclass, field
 from itertools import takewhile
 from typing import Any
 
-from engine.api.draft_cache import DraftCache
-from engine.api.drafting import Describe, Drafting
 from engine.api.request import Choice
+from engine.api.stepping.draft_cache import DraftCache
+from engine.api.stepping.drafting import Describe, Drafting
 from engine.parallel.worker import Worker
 from engine.plugin import Outcome, Plan, Proposal, Speculation, Verdict
 from engine.scheduling.scheduler import Schedule, Scheduler
