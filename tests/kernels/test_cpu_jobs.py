@@ -1,6 +1,5 @@
 """Jobs, and the squad that runs them."""
 
-import ctypes
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -11,9 +10,11 @@ import pytest
 import torch
 
 from engine.kernels import Routing, cpu
-from engine.kernels.cpu.jobs import Arena, JobRecorder, UnrecordableError
+from engine.kernels.cpu.jobs import Arena, JobRecorder, UnrecordableError, run_job
+from engine.kernels.cpu.launch import Kernel
 from engine.kernels.cpu.routing import sort_pairs
 from engine.kernels.cpu.squad import Squad
+from engine.kernels.cpu.workers import Worker
 
 WEIGHTS = [torch.randn(rows, 300, generator=torch.Generator().manual_seed(rows)) for rows in (2051, 77)]
 
@@ -28,6 +29,11 @@ def record(squad, call, arena_bytes=1 << 17):
     return x, JobRecorder(squad).record(lambda: call(x), arena)
 
 
+@Kernel
+def run_in_c(worker: Worker, job: int) -> None:
+    run_job(job)
+
+
 def is_asleep(thread):
     return psutil.Process(thread.native_id).status() == psutil.STATUS_SLEEPING
 
@@ -39,7 +45,6 @@ def test_any_thread_can_lead_a_job_from_c_whether_the_others_are_awake_or_not(si
         squad.start()
         helpers = set(threading.enumerate()) - others
         x, job = record(squad, multiply)
-        function, argument = job.as_callback()
         for turn in range(30):
             deadline = time.monotonic() + 30
             while turn % 10 == 0 and not all(map(is_asleep, helpers)):
@@ -47,7 +52,7 @@ def test_any_thread_can_lead_a_job_from_c_whether_the_others_are_awake_or_not(si
                 time.sleep(0.01)
             x.normal_()
             job.output.fill_(torch.nan)
-            pool.submit(ctypes.CFUNCTYPE(None, ctypes.c_void_p)(function), argument).result()
+            pool.submit(run_in_c, 1, job.address).result()
             assert job.output.equal(multiply(x))
     assert len(helpers) == size - 1 and not any(helper.is_alive() for helper in helpers)
 
@@ -67,10 +72,9 @@ def test_a_job_that_fails_under_c_leaves_no_stale_result():
         _, job = record(
             squad, lambda x: cpu.grouped_linear(x, WEIGHTS[1][None], slots, sort_pairs(routing), True)
         )
-        function, argument = job.as_callback()
         for slot in (0, 5):
             slots[0] = slot
-            ctypes.CFUNCTYPE(None, ctypes.c_void_p)(function)(argument)
+            run_in_c(1, job.address)
             assert job.output.isnan().all() if slot else job.output.isfinite().all()
 
 

@@ -50,11 +50,14 @@ def pause(typing: Any) -> Lowering:
 
 @intrinsic
 def call_c(typing: Any, function: NumbaType, values: NumbaType) -> Lowering:
-    """Call the C function at an address with a tuple of integers and pointers, and ignore its result."""
+    """Call the C function at an address with a tuple of integers and pointers.
 
-    def emit(context: Any, builder: Builder, signature: Any, arguments: Any) -> None:
+    The result is the function's `int`, and means nothing if it returns none.
+    """
+
+    def emit(context: Any, builder: Builder, signature: Any, arguments: Any) -> Value:
         given = [builder.extract_value(arguments[1], index) for index in range(len(values))]
-        kind = ir.FunctionType(ir.VoidType(), [each.type for each in given])
-        builder.call(builder.inttoptr(arguments[0], kind.as_pointer()), given)
+        kind = ir.FunctionType(I32, [each.type for each in given])
+        return builder.call(builder.inttoptr(arguments[0], kind.as_pointer()), given)
 
-    return types.none(types.int64, values), emit
+    return types.int32(types.int64, values), emit

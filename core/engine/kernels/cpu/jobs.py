@@ -7,15 +7,13 @@ the jobs share, so a GPU that maps the arena can write their inputs and read the
 import math
 from array import array
 from collections.abc import Callable, Sequence
-from functools import cache
 from typing import Any
 
-import numba
 import torch
-from numba import types
 from torch import Tensor
 
 from engine.kernels.cpu.atomics import call_c
+from engine.kernels.cpu.codegen import inlined
 from engine.kernels.cpu.launch import ENTRY, Kernel, Workspace, launching_in
 from engine.kernels.cpu.pointers import Floats, longs_at
 from engine.kernels.cpu.recording import ALLOCATIONS, Interceptor, is_view
@@ -23,6 +21,8 @@ from engine.kernels.cpu.squad import Squad
 from engine.kernels.cpu.tensors import FLOAT, address
 from engine.kernels.cpu.vector_math import copy
 from engine.kernels.cpu.workers import Worker, claim, squad_size
+
+__all__ = ["Arena", "Job", "JobRecorder", "UnrecordableError", "run_job"]
 
 _ALIGNMENT = 256
 
@@ -57,9 +57,16 @@ class Job:
     def run(self) -> None:
         self._squad.lead(self._launches, address(self.output, FLOAT), self.output.numel())
 
-    def as_callback(self) -> tuple[int, int]:
-        """The address of a C function that does what `run` does, and its one argument."""
-        return _compile_callback().address, self._leading.buffer_info()[0]
+    @property
+    def address(self) -> int:
+        """What `run_job` takes. It holds for as long as the job lives."""
+        return self._leading.buffer_info()[0]
+
+
+@inlined
+def run_job(address: int) -> None:
+    """`Job.run`, for a kernel."""
+    call_c(longs_at(address)[ENTRY], (0, 1, address))
 
 
 class JobRecorder:
@@ -127,11 +134,3 @@ def _join_columns(out: Tensor, parts: Sequence[Tensor]) -> Tensor:
 def _place_rows(worker: Worker, out: Floats, stride: int, part: Floats, rows: int, columns: int) -> None:
     for row in claim(worker, rows):
         copy(out + row * stride, part + row * columns, columns)
-
-
-@cache
-def _compile_callback() -> Any:
-    def run_launch(launch: int) -> None:
-        call_c(longs_at(launch)[ENTRY], (0, 1, launch))
-
-    return numba.cfunc(types.void(types.int64))(run_launch)

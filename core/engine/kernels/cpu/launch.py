@@ -26,6 +26,8 @@ from engine.kernels.cpu.pointers import PointerType
 from engine.kernels.cpu.target import CACHE_LINE
 from engine.kernels.cpu.workers import REJECTED
 
+__all__ = ["Kernel"]
+
 _STORED = {
     getattr(torch, name): name for name in ("float32", "bfloat16", "float16", "float8_e4m3fn", "float8_e5m2")
 }
@@ -157,9 +159,8 @@ class Kernel:
 
 @cache
 def _digest(folder: Path) -> str:
-    return hashlib.sha256(b"".join(path.read_bytes() for path in sorted(folder.glob("*.py")))).hexdigest()[
-        :16
-    ]
+    sources = b"".join(path.read_bytes() for path in sorted(folder.glob("*.py")))
+    return hashlib.sha256(sources).hexdigest()[:16]
 
 
 def _leaves(kinds: Iterable[NumbaType]) -> Iterator[NumbaType]:

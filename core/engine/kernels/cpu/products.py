@@ -10,6 +10,8 @@ from engine.kernels.cpu.pointers import Pointer, element_size, prefetch
 from engine.kernels.cpu.target import CACHE_LINE, LANES, REGISTERS
 from engine.kernels.cpu.tiles import Tile, add_multiples, add_products, store_sums, store_tile, zero_tile
 
+__all__ = ["STRIP", "TILE_COLUMNS", "multiply_transposed"]
+
 # The largest tile that leaves registers for its operands.
 TILE_ROWS, TILE_COLUMNS = 3 if REGISTERS == 16 else 6, 4
 STRIP = TILE_COLUMNS * LANES

@@ -10,13 +10,10 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from llvmlite import ir
-from numba import types
-from numba.extending import intrinsic
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from engine.kernels.cpu.codegen import I32, I64, Builder, Lowering, NumbaType, Value
+from engine.kernels.cpu.atomics import call_c
 from engine.kernels.cpu.launch import (
     ENTRY,
     LAUNCH_SLOTS,
@@ -126,25 +123,12 @@ def _recompute(outputs: list[Tensor], operation: Callable[[], object]) -> None:
         output.copy_(fresh)
 
 
-@intrinsic
-def _call_parallel_for(
-    typing: Any, function: NumbaType, workers: NumbaType, entry: NumbaType, frame: NumbaType
-) -> Lowering:
-    def emit(context: Any, builder: Builder, signature: Any, arguments: Any) -> Value:
-        address, num_workers, entry_address, first_slot = arguments
-        kind = ir.FunctionType(I32, [I64, I64, I64, I64, first_slot.type])
-        callee = builder.inttoptr(address, kind.as_pointer())
-        return builder.call(callee, [I64(0), num_workers, I64(1), entry_address, first_slot])
-
-    return types.int32(types.int64, types.int64, types.int64, frame), emit
-
-
 @Kernel
 def _repeat(worker: Worker, function: int, table: Longs, count: int) -> None:
     """Launched with one worker, which torch runs inline, so the launches within still get all threads."""
     for index in range(count):
         frame = table + index * LAUNCH_SLOTS
         frame[CLAIMED], frame[FINISHED], frame[REJECTED] = 0, 0, 0
-        if _call_parallel_for(function, frame[WORKERS], frame[ENTRY], frame) or frame[REJECTED]:
+        if call_c(function, (0, frame[WORKERS], 1, frame[ENTRY], frame)) or frame[REJECTED]:
             reject(worker)
             return

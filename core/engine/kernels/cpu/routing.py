@@ -15,6 +15,8 @@ from engine.kernels.cpu.workers import Worker, claim, count_workers, finish
 from engine.kernels.layout import TokenLayout
 from engine.kernels.operands import Routing, SortedRouting
 
+__all__ = ["sort_pairs"]
+
 _TOKENS_PER_TASK = 16
 _LOGITS_PER_WORKER = 1 << 12
 _VALUES_PER_WORKER = 1 << 14

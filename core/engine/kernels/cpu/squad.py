@@ -17,6 +17,8 @@ from engine.kernels.cpu.pointers import Floats, Longs, longs_at
 from engine.kernels.cpu.target import CACHE_LINE
 from engine.kernels.cpu.workers import CLAIMED, FINISHED, REJECTED, Worker, reject
 
+__all__ = ["Squad"]
+
 _LINE = CACHE_LINE // 8
 # The board that the threads share. What they write at different times lies in different cache lines.
 _SIZE, _ACQUIRE, _RELEASE = range(3)

@@ -5,6 +5,8 @@ import os
 import torch
 from numba.core.registry import cpu_target
 
+__all__ = ["LANES"]
+
 _triple, _, _flags = cpu_target.target_context.codegen().magic_tuple()
 FEATURES = frozenset(flag[1:] for flag in _flags.split(",") if flag.startswith("+"))
 IS_ARM, IS_X86 = _triple.startswith(("aarch64", "arm64")), _triple.startswith("x86_64")

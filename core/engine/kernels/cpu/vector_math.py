@@ -7,6 +7,8 @@ from engine.kernels.cpu.pointers import Floats, Pointer
 from engine.kernels.cpu.target import LANES
 from engine.kernels.cpu.vectors import Vector, fma, lane, load, reinterpret, splat, store, where, with_lane
 
+__all__ = ["copy", "load_part", "store_part"]
+
 _LOG2_E = 1.4426950408889634
 _LN2_HIGH, _LN2_LOW = 0.693359375, -2.1219444005469057e-4  # the first times any exponent is exact
 # Adding this rounds a float32 to an integer and leaves it, with the exponent bias, in the lowest bits.

@@ -13,6 +13,8 @@ from engine.kernels.cpu.atomics import add
 from engine.kernels.cpu.codegen import I64, Builder, Lowering, NumbaType, Value, inlined
 from engine.kernels.cpu.pointers import Floats, Longs, PointerType
 
+__all__ = ["Worker", "claim", "count_workers"]
+
 CLAIMED, FINISHED, REJECTED = range(3)
 
 

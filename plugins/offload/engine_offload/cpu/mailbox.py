@@ -7,13 +7,13 @@ from array import array
 from torch import Tensor
 
 from engine.kernels.cpu.atomics import call_c, pause, peek, swap
-from engine.kernels.cpu.jobs import Job
+from engine.kernels.cpu.jobs import Job, run_job
 from engine.kernels.cpu.launch import Kernel
 from engine.kernels.cpu.pointers import Longs
 from engine.kernels.cpu.workers import Worker
 
-# The table starts with these. Each job then has its function and that one's argument.
-_IS_DISMISSED, _SLEEP = range(2)
+# The table starts with these. A job's number is the place of its address.
+_IS_DISMISSED, _SLEEP, _FIRST_JOB = range(3)
 # Some milliseconds, which outlast the gaps within a step and between two.
 _SPINS_BEFORE_NAPS = 1 << 18
 _FIRST_NAP_MICROSECONDS, _LONGEST_NAP_MICROSECONDS = 64, 4000
@@ -25,7 +25,7 @@ class Mailbox:
     def __init__(self, cell: Tensor, most_jobs: int) -> None:
         self._cell = cell.zero_()
         self._numbers: dict[Job, int] = {}
-        self._table = array("q", [0] * 2 * (1 + most_jobs))
+        self._table = array("q", [0] * (_FIRST_JOB + most_jobs))
         self._table[_SLEEP] = ctypes.cast(ctypes.CDLL(None).usleep, ctypes.c_void_p).value or 0
         # A dismissed one returns at once, and is then compiled.
         self._table[_IS_DISMISSED] = True
@@ -36,8 +36,8 @@ class Mailbox:
 
     def number_of(self, job: Job) -> int:
         if job not in self._numbers:
-            number = len(self._numbers) + 1
-            self._table[2 * number], self._table[2 * number + 1] = job.as_callback()
+            number = _FIRST_JOB + len(self._numbers)
+            self._table[number] = job.address
             self._numbers[job] = number
         return self._numbers[job]
 
@@ -56,7 +56,7 @@ def _attend(worker: Worker, cell: Longs, table: Longs) -> None:
     while not peek(table + _IS_DISMISSED):
         number = peek(cell)
         if number:
-            call_c(table[2 * number], (table[2 * number + 1],))
+            run_job(table[number])
             swap(cell, 0)
             spins, nap = 0, _FIRST_NAP_MICROSECONDS
         elif spins < _SPINS_BEFORE_NAPS:
