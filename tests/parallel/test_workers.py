@@ -11,7 +11,7 @@ import pytest
 
 from engine import EngineError, OptionError, RequestOutputKind, WorkerError
 from engine.loading.core_plugin import create_host
-from engine.loading.planner import draw_up
+from engine.loading.planner import draw_up, draw_up_ranks
 from engine.parallel import crew
 from engine.parallel.launch import Launch
 from engine.parallel.nursery import Nursery
@@ -87,9 +87,11 @@ def test_workers_are_pinned_to_the_commit_that_the_front_opened(tiny, tmp_path):
     with mock_hub("owner/tiny", tmp_path) as hub:
         shutil.copytree(tiny.path, hub.folder, dirs_exist_ok=True)
         options = {"model": "owner/tiny", "device": "cpu", "load_format": "dummy"}
+        options["speculative_config"] = {"method": "draft_model", "model": "owner/tiny"}
         (orders,) = Launch([draw_up(create_host(), options)], []).orders.values()
         opened, hub.commit = hub.commit, "b" * 40
-        assert draw_up(create_host(), orders.values).checkpoint.commit == opened
+        (again,) = draw_up_ranks(create_host(), orders.values, seat=orders.seat)
+        assert again.checkpoint.commit == again.draft_model.checkpoint.commit == opened
 
 
 def test_a_script_needs_no_main_guard_and_its_worker_dies_with_it(tiny, tmp_path):

@@ -27,6 +27,8 @@ class Seat:
     """Of any rank. Defaults go by this, so that they are the same for all."""
     has_old_card: bool
     """Whether any rank's is from before Triton could use the tensor cores."""
+    draft_commit: str | None = None
+    """On the hub, of the draft model that the front opened for it."""
 
 
 def find_seats(options: CoreOptions) -> list[Seat]:

@@ -68,6 +68,7 @@ def _plan_draft_model(blueprint: Blueprint, wanted: DraftModel, draw_up: DrawUp)
         **{name: value for name, value in blueprint.settings.as_values().items() if name in shared},
         "load_format": "dummy" if options.load_format == "dummy" else "auto",
         **wanted.options,
+        **({"revision": commit} if (commit := blueprint.seat.draft_commit) else {}),
         "device": plan.device,
         "dtype": plan.dtype,
         "max_num_seqs": min(plan.max_num_samples, _MOST_SEQUENCES),

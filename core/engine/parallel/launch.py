@@ -3,7 +3,7 @@
 import os
 import socket
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Protocol
 
 import torch
@@ -94,7 +94,9 @@ class Launch:
         on_ray = options.distributed_executor_backend == "ray"
         num_threads = max(torch.get_num_threads() // options.ranks_per_host, 1)
         self.orders: dict[Rank, Orders] = {}
-        for seat in (each.seat for each in blueprints):
+        for blueprint in blueprints:
+            small = blueprint.draft_model
+            seat = replace(blueprint.seat, draft_commit=small.checkpoint.commit if small else None)
             devices = [each.plan.device for each in blueprints if each.plan.rank.replica == seat.rank.replica]
             shares_card = not (on_cpu or on_ray) and len(set(devices)) < len(devices)
             self.orders[seat.rank] = Orders(values, names, num_threads, seat, shares_card)
