@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from engine.api.prompts import PromptType, TextPrompt, TokensPrompt
     from engine.api.sampling_params import RequestOutputKind, SamplingParams
     from engine.api.stats import Histogram, Stats
-    from engine.parallel.health import Health
+    from engine.parallel.health import Fault, Health
     from engine.plugin.adapters import LoRARequest
     from engine.plugin.plan import Plan
 
@@ -34,6 +34,7 @@ __all__ = [
     "CheckpointError",
     "CompletionOutput",
     "EngineError",
+    "Fault",
     "Health",
     "Histogram",
     "InsufficientMemoryError",
@@ -60,6 +61,7 @@ __all__ = [
 _HOMES = {
     "AsyncLLM": "api.async_llm",
     "CompletionOutput": "api.outputs",
+    "Fault": "parallel.health",
     "Health": "parallel.health",
     "Histogram": "api.stats",
     "LLM": "api.llm",

@@ -1,6 +1,5 @@
 from engine import LLM
-from engine.testing import random_model
-from engine.testing.logits import check_logits
+from engine.testing import check_logits, random_model
 
 
 def test_only_the_chosen_weights_move_and_the_logits_stay(tmp_path):

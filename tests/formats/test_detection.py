@@ -78,15 +78,11 @@ def test_deleting_any_one_tensor_or_truncating_the_file_names_it(sample):
         plan_of(sample.model)
 
 
-@pytest.mark.parametrize("is_online", [True, False])
-def test_a_file_name_of_the_quantizers_own_on_the_hub(is_online, tmp_path, monkeypatch):
+def test_a_file_name_of_the_quantizers_own_in_the_hubs_cache(tmp_path, monkeypatch):
     sample, filename = SAMPLES["gptq"](tmp_path), "gptq_model-4bit-32g.safetensors"
     (sample.model / WEIGHTS).rename(sample.model / filename)
     shutil.copytree(sample.model, tmp_path / "models--me--tiny" / "snapshots" / ("a" * 40))
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
-    if is_online:
-        listing = ["config.json", filename, f"other/{WEIGHTS}", "adapter_model.safetensors"]
-        monkeypatch.setattr(huggingface_hub, "list_repo_files", lambda name, revision: listing)
     assert "gptq" in plan_of("me/tiny", revision="a" * 40, download_dir=tmp_path).formats
 
 

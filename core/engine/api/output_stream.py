@@ -21,6 +21,8 @@ class OutputStream:
     """The outputs of one call's prompts, as they come. `with` aborts whatever is unfinished at its end.
 
     A slow reader holds nothing up: it gets a prompt's unread deltas joined, or its latest cumulative output.
+
+    Internal, and free to change: `__init__`.
     """
 
     def __init__(self, requests: Sequence[Request], abort: Callable[[Sequence[Request]], None]) -> None:

@@ -45,6 +45,7 @@ class Format(Component):
 
     kind: Kind = "format"
     traits: frozenset[str] = frozenset({RELOCATABLE})
+    way_out: str = "use a checkpoint in another format"
     aliases: tuple[str, ...] = ()
 
     def goes_by(self, spelling: object) -> bool:

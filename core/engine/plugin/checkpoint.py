@@ -34,7 +34,10 @@ class TensorInfo:
 
 
 class Checkpoint(ABC):
-    """Planning reads its headers only. Tensors go by their Hugging Face names."""
+    """Planning reads its headers only. Tensors go by their Hugging Face names.
+
+    Internal, and free to change: `has_packed_tensors` and `unexpected`.
+    """
 
     config: PreTrainedConfig
     """The core makes it from `read_json("config.json")`, the plugins' amendments and `hf_overrides`."""

@@ -12,6 +12,7 @@ from typing import Any
 from engine.api.async_llm import AsyncLLM
 from engine.api.base import front_of
 from engine.errors import EngineError, OptionError, WorkerError
+from engine.parallel.health import explain_failure
 from engine.plugin import ToolParser
 from engine.plugin.options import decode_json
 from engine.server.adapters import list_adapters
@@ -82,7 +83,7 @@ def _announce_parsers(service: Service) -> None:
 
 def _find_failure(llm: AsyncLLM, http_thread: threading.Thread) -> EngineError | None:
     if (health := llm.get_health()).state == "failed":
-        return WorkerError(health.explain_failure())
+        return WorkerError(explain_failure(health))
     if health.state == "closed" or not http_thread.is_alive():
         return EngineError("One of the server's threads has failed. The lines above say why.")
     return None

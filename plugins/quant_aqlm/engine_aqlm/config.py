@@ -9,7 +9,6 @@ from engine.plugin import Format, Module, QuantizationConfig, traits
 AQLM = Format(
     name="aqlm",
     traits=traits.TUNED,
-    way_out="use a checkpoint in another format",
 )
 
 

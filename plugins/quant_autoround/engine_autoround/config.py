@@ -15,7 +15,6 @@ AUTOROUND = Format(
     name="autoround",
     aliases=("auto-round", "auto_round", "inc", "intel/auto-round"),
     traits=traits.TUNED,
-    way_out="use a checkpoint in another format",
 )
 _PACKINGS = {
     "auto": "auto_round:auto_gptq",

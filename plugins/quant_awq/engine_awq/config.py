@@ -12,7 +12,6 @@ AWQ = Format(
     name="awq",
     aliases=("auto_awq", "awq_marlin", "moe_wna16"),
     traits=traits.TUNED,
-    way_out="use a checkpoint in another format",
 )
 
 

@@ -16,7 +16,6 @@ COMPRESSED_TENSORS = Format(
     name="compressed-tensors",
     aliases=("compressed_tensors",),
     traits=traits.TUNED,
-    way_out="use a checkpoint in another format",
 )
 _PATTERN = "re:"
 

@@ -15,7 +15,6 @@ FP8 = Format(
     name="fp8",
     aliases=("fbgemm_fp8", "modelopt"),
     traits=traits.TUNED,
-    way_out="use a checkpoint in another format",
 )
 
 

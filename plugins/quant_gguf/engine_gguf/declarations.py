@@ -11,7 +11,6 @@ if TYPE_CHECKING:
 GGUF = Format(
     name="gguf",
     traits=traits.TUNED,
-    way_out="use a checkpoint in another format",
 )
 BLOCKS_PREFIX = "ggml_"
 """A checkpoint lists a module's blocks as bytes, under a name that tells their type: `lm_head.ggml_Q6_K`."""

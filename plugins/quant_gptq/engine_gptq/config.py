@@ -14,7 +14,6 @@ GPTQ = Format(
     name="gptq",
     aliases=("auto_gptq", "gptq_bitblas", "gptq_marlin", "marlin", "moe_wna16"),
     traits=traits.TUNED,
-    way_out="use a checkpoint in another format",
 )
 _LEFT_DENSE, _CHANGED = "-:", "+:"
 

@@ -14,7 +14,7 @@ from engine.api.stepping.speculator import Speculator
 from engine.errors import EngineError, WorkerError
 from engine.loading.ranks import add_up, combine
 from engine.parallel.channel import exchange
-from engine.parallel.health import Health
+from engine.parallel.health import Health, combine_health, explain_failure
 from engine.parallel.supervisor import Supervisor
 from engine.parallel.worker import Answer, WorkerFault
 from engine.plugin import CoreOptions, Plan, RequestHandler
@@ -62,7 +62,7 @@ class Loop:
 
     @property
     def health(self) -> Health:
-        return Health.of_all([supervisor.health for supervisor in self._supervisors.values()])
+        return combine_health([supervisor.health for supervisor in self._supervisors.values()])
 
     @property
     def counters(self) -> dict[str, int]:
@@ -96,7 +96,7 @@ class Loop:
         self._feed()
         if self._queue and all(each.state == "failed" for each in self._supervisors.values()):
             last_words = self._ledger.take_news(takes_all=True)
-            return last_words + self.fail_all(WorkerError(self.health.explain_failure()))
+            return last_words + self.fail_all(WorkerError(explain_failure(self.health)))
         if any(each.has_steps or not each.is_open for each in self.replicas):
             self._listen(lambda: any(each.has_results for each in self.replicas))
         self._on_each(self._land)
