@@ -32,7 +32,7 @@ QUESTIONS = [
 
 
 def list_edits() -> list[str]:
-    """Functions of Python's own library, and paragraphs of this project's manual."""
+    """Functions of Python's own library, and paragraphs of this project's licence."""
     functions = (
         textwrap.dedent,
         textwrap.indent,
@@ -41,9 +41,9 @@ def list_edits() -> list[str]:
         inspect.getdoc,
         inspect.unwrap,
     )
-    page = (Path(__file__).parents[1] / "docs" / "lora.md").read_text(encoding="utf-8")
+    page = (Path(__file__).parents[1] / "LICENSE").read_text(encoding="utf-8")
     paragraphs = [
-        " ".join(each.split()) for each in page.split("\n\n") if each[0].isalpha() and len(each) > 200
+        " ".join(each.split()) for each in page.split("\n\n") if 200 < len(each) < 700 and " the " in each
     ]
     return [
         *(

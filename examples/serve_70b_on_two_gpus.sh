@@ -4,10 +4,10 @@
 #     serve_70b_on_two_gpus.sh [MODEL [FLAGS]]
 #
 # FLAGS override those below. For a GGUF file, add `--quantization gguf`.
-# Other machines can reach this server, so set ENGINE_API_KEY, or add `--host 127.0.0.1`.
+# For other machines to reach the server, set ENGINE_API_KEY and add `--host 0.0.0.0`.
 [ $# -gt 0 ] || set -- ISTA-DASLab/Meta-Llama-3.1-70B-Instruct-AQLM-PV-2Bit-1x16
 model=$1
 shift
 
-exec engine serve "$model" --max-model-len 8192 --quantization aqlm -tp 2 --host 0.0.0.0 --port 8050 \
+exec engine serve "$model" --max-model-len 8192 --quantization aqlm -tp 2 --port 8050 \
     --served-model-name llama3.1-70b --disable-custom-all-reduce --cpu-offload-gb 10 "$@"

@@ -123,7 +123,7 @@ def test_a_refusal_gives_its_reason_before_any_weight_is_read(cell, samples, no_
 
 def test_the_documented_matrix_is_the_commands(capsys):
     assert main(["matrix", "--plugins", "no:rounded,no:on_demand"]) == 0
-    page = (Path(__file__).parents[2] / "docs" / "compatibility.md").read_text(encoding="utf-8")
+    page = (Path(__file__).parents[2] / "docs" / "matrix.md").read_text(encoding="utf-8")
     assert page.endswith(f"\n\n{capsys.readouterr().out}"), (
         "Replace the page's end with this command's output."
     )
