@@ -36,6 +36,8 @@ CHANGE_NO_RESULT = {
     *("prediction", "service_tier", "speed"),
     # And these are about images and hosted tools, which are refused.
     *("image", "max_tool_calls"),
+    # A hint that no template takes, and that clients send unasked.
+    "verbosity",
 }
 
 
@@ -150,6 +152,8 @@ def test_each_apis_effort_reaches_the_template(stage, monkeypatch):
     stage.ask("responses", input="Hi", reasoning={"effort": "low"})
     stage.ask("messages", messages=HELLO, thinking=THINKING, output_config={"effort": "low"})
     assert stage.prompts[-3:] == ["effort low"] * 3
+    stage.ask("messages", messages=HELLO, thinking=THINKING, output_config={"effort": "high"})
+    assert stage.prompts[-1] == "effort "
 
 
 def test_a_response_can_leave_out_the_thinking_of_earlier_turns(stage):
@@ -164,7 +168,7 @@ def test_a_response_can_leave_out_the_thinking_of_earlier_turns(stage):
 
 
 def test_an_earlier_refusal_is_what_the_model_said_and_usual_values_are_taken(stage):
-    usual = {"verbosity": "medium", "modalities": ["text"], "function_call": "auto", "best_of": 1}
+    usual = {"verbosity": "low", "modalities": ["text"], "function_call": "auto", "best_of": 1}
     stage.ask(
         "chat", messages=[*HELLO, {"role": "assistant", "content": None, "refusal": "No"}, *HELLO], **usual
     )

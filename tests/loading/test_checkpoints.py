@@ -238,3 +238,11 @@ def test_offline_a_cached_model_runs_and_what_is_not_cached_is_named(tiny, tmp_p
     (snapshot / WEIGHTS).unlink()
     with pytest.raises(CheckpointError, match=f"{WEIGHTS} of me/tiny is not in the cache.*HF_HUB_OFFLINE"):
         open_engine("me/tiny", download_dir=tmp_path)
+
+
+def test_shards_win_over_the_whole_file_that_an_earlier_save_left(tiny, tmp_path, caplog):
+    newer = TinyModel(tmp_path, max_shard_size="400KB", num_hidden_layers=1)
+    shutil.copy(tiny.path / WEIGHTS, newer.path)
+    with open_engine(newer.path) as llm:
+        assert_matches(newer.model, generate(llm, "the dog", scored()))
+    assert f"its {WEIGHTS} is not read" in caplog.text

@@ -16,6 +16,7 @@ from safetensors.torch import save_file
 from engine import CheckpointError
 from engine.loading.core_plugin import create_host
 from engine.loading.planner import draw_up
+from engine.plugin import files
 from engine.plugin.files import locate
 from tests.support.hub import CUT_OFF, HANG_UP, mock_hub
 from tests.support.reference import assert_matches
@@ -45,7 +46,7 @@ def sharded(tmp_path_factory):
 def waits(monkeypatch):
     """The seconds that the hub's client would have slept between its tries."""
     seconds = []
-    for module in (_http, file_download):
+    for module in (_http, file_download, files):
         monkeypatch.setattr(module, "time", SimpleNamespace(**vars(time) | {"sleep": seconds.append}))
     return seconds
 
@@ -116,15 +117,24 @@ def test_with_an_empty_cache_a_failing_hub_is_explained(fault, message, hub):
 
 
 @pytest.mark.parametrize(("fault", "message"), FAULTS)
-def test_a_failing_hub_is_asked_once_and_matters_only_for_what_is_not_cached(fault, message, hub, waits):
+def test_a_failing_hub_is_soon_given_up_and_matters_only_for_what_is_not_cached(fault, message, hub, waits):
     # Like `hf download`, this leaves no record of the files that a repository lacks.
     snapshot = snapshot_download(NAME)
     hub.fault, hub.requests = lambda *_: fault, []
     start()
-    assert (len(hub.requests), waits) == (1, [])
+    is_busy = fault[0] in (429, 503)
+    assert (len(hub.requests), waits) == ((2, [1]) if is_busy else (1, []))
     Path(snapshot, hub.shards[1]).unlink()
     with pytest.raises(CheckpointError, match=f"{hub.shards[1]} of {NAME} is not in the cache.*{message}"):
         plan()
+
+
+def test_one_busy_answer_does_not_end_a_start_after_planning(hub):
+    plan()
+    faults = [(503, {})]
+    hub.fault = lambda *_: faults.pop() if faults else None
+    start()
+    assert set(hub.shards) <= set(downloads(hub))
 
 
 def test_offline_nothing_is_asked(hub, monkeypatch, caplog):

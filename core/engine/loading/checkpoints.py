@@ -119,9 +119,11 @@ def _find_weights(files: Files, kinds: Sequence[type[WeightFile]]) -> tuple[type
         with suppress(UnreachableError):
             shards = _read_index(files, f"{kind.usual_name}.index.json")
         try:
-            # As in transformers, one file wins over an index, which exporters copy from the original model.
             if kind.usual_name not in shards and files.exists(kind.usual_name):
-                return kind, [kind.usual_name]
+                # Exporters copy the original model's index, and saving in shards leaves an older whole file.
+                if not (shards and files.exists(shards[0])):
+                    return kind, [kind.usual_name]
+                logger.warning("%s has shards too, so its %s is not read.", files.name, kind.usual_name)
         except UnreachableError as error:
             unreachable.append(error)
         if shards:

@@ -3,6 +3,7 @@
 import errno
 import json
 import logging
+import time
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -28,6 +29,7 @@ __all__ = ["CONFIG", "Files", "Folder", "HubRepository", "UnreachableError", "lo
 
 logger = logging.getLogger(__name__)
 CONFIG = "config.json"
+_BUSY_STATUSES, _BUSY_SECONDS = (429, 500, 502, 503, 504), 1
 _UNWRITABLE = errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EACCES, errno.EPERM, errno.ENOTDIR
 _IF_PRIVATE = "Check the name; if it is private, run `hf auth login`"
 
@@ -117,7 +119,7 @@ class HubRepository(Files):
         if not self._was_cached:
             return None
         try:
-            hub.get_hf_file_metadata(self._url(self._config_name))
+            self._probe()
         except Exception as error:
             if not isinstance(error, hub_errors.OfflineModeIsEnabled):
                 logger.warning("Only cached files of %s are used, as %s", self.name, self._explain(error))
@@ -153,6 +155,17 @@ class HubRepository(Files):
                     )
                 return tensors
         return super().list_safetensors(filename)
+
+    def _probe(self) -> None:
+        """A hub that is only busy gets a second chance, since the cache may lack the weights."""
+        ask = partial(hub.get_hf_file_metadata, self._url(self._config_name))
+        try:
+            ask()
+        except hub_errors.HfHubHTTPError as error:
+            if _status_of(error) not in _BUSY_STATUSES:
+                raise
+            time.sleep(_BUSY_SECONDS)
+            ask()
 
     def _needs_request(self, filename: str) -> bool:
         """The cache also records the files that a commit lacks."""

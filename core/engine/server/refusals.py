@@ -22,7 +22,6 @@ def unless(advice: str, *usual: object) -> Refusal:
     return Refusal(advice, (*_EMPTY, *usual))
 
 
-VERBOSITY = unless("ask for the length in the prompt", "medium")
 COMPACTION = Refusal("shorten the conversation in the client")
 OF_EVERY_API = {
     **{name: Refusal(why.removeprefix("is not supported: ")) for name, why in REFUSED_PARAMETERS.items()},
@@ -33,7 +32,6 @@ OF_EVERY_API = {
     "function_call": unless("tool_choice has taken its place", "auto", "none"),
     "moderation": Refusal("check the texts in the client"),
     "suffix": Refusal("write the model's fill-in-the-middle tokens into the prompt"),
-    "verbosity": VERBOSITY,
     "web_search_options": Refusal("send the search as one of the tools", harmless=[None]),
     # vLLM's.
     "prompt_embeds": Refusal("send text or token ids"),

@@ -94,7 +94,8 @@ def translate(body: MessagesBody, default_variables: Mapping[str, Any]) -> ChatB
         tool_choice=choice and _read_choice(choice),
         parallel_tool_calls=not (choice and choice.disable_parallel_tool_use),
         response_format=form or as_format(body.output_format, "output_format"),
-        reasoning_effort=output.effort if thinks else None,
+        # "high" is this API's default, which Claude Code spells out and some templates refuse.
+        reasoning_effort=output.effort if thinks and output.effort != "high" else None,
         chat_template_kwargs={"enable_thinking": bool(thinks), **(body.chat_template_kwargs or {})},
     )
 

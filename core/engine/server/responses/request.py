@@ -8,7 +8,7 @@ from pydantic import BaseModel, Field
 from engine.server.bodies import ChatBody, Generation, Objects
 from engine.server.errors import ApiError
 from engine.server.media import LEFT_OUT
-from engine.server.refusals import COMPACTION, OF_SINGLE_REPLIES, STATELESS, VERBOSITY, Refusal, unless
+from engine.server.refusals import COMPACTION, OF_SINGLE_REPLIES, STATELESS, Refusal, unless
 from engine.server.responses.tools import Toolbox, flat_name
 from engine.server.rewriting import Messages, join_first_system
 from engine.server.translating import TextOrObjects, as_call, as_chat_body, as_format, refuse
@@ -31,7 +31,6 @@ class ResponsesBody(Generation):
         "context_management": COMPACTION,
         "prompt_cache_options.prewarm": Refusal("a request with max_output_tokens 1 fills the cache too"),
         "reasoning.mode": unless("choose a reasoning.effort", "standard"),
-        "text.verbosity": VERBOSITY,
     }
 
     input: TextOrObjects
