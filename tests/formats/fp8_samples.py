@@ -72,7 +72,8 @@ def merged_fp8_sample(folder, model, block):
     stored, dense = {}, {}
     for name, tensor in read_tensors(sample.model).items():
         if ".experts." in name:
-            packed, matrices = zip(*(pack_blocks(expert, block) for expert in tensor), strict=True)
+            experts = [pack_blocks(expert, block) for expert in tensor]
+            packed, matrices = [each.tensors for each in experts], [each.matrix for each in experts]
             dense[name], stored[f"{name}_activation_scale"] = torch.stack(matrices), torch.ones(len(tensor))
             for part in packed[0]:
                 stored[name + part.removeprefix("weight")] = torch.stack([each[part] for each in packed])

@@ -185,7 +185,8 @@ def pack_compressed(matrix, storage="pack-quantized", **weights):
     if weights.get("actorder") == "group":
         # It no longer writes these. Their groups were made of columns in another order.
         order = column_groups(columns, weights["group_size"], shuffled=True).argsort()
-        tensors, restored = pack_compressed(matrix[:, order], **weights | {"actorder": None})
+        in_order = pack_compressed(matrix[:, order], **weights | {"actorder": None})
+        tensors, restored = in_order.tensors, in_order.matrix
         helpers, bits = compressed_tensors("compressors.pack_quantized.helpers"), weights["num_bits"]
         codes, back = helpers.unpack_from_int32(tensors["weight_packed"], bits, matrix.shape), order.argsort()
         index = (back // weights["group_size"]).int()

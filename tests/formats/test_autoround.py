@@ -51,8 +51,8 @@ def test_a_last_group_that_is_padded(tmp_path):
             return None
         padding = -matrix.shape[1] % 64
         assert padding
-        tensors, restored = pack_auto_round(torch.nn.functional.pad(matrix, (0, padding)), group_size=64)
-        return Packed(tensors, restored[:, :-padding])
+        packed = pack_auto_round(torch.nn.functional.pad(matrix, (0, padding)), group_size=64)
+        return Packed(packed.tensors, packed.matrix[:, :-padding])
 
     sample = write_sample(tmp_path, pack, autoround_config(group_size=64), one_layer())
     assert len(assert_weights_equal("autoround", sample)) == 1

@@ -39,9 +39,9 @@ def respelled(pack, reshape=lambda scales: scales):
     """With the scales as `weight_scale`."""
 
     def pack_anew(matrix):
-        tensors, dense = pack(matrix)
-        scales = tensors.pop("weight_scale_inv")
-        return Packed(tensors | {"weight_scale": reshape(scales)}, dense)
+        packed = pack(matrix)
+        scales = packed.tensors.pop("weight_scale_inv")
+        return Packed(packed.tensors | {"weight_scale": reshape(scales)}, packed.matrix)
 
     return pack_anew
 

@@ -1,5 +1,7 @@
 """The kit must bite: each format here has one fault, and the check for it must fail."""
 
+import importlib
+import sys
 import tempfile
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -252,6 +254,23 @@ def test_a_fault_fails_its_check(fault, sample):
     check, changes = FAULTS[fault]
     with pytest.raises((AssertionError, pytest.fail.Exception)):
         run(check, sample, changes)
+
+
+def test_a_strided_tensor_is_named(sample):
+    def load(self, shard, target):
+        return Halved({"half": HalvedSpec.load(self, shard, target).tensors["half"].T.contiguous().T}, target)
+
+    with pytest.raises(AssertionError, match=r"'half' of model.\S+ is not contiguous"):
+        run("the_plan_counts_its_bytes", sample, {"load": load})
+
+
+def test_without_its_extra_the_kit_gives_the_install_line(sample, monkeypatch):
+    monkeypatch.setitem(sys.modules, "peft", None)
+    with pytest.raises(ImportError, match=r"peft: pip install 'engine\[testing\]'"):
+        run("logits_match_peft", sample, {})
+    monkeypatch.setitem(sys.modules, "pytest", None)
+    with pytest.raises(ImportError, match=r"pytest: pip install 'engine\[testing\]'"):
+        importlib.reload(sys.modules["engine.testing"])
 
 
 @pytest.mark.parametrize("check", CHECKS)

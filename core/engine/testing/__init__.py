@@ -3,7 +3,12 @@
 A plugin of another kind can compare an engine that has it with transformers, by `check_logits`.
 """
 
-import pytest
+try:
+    import pytest
+except ModuleNotFoundError:
+    raise ModuleNotFoundError(
+        "engine.testing needs pytest: pip install 'engine[testing]'", name="pytest"
+    ) from None
 
 pytest.register_assert_rewrite(
     *(f"{__name__}.{module}" for module in ("format_suite", "logits", "trait_checks", "weight_checks"))

@@ -14,6 +14,8 @@ import pytest
 import torch
 from transformers import PreTrainedModel
 
+from engine.plugin.discovery import is_importable
+
 
 def write_adapter(
     folder: Path,
@@ -49,6 +51,8 @@ def read_adapter(folder: Path, model: PreTrainedModel) -> torch.nn.Module:
 @contextmanager
 def _peft() -> Iterator[ModuleType]:
     """It warns of much that is tested on purpose, and fails on formats' packages that are half installed."""
+    if not is_importable("peft"):
+        raise ModuleNotFoundError("The checks of LoRA need peft: pip install 'engine[testing]'", name="peft")
     with pytest.MonkeyPatch.context() as patch, warnings.catch_warnings(action="ignore"):
         for package in ("aqlm", "gptqmodel"):
             patch.setitem(sys.modules, package, None)

@@ -5,7 +5,7 @@ import json
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from safetensors.torch import load_file, save_file
@@ -60,7 +60,8 @@ class Sample:
     """Any that are not installed."""
 
 
-class Packed(NamedTuple):
+@dataclass(frozen=True)
+class Packed:
     tensors: Mapping[str, Tensor]
     """What is stored in place of a module's `weight`, by the names that follow the module's."""
     matrix: Tensor

@@ -121,11 +121,13 @@ class Subject:
         self.check(weight.lookup(rows.to(self.target.device)), matrix[rows], f"lookup() of {what}")
 
     def check_bytes(self, module: Module, shard: Shard, weight: Weight) -> None:
-        tensors = weight.tensors.values()
-        is_placed = all(tensor.device == self.target.device and tensor.is_contiguous() for tensor in tensors)
-        assert is_placed, "A tensor is not on the target's device, or not contiguous."
-        held = sum(tensor.untyped_storage().nbytes() for tensor in tensors)
-        assert held == sum(tensor.nbytes for tensor in tensors), "A tensor is a view that keeps more alive."
+        for name, tensor in weight.tensors.items():
+            what, device = f"The tensor {name!r} of {module.name}", self.target.device
+            assert tensor.device == device, f"{what} is on {tensor.device}, not the target's {device}."
+            assert tensor.is_contiguous(), f"{what} is not contiguous. Call contiguous() on it."
+            is_whole = tensor.untyped_storage().nbytes() == tensor.nbytes
+            assert is_whole, f"{what} is a view that keeps more alive. Call clone() on it."
+        held = sum(tensor.nbytes for tensor in weight.tensors.values())
         assert self.specs[module].nbytes(shard, self.target) == held, f"nbytes() of {module.name} is wrong."
 
     @cached_property
