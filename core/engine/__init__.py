@@ -15,7 +15,8 @@ from engine.errors import (
 )
 
 if TYPE_CHECKING:
-    from engine.api.async_llm import AsyncLLM
+    from engine.api.async_llm import AsyncLLM, AsyncLLMEngine
+    from engine.api.engine_args import AsyncEngineArgs, EngineArgs, FlexibleArgumentParser
     from engine.api.grammar.params import StructuredOutputsParams
     from engine.api.llm import LLM
     from engine.api.output_stream import OutputStream
@@ -30,11 +31,15 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 __all__ = [
     "LLM",
+    "AsyncEngineArgs",
     "AsyncLLM",
+    "AsyncLLMEngine",
     "CheckpointError",
     "CompletionOutput",
+    "EngineArgs",
     "EngineError",
     "Fault",
+    "FlexibleArgumentParser",
     "Health",
     "Histogram",
     "InsufficientMemoryError",
@@ -59,9 +64,13 @@ __all__ = [
 
 # Imported on first use, because torch takes seconds to load.
 _HOMES = {
+    "AsyncEngineArgs": "api.engine_args",
     "AsyncLLM": "api.async_llm",
+    "AsyncLLMEngine": "api.async_llm",
     "CompletionOutput": "api.outputs",
+    "EngineArgs": "api.engine_args",
     "Fault": "parallel.health",
+    "FlexibleArgumentParser": "api.engine_args",
     "Health": "parallel.health",
     "Histogram": "api.stats",
     "LLM": "api.llm",
@@ -78,10 +87,21 @@ _HOMES = {
     "TextPrompt": "api.prompts",
     "TokensPrompt": "api.prompts",
 }
+# Names of vLLM's, each with what to do instead.
+_ABSENT = {
+    "BeamSearchParams": "There is no beam search; SamplingParams(n=...) gives several completions",
+    "GuidedDecodingParams": "Use SamplingParams(structured_outputs=StructuredOutputsParams(...))",
+    "LLMEngine": "Use LLM: its stream gives outputs as they come, in place of add_request and step",
+    "ModelRegistry": "Add an architecture with a plugin's engine_architectures hook",
+    "PoolingParams": "It only generates; for embeddings and scores use another library",
+}
 
 if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> object:
+        if name in _ABSENT:
+            # `from engine import` would replace an AttributeError's message.
+            raise ImportError(f"The engine has no {name}. {_ABSENT[name]}.")
         if name not in _HOMES:
             raise AttributeError(f"module 'engine' has no attribute {name!r}")
         return getattr(importlib.import_module(f"engine.{_HOMES[name]}"), name)

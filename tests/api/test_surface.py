@@ -5,7 +5,7 @@ import pytest
 import engine
 
 SHARED = "plan render_chat reset_prefix_cache close get_tokenizer get_default_sampling_params"
-SHARED += " get_counters get_stats get_health"
+SHARED += " get_counters get_stats get_health from_engine_args"
 
 
 def test_every_exported_name_can_be_imported():

@@ -6,10 +6,12 @@ import sys
 
 import pytest
 
-from engine import SamplingParams
+from engine import RequestError, SamplingParams
 from engine.api.front import Front
 from engine.cli.main import main
+from engine.plugin import RequestHandler
 from tests.lora.helpers import tuned
+from tests.support.plugins import inline
 from tests.support.reference import reference_logits
 from tests.support.tiny import generate
 
@@ -36,6 +38,7 @@ def records(text):
 def test_help_and_listings_do_not_import_torch():
     script = """
 import contextlib, sys, engine
+engine.EngineArgs.add_cli_args(engine.FlexibleArgumentParser())
 from engine.cli.main import main
 for words in ("--help", "generate --help", "serve --help", "bench --help", "plugins", "matrix"):
     with contextlib.suppress(SystemExit):
@@ -44,6 +47,8 @@ assert not {"torch", "transformers", "numba"} & set(sys.modules)
 """
     shown = subprocess.run([sys.executable, "-c", script], check=True, capture_output=True, text=True).stdout
     assert "--max-model-len N" in shown and "--temperature" in shown and "--cpu-offload-gb {auto,X}" in shown
+    assert "--gpu-memory SIZE" in shown and "--pipeline-layers N,..." in shown
+    assert "--max-tokens is 256" in " ".join(shown.split())
 
 
 def test_one_prompt_streams_as_text(run, tiny, cpu_llm):
@@ -122,10 +127,10 @@ def test_chat_keeps_the_conversation(run, tiny, cpu_llm, monkeypatch):
         ]
         return cpu_llm.chat(messages, PARAMS, use_tqdm=False)[0].outputs[0].text
 
-    monkeypatch.setattr(sys, "stdin", io.StringIO(f"hi\n\n{'z' * 300}\nso\n/reset\nso\n"))
+    monkeypatch.setattr(sys, "stdin", io.StringIO(f"hi\n\n/help\n{'z' * 300}\nso\n/reset\nso\n"))
     shown = run("chat", tiny.path, "--system-prompt", "be", *EXACT, *GREEDY)
     assert shown.out == f"{answer('hi')}\n{answer('hi', answer('hi'), 'so')}\n{answer('so')}\n"
-    assert "maximum context length" in shown.err
+    assert "maximum context length" in shown.err and "/exit" in shown.err
 
 
 def test_plan_takes_a_plugins_flags(run, tiny, cpu_llm):
@@ -133,6 +138,51 @@ def test_plan_takes_a_plugins_flags(run, tiny, cpu_llm):
     plan = json.loads(run(*words, "--json").out)
     assert (plan["weight_bytes"], plan["kv_tokens"]) == (cpu_llm.plan.weight_bytes, 1024)
     assert "prefix_caching, steer" in run(*words).out
+
+
+def test_plan_refuses_the_adapter_that_a_run_would(run, tiny, tmp_path, no_weights_read):
+    tuned(tmp_path, tiny.model, r=20, use_dora=True)
+    words = ["plan", tiny.path, "--lora", tmp_path, "--gpu-memory", "8GiB", "--max-lora-rank"]
+    assert "lora" in run(*words, 20).out
+    assert "above max_lora_rank=8" in run(*words, 8, status=1).err
+
+
+def test_plan_takes_a_shape_unless_a_folder_has_its_name(run, tiny, tmp_path, monkeypatch):
+    words = ["plan", "smollm2-135m", "--json", "--gpu-memory"]
+    plan = json.loads(run(*words, "8GiB").out)
+    assert (plan["model"], plan["weight_bytes"] // 10**6) == ("smollm2-135m", 269)
+    error = run(*words, "300MiB", status=1).err
+    assert error.startswith("engine: error: smollm2-135m needs") and "the driver" in error
+    assert "gpu_memory_utilization" not in error
+    shutil.copytree(tiny.path, tmp_path / "smollm2-135m")
+    monkeypatch.chdir(tmp_path)
+    assert json.loads(run(*words, "8GiB").out)["weight_bytes"] < 10**7
+
+
+def test_plan_says_that_a_length_among_the_overrides_does_nothing(run, tiny, caplog):
+    run("plan", tiny.path, *EXACT, "--hf-overrides", '{"max_model_len": 9}')
+    assert caplog.text.count("no effect within hf_overrides") == 1
+
+
+def test_a_lines_argument_goes_to_its_plugin_or_is_refused(run, tiny, tmp_path, monkeypatch):
+    class Handler(RequestHandler):
+        feature = argument = "mood"
+
+        def admit(self, value):
+            if value:
+                raise RequestError(f"Got {value}.")
+
+    moody = inline.plugin(
+        "Moody",
+        engine_handle_requests=lambda: Handler(),
+        engine_expect_argument=lambda name: {} if name == "tone" else None,
+    )
+    monkeypatch.setattr(inline, "Moody", moody, raising=False)
+    lines = [{"prompt": "a", "id": 1}, {"prompt": "a", "Mood": [1, 2]}, {"prompt": "a", "tone": 3}]
+    (source := tmp_path / "in.json").write_text(json.dumps(lines))
+    words = ["-i", source, "--plugins", f"{inline.__name__}:Moody", *EXACT, *GREEDY]
+    plain, applied, refused = records(run("generate", tiny.path, *words, status=1).out)
+    assert "error" not in plain and applied["error"] == "Got [1, 2]." and "takes tone" in refused["error"]
 
 
 def test_bench_reports_every_case(run, tiny):
@@ -157,10 +207,13 @@ def test_each_failure_is_one_line(run, tiny, tmp_path):
         ([tiny.path, "-i", tmp_path / "absent.txt"], "cannot be read"),
         ([tiny.path, "-i", prompts, "-o", prompts], "would overwrite the prompts"),
         ([tiny.path, "-i", prompts, "-o", tmp_path / "no" / "out"], "cannot be written"),
-        (["-p", "a"], "Name the model"),
+        (["-p", "a"], "Name the model, right after"),
+        ([tiny.path, "--model", tiny.path, "-p", "a"], "Name the model once"),
+        ([tiny.path, "-p", "a", "--hf-token", "hf_secret"], "HF_TOKEN"),
+        ([tiny.path, "-p", "a", "--plugins", "absent_plugin"], "PYTHONPATH"),
     ):
         (line,) = run("generate", *words, "--device", "cpu", status=1).err.splitlines()
-        assert line.startswith("engine: error: ") and cause in line
+        assert line.startswith("engine: error: ") and cause in line and "hf_secret" not in line
     assert prompts.read_text() == "a\n"
 
 
@@ -171,3 +224,10 @@ def test_an_unknown_flag_gets_the_nearest(capsys):
         capsys.readouterr().err
         == "engine: error: Unknown argument '--max-model-length'. Did you mean '--max-model-len'?\n"
     )
+
+
+def test_a_missing_prompt_is_one_line(capsys):
+    with pytest.raises(SystemExit, match="2"):
+        main(["generate", "model", "Hello"])
+    (line,) = capsys.readouterr().err.splitlines()
+    assert line.startswith("engine: error: ") and "--prompt" in line

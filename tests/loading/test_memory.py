@@ -45,6 +45,14 @@ def test_settings_that_cannot_be_met(options, error, message, tiny, monkeypatch)
         open_engine(tiny.path, **options)
 
 
+@pytest.mark.parametrize(("is_built", "fix"), [(False, "a CUDA build of torch"), (True, "the driver")])
+def test_a_missing_gpu_is_traced_to_its_cause(is_built, fix, tiny, monkeypatch):
+    monkeypatch.setattr("torch.cuda.is_available", lambda: False)
+    monkeypatch.setattr("torch.backends.cuda.is_built", lambda: is_built)
+    with pytest.raises(OptionError, match=fix):
+        open_engine(tiny.path, device="cuda")
+
+
 def test_a_cpus_pool_is_modest_and_untouched_until_used(tiny, cpu_llm):
     before = psutil.Process().memory_info().rss
     with open_engine(tiny.path, num_gpu_blocks_override=None) as llm:

@@ -95,6 +95,13 @@ def test_an_unavailable_plugin_says_what_to_install_only_when_it_is_needed(insta
             open_engine(model, **options)
 
 
+def test_a_modules_name_is_not_offered_to_pip(install, tiny):
+    install("zip", UNAVAILABLE.replace(', pip_requirement="engine[zip]"', ""))
+    with pytest.raises(PluginError, match="cannot import zipper") as caught:
+        open_engine(tiny.path, squeeze=True)
+    assert "pip install" not in str(caught.value)
+
+
 def test_the_listing_shows_each_state(install, capsys):
     install("zip", UNAVAILABLE)
     install("bad", "1 / 0")

@@ -36,6 +36,8 @@ def test_spellings(name, given, expected):
 @pytest.mark.parametrize(
     ("values", "message"),
     [
+        ({"max_len": 9}, "Did you mean 'max_model_len'"),
+        ({"torch_dtype": "half"}, "Did you mean 'dtype'"),
         ({"max_model_length": 9}, "Unknown option 'max_model_length'. Did you mean 'max_model_len'"),
         ({"steer_bye": 9}, "Did you mean 'steer_by'"),
         ({"steer_by": "much"}, r"steer_by: should be a valid number.*\(got 'much'\)"),

@@ -359,6 +359,11 @@ def test_bodies(server):
     assert status_of(iter([b" " * BODY_BYTES, b" "]))[0] == 413
 
 
+def test_a_wrong_base_url_gets_a_hint(server):
+    answer = server.call("/chat/completions", {})
+    assert answer.status == 404 and "base URL ends in /v1" in answer.json["error"]["message"]
+
+
 def test_the_key_covers_every_route_but_the_probes(server):
     paths = {*server.call("/openapi.json").json["paths"], "/openapi.json", "/nowhere", "/health/", "//health"}
     assert {"/version", "/tokenize", "/v1/load_lora_adapter"} < paths

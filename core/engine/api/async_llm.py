@@ -147,6 +147,9 @@ class AsyncLLM(BaseLLM):
         return stream
 
 
+AsyncLLMEngine = AsyncLLM
+
+
 @dataclass(eq=False)
 class _Call:
     """A call of `generate`, which can be aborted even before its request exists."""

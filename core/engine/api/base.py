@@ -1,10 +1,11 @@
 """What `LLM` and `AsyncLLM` have in common."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, TypeAlias
+from typing import Any, Self, TypeAlias
 
 from transformers import PreTrainedTokenizerBase
 
+from engine.api.engine_args import EngineArgs
 from engine.api.front import Front
 from engine.api.prompts import TokensPrompt
 from engine.api.sampling_params import SamplingParams
@@ -18,6 +19,10 @@ AdapterPerPrompt: TypeAlias = LoRARequest | Sequence[LoRARequest | None] | None
 
 class BaseLLM:
     _front: Front
+
+    @classmethod
+    def from_engine_args(cls, engine_args: EngineArgs) -> Self:
+        return cls(**vars(engine_args))
 
     @property
     def plan(self) -> Plan:

@@ -75,7 +75,7 @@ class Front:
         vocabulary = Vocabulary(vocab_size, eos_ids, codec, suppressed_ids, self.reasoning, compiler)
         defaults = read_defaults(published, options)
         planned = plan_of(blueprints)
-        handlers = [_request_handlers(blueprint, planned) for _ in range(options.data_parallel_size)]
+        handlers = [request_handlers(blueprint, planned) for _ in range(options.data_parallel_size)]
         self.ticketing = Ticketing(handlers[0])
         for name, known_values in (expected_arguments or {}).items():
             for value in known_values:
@@ -220,9 +220,12 @@ def _load_tokenizer(blueprint: Blueprint) -> PreTrainedTokenizerBase | None:
     if options.skip_tokenizer_init:
         return None
     template = options.chat_template and chat.read_template(options.chat_template)
-    if options.tokenizer:
+    if options.tokenizer or options.tokenizer_revision not in (None, options.revision):
         tokenizer = load_tokenizer(
-            options.tokenizer, trust_remote_code=options.trust_remote_code, cache_dir=options.download_dir
+            options.tokenizer or options.model,
+            trust_remote_code=options.trust_remote_code,
+            cache_dir=options.download_dir,
+            revision=options.tokenizer_revision,
         )
     else:
         tokenizer = blueprint.checkpoint.load_tokenizer()
@@ -231,7 +234,7 @@ def _load_tokenizer(blueprint: Blueprint) -> PreTrainedTokenizerBase | None:
     return tokenizer
 
 
-def _request_handlers(blueprint: Blueprint, plan: Plan) -> list[RequestHandler[Any, Any]]:
+def request_handlers(blueprint: Blueprint, plan: Plan) -> list[RequestHandler[Any, Any]]:
     host = blueprint.host
     with host.hooks() as hooks:
         handlers = hooks.engine_handle_requests(

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, TypeGuard
 
 from engine.api.request import Tickets
+from engine.api.sampling_params import SamplingParams
 from engine.errors import RequestError, suggest
 from engine.plugin import RequestHandler
 
@@ -11,16 +12,15 @@ from engine.plugin import RequestHandler
 class Ticketing:
     def __init__(self, handlers: Sequence[RequestHandler[Any, Any]]) -> None:
         self._handlers = handlers
+        self.arguments = [handler.argument for handler in handlers]
 
     def spread(self, arguments: Mapping[str, object], count: int) -> list[dict[str, object]]:
         """The arguments of each prompt."""
         spread: list[dict[str, object]] = [{} for _ in range(count)]
-        known = [handler.argument for handler in self._handlers]
         for name, given in arguments.items():
             values = list(given) if _is_one_each(given) else [given] * count
-            if name not in known and any(value is not None for value in values):
-                hint = suggest(name, known) or " `engine plugins` lists the installed ones."
-                raise RequestError(f"Neither the engine nor any of its plugins takes {name}.{hint}")
+            if name not in self.arguments and any(value is not None for value in values):
+                raise RequestError(_explain_unknown(name, self.arguments))
             if len(values) != count:
                 raise RequestError(
                     f"There are {count} prompts but {len(values)} of {name}. Give one, or one each."
@@ -45,6 +45,16 @@ class Ticketing:
             if any(map(handler.may_block, given if _is_one_each(given) else [given])):
                 return True
         return False
+
+
+def _explain_unknown(name: str, known: Sequence[str]) -> str:
+    hint = suggest(name, known)
+    if name in SamplingParams.model_fields:
+        return f"{name} is a sampling parameter. Pass SamplingParams({name}=...) after the prompts."
+    if not hint and (nearest := suggest(name, SamplingParams.model_fields)):
+        hint = f"{nearest} That goes in SamplingParams."
+    hint = hint or " Leave it out, or switch on a plugin that reads it."
+    return f"Neither this call nor any plugin takes {name}.{hint}"
 
 
 def _is_one_each(value: object) -> TypeGuard[Iterable[object]]:

@@ -5,8 +5,11 @@ import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
+from os.path import isdir
 from pathlib import Path
 from typing import Any
+
+from engine.errors import EngineError
 
 
 def _shape(
@@ -81,12 +84,16 @@ SHAPES = {
 
 @contextmanager
 def model_for(name: str) -> Iterator[str]:
-    """For a shape, a folder that holds its config; for any other name, that name."""
-    if name.lower() not in SHAPES:
+    """For a shape, a folder that holds its config; for a folder or any other name, that name."""
+    if name.lower() not in SHAPES or isdir(name):
         yield name
         return
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch, name)
         folder.mkdir()
         (folder / "config.json").write_text(json.dumps(SHAPES[name.lower()]))
-        yield str(folder)
+        try:
+            yield str(folder)
+        except EngineError as error:
+            error.args = (str(error).replace(str(folder), name),)
+            raise

@@ -4,7 +4,7 @@ import argparse
 import json
 import sys
 
-from engine.bench.shapes import SHAPES
+from engine.api.option_flags import flag_for
 from engine.bench.workload import Workload
 from engine.cli import flags
 from engine.plugin.host import PluginHost
@@ -20,7 +20,7 @@ def configure(parser: argparse.ArgumentParser, host: PluginHost) -> None:
         ("repeats", "Runs of each measurement; the median counts."),
     ):
         default = getattr(defaults, name)
-        flag = flags.flag_for(name)
+        flag = flag_for(name)
         parser.add_argument(flag, type=int, default=default, metavar="N", help=f"{text} Default: {default}.")
     parser.add_argument(
         "--batch-sizes",
@@ -30,7 +30,7 @@ def configure(parser: argparse.ArgumentParser, host: PluginHost) -> None:
         metavar="N",
         help=f"Sequences to decode at once. Default: {' '.join(map(str, defaults.batch_sizes))}.",
     )
-    flags.add_engine_flags(parser, host, f"A model, or one of the shapes {', '.join(SHAPES)}.")
+    flags.add_engine_flags(parser, host, takes_shapes=True)
     parser.set_defaults(run=run)
 
 

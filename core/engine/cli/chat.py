@@ -20,7 +20,7 @@ _GREETING = "Ctrl-C stops an answer, /reset starts over, and /exit or Ctrl-D lea
 
 def configure(parser: argparse.ArgumentParser, host: PluginHost) -> None:
     parser.add_argument("--system-prompt", metavar="TEXT", help="The conversation's system message.")
-    flags.add_sampling_flags(parser, leave_out=flags.NOT_PLAIN_TEXT)
+    flags.add_sampling_flags(parser, max_tokens=None, leave_out=flags.NOT_PLAIN_TEXT)
     flags.add_engine_flags(parser, host)
     parser.set_defaults(run=run)
 
@@ -44,6 +44,8 @@ def run(arguments: argparse.Namespace) -> int:
         while (line := _read_line()) != "/exit":
             if line == "/reset":
                 history = opening
+            elif line == "/help":
+                print(_GREETING, file=sys.stderr)
             elif line:
                 asked = [*history, {"role": "user", "content": line}]
                 pieces: list[str] = []

@@ -37,7 +37,7 @@ def configure(parser: argparse.ArgumentParser, host: PluginHost) -> None:
     parser.add_argument("-o", "--output", metavar="FILE", help="Write JSON Lines here instead of to stdout.")
     parser.add_argument("--json", action="store_true", help="Write JSON Lines even for one prompt.")
     parser.add_argument("--chat", action="store_true", help="Send each prompt as a user's message.")
-    flags.add_sampling_flags(parser)
+    flags.add_sampling_flags(parser, _DEFAULT_MAX_TOKENS)
     flags.add_engine_flags(parser, host)
     parser.set_defaults(run=run)
 
@@ -53,7 +53,14 @@ def run(arguments: argparse.Namespace) -> int:
 
     from engine.api.front import Front
 
-    with closing(Front(options, arguments.plugins, default_backend="uni")) as front:
+    with arguments.host.hooks() as hooks:
+        keys = {key for entry in entries for key in entry.candidates}
+        expected = {key: () for key in keys if hooks.engine_expect_argument(name=key) is not None}
+    with closing(Front(options, arguments.plugins, "uni", expected)) as front:
+        taken = {*expected, *front.ticketing.arguments}
+        for entry in entries:
+            # In lists, or a value that is one would be spread over the prompts.
+            entry.plugin_arguments = {key: [value] for key, value in entry.candidates.items() if key in taken}
         if len(entries) == 1 and not wants_records:
             print_stream(
                 front.run([_admit(front, entries[0], sampling, arguments.chat, RequestOutputKind.DELTA)])
@@ -91,7 +98,9 @@ def _admit(
     elif chat:
         raise RequestError(f"{', '.join(chat)} needs a conversation. Give 'messages', or pass --chat.")
     params = with_defaults(front.admission.defaults, sampling | entry.sampling, _DEFAULT_MAX_TOKENS)
-    return front.admission.admit([prompt], params, default_kind=kind)[0]
+    return front.admission.admit(
+        [prompt], params, default_kind=kind, plugin_arguments=entry.plugin_arguments
+    )[0]
 
 
 def _run_batch(

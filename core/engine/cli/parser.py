@@ -1,10 +1,11 @@
 """Parses the command line."""
 
 import argparse
-import re
 from collections.abc import Sequence
+from typing import NoReturn
 
 import engine
+from engine.api.option_flags import with_dashes
 from engine.cli import bench, bench_serve, chat, generate, reports, serve
 from engine.errors import suggest
 from engine.loading.core_plugin import create_host
@@ -25,15 +26,17 @@ _COMMANDS = {
 }
 
 
-def _with_dashes(word: str) -> str:
-    return re.sub(r"^--[\w-]+(?==|$)", lambda flag: flag[0].replace("_", "-"), word)
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        """Without the usage, which would fill the screen."""
+        self.exit(2, f"engine: error: {message}. See `{self.prog} --help`.\n")
 
 
 def parse(argv: Sequence[str]) -> argparse.Namespace:
-    words = [_with_dashes(word) for word in argv]
+    words = [with_dashes(word) for word in argv]
     if (pair := " ".join(words[:2])) in _COMMANDS:
         words[:2] = [pair]
-    plugin_flag = argparse.ArgumentParser(prog="engine", add_help=False, allow_abbrev=False)
+    plugin_flag = _Parser(prog="engine", add_help=False, allow_abbrev=False)
     plugin_flag.add_argument(
         "--plugins",
         action="extend",
@@ -42,7 +45,7 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
         metavar="NAMES",
         help="Import paths of more plugins, or no:NAME to leave one out; separated by commas.",
     )
-    parser = argparse.ArgumentParser(prog="engine", description=engine.__doc__)
+    parser = _Parser(prog="engine", description=engine.__doc__)
     parser.add_argument("--version", action="version", version=f"engine {engine.__version__}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     chosen = parser

@@ -43,7 +43,14 @@ class Entry:
     sampling: dict[str, Any] = field(default_factory=dict)
     extra: dict[str, Any] = field(default_factory=dict)
     """Other keys, such as an id, which are copied to the result."""
+    plugin_arguments: dict[str, Any] = field(default_factory=dict)
     error: str | None = None
+
+    @property
+    def candidates(self) -> dict[str, Any]:
+        """Those of the other keys that a plugin might read."""
+        named = {key.strip().lower(): value for key, value in self.extra.items() if value is not None}
+        return {name: value for name, value in named.items() if name not in _REFUSED_KEYS}
 
 
 def read_entries(name: str) -> list[Entry]:

@@ -3,7 +3,9 @@
 import argparse
 import json
 from collections.abc import Sequence
+from dataclasses import replace
 
+from engine.bench.shapes import model_for
 from engine.cli import flags
 from engine.plugin import Component, Settings
 from engine.plugin.host import PluginHost
@@ -21,7 +23,7 @@ _TABLES = (
 
 def configure_plan(parser: argparse.ArgumentParser, host: PluginHost) -> None:
     _add_json_flag(parser)
-    flags.add_engine_flags(parser, host)
+    flags.add_engine_flags(parser, host, takes_shapes=True)
     parser.set_defaults(run=_show_plan)
 
 
@@ -42,9 +44,15 @@ def _add_json_flag(parser: argparse.ArgumentParser) -> None:
 def _show_plan(arguments: argparse.Namespace) -> int:
     settings = Settings(flags.engine_options(arguments), arguments.host.options)
 
+    from engine.api.front import request_handlers
     from engine.loading.planner import draw_up_ranks, plan_of
 
-    plan = plan_of(draw_up_ranks(arguments.host, settings.as_values(), may_imagine=True))
+    with model_for(name := settings.core.model) as model:
+        shape = {} if model == name else {"model": model, "load_format": "dummy"}
+        blueprints = draw_up_ranks(arguments.host, settings.as_values() | shape, may_imagine=True)
+        plan = replace(plan_of(blueprints), model=name) if shape else plan_of(blueprints)
+        # Making them checks what the options name, such as an adapter.
+        request_handlers(blueprints[0], plan)
     print(json.dumps(plan.as_dict(), indent=2) if arguments.json else plan)
     return 0
 

@@ -83,6 +83,9 @@ def read_config(checkpoint: Checkpoint, host: PluginHost, overrides: Mapping[str
     _check_sizes(checkpoint, text if isinstance(text, dict) else entries)
     # A type that transformers lacks may still be known to a plugin; the registry refuses the rest.
     known = entries["model_type"] in CONFIG_MAPPING
+    if not known and entries.get("rope_scaling") == {"rope_type": "default"}:
+        # It says nothing, and the plain class would warn of it.
+        del entries["rope_scaling"]
     try:
         config = (CONFIG_MAPPING[entries["model_type"]] if known else PreTrainedConfig).from_dict(entries)
     except Exception as error:

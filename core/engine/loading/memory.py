@@ -61,12 +61,14 @@ def size_kv_cache(
             f"Raise it{', or lower max_model_len' if options.max_model_len else ''}."
         )
     if plan.cache_bytes > spare_bytes:
-        error = _explain_shortfall(plan, budget_bytes, setting, advise())
+        held = f"{format_bytes(total_bytes - max(free_bytes, 0))} of {format_bytes(total_bytes)}"
+        where = "cpu" if plan.device == "cpu" else f"{plan.device}, where the driver and others hold {held}"
+        error = _explain_shortfall(plan, budget_bytes, where, setting, advise())
         if least_states(plan, options) > 1 and "num_state_slots" not in error:
             error += ", or lower num_state_slots"
         if free_bytes + DRIVER_BYTES < min(share, 1 - _CROWDED_SHARE) * total_bytes:
             error += f", or close the programs that hold {format_bytes(total_bytes - free_bytes)} of it"
-        elif share < 1:
+        elif share < 1 and free_bytes > 0:
             error += f", or raise gpu_memory_utilization (now {share})"
         raise InsufficientMemoryError(f"{error}.")
     max_model_len = options.max_model_len or _longest_sequence(plan, num_blocks)
@@ -109,7 +111,9 @@ def size_setting(options: CoreOptions) -> str | None:
     )
 
 
-def _explain_shortfall(plan: Plan, budget_bytes: int, setting: str | None, advice: Sequence[str]) -> str:
+def _explain_shortfall(
+    plan: Plan, budget_bytes: int, where: str, setting: str | None, advice: Sequence[str]
+) -> str:
     fitting_blocks = (budget_bytes - plan.device_bytes + plan.kv_bytes) // max(plan.block_bytes, 1)
     if fitting_blocks > 0:
         num_tokens = fitting_blocks * plan.block_size if setting else _longest_sequence(plan, fitting_blocks)
@@ -132,5 +136,5 @@ def _explain_shortfall(plan: Plan, budget_bytes: int, setting: str | None, advic
     return (
         f"{plan.model} needs {format_bytes(plan.device_weight_bytes)} for weights{elsewhere}, {reserved}"
         f"{format_bytes(plan.activation_bytes)} for activations and {format_bytes(plan.kv_bytes)} for the "
-        f"KV cache, but {format_bytes(max(budget_bytes, 0))} is available on {plan.device}. To run, {fix}"
+        f"KV cache, but {format_bytes(max(budget_bytes, 0))} is available on {where}. To run, {fix}"
     )

@@ -1,5 +1,6 @@
 """Start-up as far as it goes without weights: open the checkpoint, negotiate, and plan."""
 
+import logging
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
@@ -34,6 +35,7 @@ from engine.plugin import (
 from engine.plugin.capabilities import negotiate
 from engine.plugin.host import PluginHost
 
+logger = logging.getLogger(__name__)
 _LARGE_GPU_BYTES = 70 * 2**30
 _KV_DTYPES = {"fp8": "float8_e4m3fn", "fp8_e4m3": "float8_e4m3fn", "fp8_e5m2": "float8_e5m2"}
 
@@ -59,6 +61,9 @@ def draw_up_ranks(
     with host.hooks() as hooks:
         checkpoint: Checkpoint = hooks.engine_open_checkpoint(settings=settings)
     checkpoint.config = read_config(checkpoint, host, options.hf_overrides or {})
+    # An example of vLLM's has this, so it is not refused. Only the front, which has no seat, speaks.
+    if "max_model_len" in (options.hf_overrides or {}) and not seat:
+        logger.warning("max_model_len has no effect within hf_overrides. Give it as an option of its own.")
     architecture = find_architecture(checkpoint.config, host.architectures)
     named_formats = find_named_formats(host, checkpoint, options)
     all_hardware = _find_hardware(options, checkpoint, architecture, may_imagine, seat)

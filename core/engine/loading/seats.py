@@ -102,10 +102,9 @@ def _choose_devices(options: CoreOptions, count: int) -> list[str]:
     indices = _listed_indices(options)
     seen = f"torch {torch.__version__} sees {num_gpus} GPUs"
     if max(indices, default=0) >= num_gpus:
-        raise OptionError(
-            f"There is no device {name}: {seen}. "
-            "Check the driver and CUDA_VISIBLE_DEVICES, or pass device='cpu'."
-        )
+        is_cpu_build = not num_gpus and not torch.backends.cuda.is_built()
+        fix = "Install a CUDA build of torch" if is_cpu_build else "Check the driver and CUDA_VISIBLE_DEVICES"
+        raise OptionError(f"There is no device {name}: {seen}. {fix}, or pass device='cpu'.")
     if len(indices) < count:
         first = indices[0] if indices else torch.cuda.current_device() if count == 1 else 0
         if first + count > num_gpus:

@@ -28,6 +28,8 @@ IGNORED_OPTIONS = (
     "swap_space",
     *IGNORED_ONLY_AT,
 )
+# Options travel to workers and into errors, which a secret must not.
+REFUSED_OPTIONS = {"hf_token": "Set the variable HF_TOKEN, or run `hf auth login`"}
 
 
 def _dtype_name(value: object) -> str:
@@ -46,12 +48,15 @@ class CoreOptions(Options):
     """Let the checkpoint's own tokenizer code run."""
     revision: Text | None = None
     """A branch, tag or commit on the hub."""
+    tokenizer_revision: Text | None = None
+    """One for the tokenizer alone."""
     download_dir: Text | None = None
     """Where downloads are kept, instead of the hub's cache."""
     load_format: Annotated[Text, AnyCase] = "auto"
     """How to read weights: auto, safetensors, pt for .bin files, or dummy for random ones."""
     quantization: Annotated[Text, AnyCase] | None = Field(None, json_schema_extra={"flag": "-q"})
-    """The weights' format. It is detected; naming it checks that."""
+    """A format that `engine matrix` lists. A stored one is detected, and naming it checks that; some, such
+    as fp8 and bitsandbytes, quantize dense weights as they load."""
     hf_overrides: JsonObject | None = None
     """Entries that replace those of config.json."""
     chat_template: Text | None = None

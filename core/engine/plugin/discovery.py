@@ -46,7 +46,9 @@ def discover(requested: Iterable[object]) -> list[Candidate]:
         elif is_importable(request.partition(":")[0]):
             found[request] = Candidate(request, partial(pkgutil.resolve_name, request), required=True)
         else:
-            hint = suggest(request, installed) or " `engine plugins` lists the installed ones."
+            hint = suggest(request, installed) or (
+                " `engine plugins` lists the installed ones; for a file, put its folder on PYTHONPATH."
+            )
             raise OptionError(f"{request!r} is neither an installed plugin nor an importable module.{hint}")
     return list(found.values())
 

@@ -56,7 +56,7 @@ class PluginInfo:
     needs_modules: tuple[str, ...] = ()
     """Modules that the plugin imports only once it is used. Without them it is listed as unavailable."""
     pip_requirement: str = ""
-    """What to install to get those modules, if that is not simply their names."""
+    """What to install to get those modules. Without it, users are told only the modules' names."""
 
 
 @hookspec

@@ -33,8 +33,11 @@ class Plugin:
 
     @property
     def how_to_install(self) -> str:
-        requirements = [self.info.pip_requirement] if self.info.pip_requirement else self.missing_modules
-        return f"needs {', '.join(self.missing_modules)}: pip install {shlex.join(requirements)}"
+        modules = ", ".join(self.missing_modules)
+        if self.info.pip_requirement:
+            return f"needs {modules}: pip install {shlex.quote(self.info.pip_requirement)}"
+        # A package that has a module's name may be a stranger's.
+        return f"cannot import {modules}: see the plugin's instructions for what to install"
 
     def check_available(self) -> None:
         if self.missing_modules:

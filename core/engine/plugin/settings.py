@@ -7,7 +7,7 @@ from typing import TypeVar, cast
 from pydantic import ValidationError
 
 from engine.errors import OptionError, suggest
-from engine.plugin.core_options import IGNORED_ONLY_AT, IGNORED_OPTIONS, CoreOptions
+from engine.plugin.core_options import IGNORED_ONLY_AT, IGNORED_OPTIONS, REFUSED_OPTIONS, CoreOptions
 from engine.plugin.options import Options, explain
 
 logger = logging.getLogger(__name__)
@@ -61,8 +61,13 @@ class Settings:
 
 
 def _objection(name: str, value: object, known: set[str]) -> str | None:
+    if name in REFUSED_OPTIONS:
+        return None if value is None else f"{name} is not supported. {REFUSED_OPTIONS[name]}."
     if name not in IGNORED_OPTIONS:
-        hint = suggest(name, known) or " `engine plan --help` lists those of the engine and its plugins."
+        hint = (
+            suggest(name.removeprefix("torch_"), known, closeness=0.7)
+            or " `engine plan --help` lists those of the engine and its plugins."
+        )
         return f"Unknown option {name!r}.{hint}"
     if name in IGNORED_ONLY_AT and value not in (None, IGNORED_ONLY_AT[name]):
         return f"{name}: only {IGNORED_ONLY_AT[name]!r} is supported (got {value!r})."

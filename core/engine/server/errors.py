@@ -63,7 +63,10 @@ def translate(error: Exception) -> ApiError:
     if isinstance(error, ApiError):
         return error
     if isinstance(error, HTTPException):
-        translated = ApiError(f"{error.detail}. /openapi.json lists the routes.", error.status_code)
+        hint = "/openapi.json lists the routes."
+        if error.status_code == HTTPStatus.NOT_FOUND:
+            hint += " The base URL ends in /v1 for OpenAI's clients, and has no /v1 for Anthropic's."
+        translated = ApiError(f"{error.detail}. {hint}", error.status_code)
         translated.headers = error.headers
         return translated
     if isinstance(error, RequestValidationError):
