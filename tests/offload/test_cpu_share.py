@@ -10,7 +10,7 @@ from engine import OptionError, WorkerError
 from engine.plugin import Wrapper
 from engine.testing.samples import load_reference
 from engine_offload import arrangement, pool, store
-from engine_offload.cpu import processor, rates, threads
+from engine_offload.cpu import handover, processor, rates, threads
 from engine_offload.cpu.processor import LinearProduct
 from engine_offload.options import GIB
 from tests.formats.helpers import PROMPTS
@@ -156,6 +156,18 @@ def test_weights_need_no_locked_memory_but_activations_do(limit, moe, device, mo
     assert_matches(moe.model, outputs)
     assert "page_locking" in llm.plan.fallbacks and not lockers[0].locked
     assert bool(gained["cpu_bytes"]) == bool(limit) != ("none, because no memory could be" in str(llm.plan))
+
+
+def test_a_driver_that_cannot_signal_the_cpu_only_costs_the_share(moe, device, monkeypatch):
+    def refuse(*given):
+        raise handover.HandoverError("the driver would not")
+
+    monkeypatch.setattr(handover._PlainCalls, "join", refuse)
+    monkeypatch.setattr(handover._StreamSignals, "_enqueue", refuse)
+    with open_engine(moe.path, device=device, cpu_offload_gb=ALL, cpu_compute_share=0.5, **SMALL) as llm:
+        assert not squad_threads()
+        assert_matches(moe.model, generate(llm, PROMPTS, scored(3)))
+    assert "none, because the driver would not" in str(llm.plan)
 
 
 @pytest.mark.parametrize("fault", [ZeroDivisionError, KeyboardInterrupt])

@@ -6,6 +6,7 @@ import socket
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -54,10 +55,10 @@ class DistributedTeam(Team):
             # NCCL refuses two ranks on one card, unless it takes them for two machines.
             os.environ["NCCL_HOSTID"] = f"rank{self._number}"
         advice = _NCCL_ADVICE if self._device.type == "cuda" else ""
-        with self._meet_on_network(self._host) if self._host else self._meet_in_file() as store:
+        with self._meet_on_network(self._host) if self._host else self._meet_in_file() as open_store:
             self._gather(Connecting(advice))
             try:
-                self._form_groups(store)
+                self._form_groups(open_store())
                 is_intact = self._greet()
             except dist.DistError as error:
                 # NCCL's reason is in the last of several lines.
@@ -95,26 +96,28 @@ class DistributedTeam(Team):
         return torch.equal(total, greeting * self._layout.tensor) and torch.equal(relayed, greeting)
 
     @contextmanager
-    def _meet_in_file(self) -> Iterator[Store]:
+    def _meet_in_file(self) -> Iterator[Callable[[], Store]]:
         """It is there only while the ranks connect, so that even a killed engine leaves nothing behind."""
         folder = Path(self._orders.meeting_folder)
         if not self._number:
             folder.mkdir(mode=0o700)
         self._gather(None)
-        yield FileStore(str(folder / "ranks"), self._layout.ranks_per_replica)
+        yield partial(FileStore, str(folder / "ranks"), self._layout.ranks_per_replica)
         if not self._number:
             shutil.rmtree(folder)
 
     @contextmanager
-    def _meet_on_network(self, host: str) -> Iterator[Store]:
+    def _meet_on_network(self, host: str) -> Iterator[Callable[[], Store]]:
+        """The store is opened later, under the deadline, because a firewall may block its port."""
         if self._number:
             first_host, port = self._gather(None)[0]
-            yield TCPStore(first_host, port, timeout=_FOR_EVER)
+            yield partial(TCPStore, first_host, port, timeout=_FOR_EVER)
             return
         # By itself, the store would listen on every interface.
         listener = socket.create_server((host, 0), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
         _, port = self._gather((host, listener.getsockname()[1]))[0]
-        yield TCPStore(
+        yield partial(
+            TCPStore,
             host,
             port,
             timeout=_FOR_EVER,

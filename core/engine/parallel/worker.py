@@ -3,7 +3,7 @@
 import gc
 import traceback
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from typing import Generic, Protocol, TypeVar
 
@@ -119,7 +119,9 @@ class LocalWorker:
             return
         if self._device.type == "cuda":
             with apart_from_captures():
-                torch.cuda.synchronize(self._device)
+                # After a fault, threads must still be ended and the host's memory given back.
+                with suppress(RuntimeError):
+                    torch.cuda.synchronize(self._device)
                 self._cleanup.close()
         else:
             self._cleanup.close()

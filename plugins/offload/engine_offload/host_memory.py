@@ -58,6 +58,7 @@ class HostMemory:
     def _unlock_last(self) -> int:
         assert self._locker
         _, region = self._locked.popitem()
-        with suppress(LockError):  # Ctrl-C came before it was locked
+        # Ctrl-C may have come before it was locked, or the device may have faulted.
+        with suppress(LockError, RuntimeError):
             self._locker.unlock(region)
         return len(region)

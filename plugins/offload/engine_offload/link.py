@@ -1,8 +1,7 @@
 """Copies from the host that run beside the device's other work."""
 
 from collections.abc import Callable, Sequence
-from functools import partial
-from typing import Protocol, TypeAlias
+from typing import TypeAlias
 
 import torch
 from torch import Tensor
@@ -13,25 +12,32 @@ Arrival: TypeAlias = Callable[[], None]
 """Makes all later work wait for some copies."""
 
 
-class Link(Protocol):
+class Link:
+    """That of a CPU, which copies at once."""
+
     def send(self, copies: Copies) -> Arrival:
         """They start after all the work and all the copies that have been launched so far."""
 
+        def launch() -> None:
+            for destination, source in copies:
+                destination.copy_(source, non_blocking=True)
+
+        return self.run(launch)
+
     def run(self, launch: Callable[[], None]) -> Arrival:
         """Likewise, for kernels that copy."""
+        launch()
+        return lambda: None
 
 
 def link_to(device: torch.device) -> Link:
-    return _CopyStream(device) if device.type == "cuda" else _PlainCopies()
+    return _CopyStream(device) if device.type == "cuda" else Link()
 
 
-class _CopyStream:
+class _CopyStream(Link):
     def __init__(self, device: torch.device) -> None:
         # torch hands out a few streams in turn. Of this priority, none is one that the engine computes on.
         self._stream = torch.cuda.Stream(device, priority=-1)
-
-    def send(self, copies: Copies) -> Arrival:
-        return self.run(partial(_copy, copies))
 
     def run(self, launch: Callable[[], None]) -> Arrival:
         self._stream.wait_stream(torch.cuda.current_stream())
@@ -39,17 +45,3 @@ class _CopyStream:
             launch()
         wait: Arrival = self._stream.record_event().wait
         return wait
-
-
-class _PlainCopies:
-    def send(self, copies: Copies) -> Arrival:
-        return self.run(partial(_copy, copies))
-
-    def run(self, launch: Callable[[], None]) -> Arrival:
-        launch()
-        return lambda: None
-
-
-def _copy(copies: Copies) -> None:
-    for destination, source in copies:
-        destination.copy_(source, non_blocking=True)

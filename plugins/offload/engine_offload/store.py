@@ -89,6 +89,7 @@ class Store(WeightStore):
         vars(self).clear()
 
     def _share_with_cpu(self, sites: Mapping[str, Site]) -> None:
+        from engine_offload.cpu.handover import HandoverError
         from engine_offload.cpu.processor import Processor
         from engine_offload.cpu.sharing import divide
 
@@ -97,7 +98,7 @@ class Store(WeightStore):
             self._processor = processor = Processor(
                 arrangement.outline.target, arrangement.cpu_sites, self._locker
             )
-        except LockError as error:
+        except (HandoverError, LockError) as error:
             self._cpu_remark = f"none, because {error}"
             return
         division = divide(arrangement, sites, self._layers, self._experts, processor, self._link)

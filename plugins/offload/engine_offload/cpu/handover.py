@@ -1,6 +1,6 @@
 """Has the CPU run a job at a point in the device's work, which a graph can repeat."""
 
-from contextlib import suppress
+from contextlib import closing, suppress
 from typing import Protocol
 
 import torch
@@ -11,6 +11,10 @@ from engine_offload.cpu.mailbox import Mailbox
 from engine_offload.link import Arrival
 
 _WAIT_FOR_EQUAL = 1
+
+
+class HandoverError(RuntimeError):
+    """The device cannot be made to wait for the CPU."""
 
 
 class Handover(Protocol):
@@ -46,9 +50,8 @@ class _StreamSignals:
 
     def close(self) -> None:
         # A stream would wait for ever for a job that it posts later. After a fault, it posts none.
-        with suppress(RuntimeError):
+        with closing(self._mailbox), suppress(RuntimeError):
             torch.cuda.synchronize(self._cell.device)
-        self._mailbox.close()
 
     def _enqueue(self, operation: str, value: int, flags: int) -> None:
         from cuda.bindings import driver
@@ -56,7 +59,7 @@ class _StreamSignals:
         stream = torch.cuda.current_stream(self._cell.device).cuda_stream
         (error,) = getattr(driver, operation)(stream, self._cell.data_ptr(), value, flags)
         if error:
-            raise RuntimeError(f"The driver would not hand work to the CPU ({error.name})")
+            raise HandoverError(f"the driver would not let a stream signal the CPU ({error.name})")
 
 
 class _PlainCalls:

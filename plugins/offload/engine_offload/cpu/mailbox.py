@@ -2,6 +2,7 @@
 
 import ctypes
 import threading
+import time
 from array import array
 
 from torch import Tensor
@@ -23,7 +24,7 @@ class Mailbox:
     """A device cannot wake a thread, so an idle one only naps, for longer and longer."""
 
     def __init__(self, cell: Tensor, most_jobs: int) -> None:
-        self._cell = cell.zero_()
+        self._cell = cell
         self._numbers: dict[Job, int] = {}
         self._table = array("q", [0] * (_FIRST_JOB + most_jobs))
         self._table[_SLEEP] = ctypes.cast(ctypes.CDLL(None).usleep, ctypes.c_void_p).value or 0
@@ -32,7 +33,11 @@ class Mailbox:
         self._attend()
         self._table[_IS_DISMISSED] = False
         self._thread = threading.Thread(target=self._attend, name="engine-squad", daemon=True)
+        # While it runs Python, a collection could make it wait for the device, and so for its own job.
+        cell.fill_(1)
         self._thread.start()
+        while cell.item() and self._thread.is_alive():
+            time.sleep(0.001)
 
     def number_of(self, job: Job) -> int:
         if job not in self._numbers:
@@ -52,6 +57,7 @@ class Mailbox:
 
 @Kernel
 def _attend(worker: Worker, cell: Longs, table: Longs) -> None:
+    swap(cell, 0)
     spins, nap = 0, _FIRST_NAP_MICROSECONDS
     while not peek(table + _IS_DISMISSED):
         number = peek(cell)

@@ -17,11 +17,11 @@ from engine.kernels.cpu.jobs import Arena, Job, JobRecorder, UnrecordableError
 from engine.kernels.cpu.routing import sort_pairs
 from engine.kernels.cpu.squad import Squad
 from engine.plugin import Batch, ExpertStack, Site, SiteOutline, Target
-from engine_offload.cpu.handover import Handover, handover_through
+from engine_offload.cpu.handover import Handover, HandoverError, handover_through
 from engine_offload.cpu.threads import count_threads
 from engine_offload.host_memory import HostMemory
 from engine_offload.link import Arrival
-from engine_offload.locking import Locker, LockError
+from engine_offload.locking import Locker
 from engine_offload.options import CPU_STEP_SIZES
 from engine_offload.parcels import parcel_of
 
@@ -69,7 +69,7 @@ class Processor:
     """A product must have been read before the next one starts."""
 
     def __init__(self, target: Target, sites: Sequence[SiteOutline], locker: Locker | None) -> None:
-        """Raises LockError if the device cannot be given the arena."""
+        """Raises HandoverError if the device cannot be given the arena, or cannot post jobs."""
         self._target = target
         self.obstacle = "there is no whole weight for it to take"
         """Why it might have no share."""
@@ -81,7 +81,7 @@ class Processor:
             memory = stack.enter_context(closing(HostMemory(locker)))
             parts = memory.allocate({"arena": like, "cell": like.new_empty(1, dtype=torch.int64)})
             if memory.setback:
-                raise LockError("no memory could be locked to pass it the activations")
+                raise HandoverError("no memory could be locked to pass it the activations")
             self._arena, whole = parts["arena"], parcel_of(parts)
             self._mapped = locker.map(whole) if locker else whole
             self.squad = stack.enter_context(closing(Squad(count_threads())))
@@ -92,6 +92,8 @@ class Processor:
             self.handover = stack.enter_context(
                 closing(handover_through(cell, self._on_device(cell), most_jobs))
             )
+            # With nothing to wait for, this only shows whether the driver allows it.
+            self.handover.join()
             self.close = stack.pop_all().close
 
     def record_linear(self, site: Site, outline: SiteOutline, num_tokens: int) -> LinearProduct | None:
