@@ -55,7 +55,7 @@ class Call:
     def take(self, chunk: dict[str, Any]) -> None:
         if "error" in chunk:
             raise ValueError(chunk["error"]["message"])
-        self.counted_tokens += chunk.get("usage", {}).get("completion_tokens", 0)
+        self.counted_tokens += (chunk.get("usage") or {}).get("completion_tokens", 0)
         for choice in chunk["choices"]:
             self.token_ids += choice["token_ids"]
             self.logprobs += choice["logprobs"]["token_logprobs"]

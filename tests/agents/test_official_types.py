@@ -101,7 +101,7 @@ def test_so_is_every_error(api, stage):
     ],
 )
 def test_every_official_field_is_read_or_refused_or_changes_nothing(body, official):
-    known = {*body.model_fields, *SamplingParams.model_fields, *body.refusals, "best_of", *CHANGE_NO_RESULT}
+    known = {*body.model_fields, *SamplingParams.model_fields, *body.refusals, *CHANGE_NO_RESULT}
     assert official.__annotations__.keys() - known == set()
 
 

@@ -86,3 +86,15 @@ def test_the_tokenizer_has_a_revision_of_its_own(has_own_name, tiny, monkeypatch
 def test_a_wrong_keyword_of_a_call_gets_its_fix(keyword, fix, cpu_llm):
     with pytest.raises(RequestError, match=fix):
         cpu_llm.generate("the", **{keyword: 3})
+
+
+def test_a_missing_model_is_named_and_a_token_is_never_shown():
+    with pytest.raises(OptionError, match="no default model"):
+        LLM.from_engine_args(EngineArgs())
+    assert repr(EngineArgs("name", hf_token="secret", seed=1)) == "EngineArgs(model='name', seed=1)"
+
+
+def test_requests_need_not_be_logged(tiny):
+    args = AsyncEngineArgs(tiny.path, enable_log_requests=False, **OPTIONS)
+    with LLM.from_engine_args(args) as llm:
+        assert llm.plan.model == str(tiny.path)

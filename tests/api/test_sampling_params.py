@@ -25,6 +25,8 @@ from engine import RequestError, SamplingParams
         ({"logit_bias": {1: float("nan")}}, "logit_bias"),
         ({"allowed_token_ids": []}, "allowed_token_ids"),
         ({"logprob_token_ids": list(range(257))}, "at most 256"),
+        ({"best_of": 3, "n": 2}, "best_of is not supported: n draws"),
+        ({"thinking_token_budget": 9}, "max_tokens limits"),
         ({"logits_processors": [print]}, "logprob_token_ids.*allowed_token_ids"),
         (
             {"structured_outputs": {"json": {}, "regex": "a"}},
@@ -54,6 +56,7 @@ def test_values_as_scripts_write_them():
         seed=-1,
         logit_bias={"5": 1},
         logits_processors=None,
+        best_of=1,
         spaces_between_special_tokens=False,
     )
     assert (params.stop, params.stop_token_ids, params.top_k, params.top_p) == (["\n"], [], 4, 0.5)

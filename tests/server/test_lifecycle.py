@@ -71,7 +71,7 @@ def test_streams_outlive_a_killed_and_a_frozen_worker_and_a_poisonous_request(st
         assert server.call("/metrics").status == 200
         (server.orders / "hold").unlink()
         server.wait_ready().order("pace", 0.01)
-        assert "/v1/load_lora_adapter" not in server.call("/openapi.json").json["paths"]
+        assert server.call("/v1/load_lora_adapter", {"lora_name": "a", "lora_path": "b"}).status == 404
         shared = [each.path for each in server.worker().memory_maps() if each.path.startswith("/dev/shm")]
         assert not any(Path(path).exists() for path in shared), "shared memory with a name would outlive it"
 

@@ -11,6 +11,7 @@ from engine.api.prompts import TokensPrompt
 from engine.api.sampling_params import SamplingParams
 from engine.api.stats import Stats
 from engine.api.text.chat import Conversation
+from engine.errors import OptionError
 from engine.parallel.health import Health
 from engine.plugin import LoRARequest, Plan
 
@@ -22,7 +23,10 @@ class BaseLLM:
 
     @classmethod
     def from_engine_args(cls, engine_args: EngineArgs) -> Self:
-        return cls(**vars(engine_args))
+        if engine_args.model is None:
+            raise OptionError("There is no default model. Name one with model= or --model.")
+        # vLLM's asynchronous scripts pass this. Only the server logs requests.
+        return cls(**{n: v for n, v in vars(engine_args).items() if v or n != "enable_log_requests"})
 
     @property
     def plan(self) -> Plan:

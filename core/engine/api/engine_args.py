@@ -26,6 +26,10 @@ class EngineArgs:
             raise AttributeError(f"There is no engine option {name!r}.")
         return defaults[name]
 
+    def __repr__(self) -> str:
+        shown = (f"{name}={value!r}" for name, value in vars(self).items() if name not in REFUSED_OPTIONS)
+        return f"EngineArgs({', '.join(shown)})"
+
     @staticmethod
     def add_cli_args(parser: ParserT) -> ParserT:
         """A flag for each option of the engine and of the installed plugins."""

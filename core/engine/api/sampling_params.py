@@ -1,6 +1,7 @@
 """How to generate. Names, defaults and meanings are vLLM's."""
 
 import logging
+from collections.abc import Mapping
 from enum import Enum
 from functools import cache
 from typing import TYPE_CHECKING, Annotated, Any, Self
@@ -23,12 +24,13 @@ from engine.plugin.options import FromJson, explain
 logger = logging.getLogger(__name__)
 GREEDY_BELOW = 1e-5
 REFUSED_PARAMETERS = {
-    "logits_processors": (
-        "is not supported: use logprob_token_ids to score given tokens, "
-        "or allowed_token_ids to limit the choice"
-    ),
-    "guided_decoding": "is not supported: structured_outputs has taken its place",
+    "best_of": "n draws several completions",
+    "guided_decoding": "structured_outputs has taken its place",
+    "logits_processors": "use logprob_token_ids to score tokens, or allowed_token_ids to limit the choice",
+    "thinking_token_budget": "max_tokens limits thinking and answer together",
+    "use_beam_search": "n draws several completions",
 }
+"""Each with its advice."""
 # Accepted so that vLLM's scripts run. Text is always the tokenizer's decoding, and parameters are copied.
 _IGNORED_PARAMETERS = "spaces_between_special_tokens", "skip_clone"
 
@@ -40,6 +42,11 @@ class RequestOutputKind(Enum):
     """Each output holds what is new."""
     FINAL_ONLY = 2
     """There is one output, at the end."""
+
+
+def is_idle_best_of(name: str, values: Mapping[str, Any]) -> bool:
+    """Clients spell out that no more are drawn than are returned."""
+    return name == "best_of" and values[name] in (1, values.get("n"))
 
 
 @cache
@@ -122,8 +129,8 @@ class SamplingParams(BaseModel):
 
         def __init__(self, **values: Any) -> None:
             for name, value in values.items():
-                if name in REFUSED_PARAMETERS and value:
-                    raise RequestError(f"{name} {REFUSED_PARAMETERS[name]}.")
+                if name in REFUSED_PARAMETERS and value and not is_idle_best_of(name, values):
+                    raise RequestError(f"{name} is not supported: {REFUSED_PARAMETERS[name]}.")
                 if name in _IGNORED_PARAMETERS:
                     _say_ignored(name)
                 elif name not in REFUSED_PARAMETERS and name not in SamplingParams.model_fields:

@@ -159,8 +159,6 @@ class Generation(Body):
     def _refuse_unsupported(cls, body: object) -> object:
         if isinstance(body, dict):
             check_fields(body, cls.refusals)
-            if body.get("best_of") not in (None, 1, body.get("n")):
-                raise ApiError("best_of is not supported: n draws several completions.", param="best_of")
         return body
 
     def sampling_values(self) -> dict[str, Any]:

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from engine.api.sampling_params import REFUSED_PARAMETERS
+from engine.api.sampling_params import REFUSED_PARAMETERS, is_idle_best_of
 from engine.server.errors import ApiError
 
 # Front ends send their empty fields.
@@ -24,7 +24,7 @@ def unless(advice: str, *usual: object) -> Refusal:
 
 COMPACTION = Refusal("shorten the conversation in the client")
 OF_EVERY_API = {
-    **{name: Refusal(why.removeprefix("is not supported: ")) for name, why in REFUSED_PARAMETERS.items()},
+    **{name: Refusal(advice) for name, advice in REFUSED_PARAMETERS.items()},
     # OpenAI's.
     "audio": Refusal(TEXT_ONLY),
     "modalities": unless(TEXT_ONLY, ["text"]),
@@ -37,8 +37,6 @@ OF_EVERY_API = {
     "prompt_embeds": Refusal("send text or token ids"),
     "repetition_detection": Refusal("repetition_penalty discourages repeats"),
     "structural_tag": Refusal("structured_outputs takes a grammar"),
-    "thinking_token_budget": Refusal("max_tokens limits thinking and answer together"),
-    "use_beam_search": Refusal("n draws several completions"),
 }
 OF_SINGLE_REPLIES = {
     **OF_EVERY_API,
@@ -57,5 +55,5 @@ def check_fields(body: Mapping[str, Any], refusals: Mapping[str, Refusal]) -> No
         if (value := body.get(outer)) is not None:
             if inner:
                 value = value.get(inner) if isinstance(value, dict) else None
-            if value not in refusal.harmless:
+            if value not in refusal.harmless and not is_idle_best_of(name, body):
                 raise ApiError(f"{name} is not supported: {refusal.advice}.", param=outer)

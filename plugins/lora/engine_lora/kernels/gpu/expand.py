@@ -114,7 +114,8 @@ def _add_to_row(
         for index in tl.static_range(CHUNK):
             is_in_rank = first + index < rank
             own = tl.load(shrunk + first + index, is_in_rank, 0.0)
-            sums += own * tl.load(up + (first + index) * width, inside & is_in_rank, 0.0)
+            # Triton 3.9's interpreter makes an integer of this `&`.
+            sums += own * tl.load(up + (first + index) * width, (inside & is_in_rank) != 0, 0.0)
     return sums
 
 
