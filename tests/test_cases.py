@@ -1,4 +1,4 @@
-"""Five set-ups, F1 to F5, with which people have seen other engines fail, run from the scripts in `examples/`.
+"""Five set-ups, F1 to F5, in which people have seen other engines fail, run from the scripts in `examples/`.
 
 The models are tiny, but of the same architecture and format. The tests add only the device, a cap on a GPU's
 memory, logprobs to compare, and for servers a free port of the loopback.
