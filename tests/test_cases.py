@@ -8,7 +8,6 @@ import os
 import runpy
 import shlex
 import shutil
-import subprocess
 import sys
 from pathlib import Path
 from types import SimpleNamespace
@@ -27,11 +26,10 @@ from tests.gguf_files.writing import gguf_sample
 from tests.lora.helpers import tuned
 from tests.support.families import tiny_family
 from tests.support.guard import guarded
-from tests.support.paths import python_path_with
 from tests.support.plugins import hazard
 from tests.support.processes import workers_of
 from tests.support.reference import assert_matches, reference_logits, reference_logprobs, reported_logprobs
-from tests.support.server import Server, as_flags, is_gone, read_answer, wait_until
+from tests.support.server import Server, is_gone, read_answer, wait_until
 from tests.support.tiny import random_prompts
 from tests.support.tokenizers import EOS
 
@@ -71,21 +69,16 @@ class ScriptedServer(Server):
     """The server that a shell example starts. On a GPU, its ranks share the card."""
 
     def __init__(self, name, model, scratch, device, num_ranks, *flags, **options):
-        self.orders, self._log, self.key = scratch / "orders", scratch / "server.log", None
-        self.orders.mkdir(exist_ok=True)
         # The package need not be installed with its command.
         (command := scratch / "engine").write_text(
             f'#!/bin/sh\nexec {shlex.quote(sys.executable)} -m engine "$@"\n'
         )
         command.chmod(0o700)
-        options |= {"host": "127.0.0.1", "port": 0, "device": device}
+        self.command = "env", f"PATH={scratch}:{os.environ['PATH']}", "sh", EXAMPLES / name
+        options |= {"host": "127.0.0.1", "device": device}
         if device == "cuda":
             options |= GPU_CAP | {"device": "cuda:" + ",".join("0" * num_ranks), "max_num_seqs": 8}
-        environment = {name: value for name, value in os.environ.items() if not name.endswith("_API_KEY")}
-        environment |= {"PATH": f"{scratch}:{os.environ['PATH']}", "PYTHONPATH": python_path_with(ROOT)}
-        words = ["sh", EXAMPLES / name, model, *flags, *as_flags(options)]
-        with self._log.open("wb") as log:
-            self.process = subprocess.Popen(words, stdout=log, stderr=log, env=environment)
+        super().__init__(model, scratch, *flags, with_hazards=False, **options)
 
 
 def with_tokenizer(sample, tiny):

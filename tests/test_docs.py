@@ -119,6 +119,7 @@ def test_the_files_that_a_page_names_exist(page):
     folders = "core", "plugins", "tests", "examples", "benchmarks"
     files = "".join(f"{path.as_posix()}\n" for folder in folders for path in (ROOT / folder).rglob("*.*"))
     named = re.findall(r"`([\w/]+\.(?:py|cuh?))`", PAGES[page])
+    assert named or page.name != "architecture.md"
     assert [name for name in named if f"/{name}\n" not in files and name != "convert_lora_to_gguf.py"] == []
 
 

@@ -109,7 +109,7 @@ def test_dear_hand_overs_leave_the_cpu_only_large_layers_and_a_busy_device_none(
 RUNS = st.lists(st.builds(ExpertCosts, SECONDS, SECONDS, SECONDS, st.booleans()), min_size=1, max_size=2)
 
 
-@given(RUNS, st.integers(0, 7))
+@given(RUNS, st.integers(0, 12))
 def test_no_other_quotas_are_faster(run, num_misses):
     allowed = list(itertools.product(*(range(max(num_misses - each.can_hit, 0) + 1) for each in run)))
     quotas = fastest_quotas(run, num_misses)

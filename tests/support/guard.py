@@ -14,6 +14,7 @@ from torch.utils._pytree import tree_leaves
 
 from engine_offload import ring, store
 from engine_offload.cpu import processor
+from engine_offload.link import Link
 from tests.support.plugins.inline import plugin
 
 _COPIES = {"copy_", "copy_rows", "to", "_to_copy"}
@@ -29,7 +30,7 @@ def poison(tensor):
     tensor.view(-1).view(torch.uint8).fill_(255)
 
 
-class LateLink:
+class LateLink(Link):
     """A copy spoils its destination when it is sent, and lands only when it is waited for."""
 
     def __init__(self):
@@ -38,7 +39,7 @@ class LateLink:
     def send(self, copies):
         for destination, _ in copies:
             poison(destination)
-        return self.run(lambda: [destination.copy_(source) for destination, source in copies])
+        return super().send(copies)
 
     def run(self, launch):
         self.on_the_way.append(launch)

@@ -76,6 +76,8 @@ class Answer(NamedTuple):
 
 
 class Server:
+    command = sys.executable, "-m", "engine", "serve"
+
     def __init__(self, model, scratch, *arguments, with_hazards=True, **options):
         self.orders, self._log = Path(scratch, "orders"), Path(scratch, "server.log")
         self.orders.mkdir(exist_ok=True)
@@ -83,11 +85,11 @@ class Server:
         if with_hazards:
             options |= {"plugins": hazard.__name__, "orders": self.orders}
         flags = [*arguments, "--port", "0", *as_flags(options)]
-        command = [sys.executable, "-m", "engine", "serve", str(model), *flags]
         environment = {name: value for name, value in os.environ.items() if not name.endswith("_API_KEY")}
+        environment["PYTHONPATH"] = python_path_with(ROOT)
         with self._log.open("wb") as log:
             self.process = subprocess.Popen(
-                command, stdout=log, stderr=log, env=environment | {"PYTHONPATH": python_path_with(ROOT)}
+                [*self.command, str(model), *flags], stdout=log, stderr=log, env=environment
             )
 
     def __enter__(self):

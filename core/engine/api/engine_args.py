@@ -11,6 +11,7 @@ from engine.api.option_flags import add_engine_options, with_dashes
 from engine.loading.core_plugin import create_host
 from engine.plugin import CoreOptions, Options
 from engine.plugin.core_options import IGNORED_OPTIONS, REFUSED_OPTIONS
+from engine.plugin.host import PluginHost
 
 ParserT = TypeVar("ParserT", bound=argparse.ArgumentParser)
 
@@ -22,7 +23,7 @@ class EngineArgs:
         vars(self).update(model=model, **options)
 
     def __getattr__(self, name: str) -> Any:
-        if name.startswith("_") or name not in (defaults := _defaults()):
+        if name.startswith("_") or name not in (defaults := _defaults(create_host())):
             raise AttributeError(f"There is no engine option {name!r}.")
         return defaults[name]
 
@@ -33,8 +34,9 @@ class EngineArgs:
     @staticmethod
     def add_cli_args(parser: ParserT) -> ParserT:
         """A flag for each option of the engine and of the installed plugins."""
-        num_own, defaults = len(parser._actions), _defaults()
-        add_engine_options(parser, create_host(), prefix="")
+        host = create_host()
+        num_own, defaults = len(parser._actions), _defaults(host)
+        add_engine_options(parser, host, prefix="")
         for action in parser._actions[num_own:]:
             if action.dest in defaults:
                 action.default = parser._defaults.get(action.dest, defaults[action.dest])
@@ -45,7 +47,7 @@ class EngineArgs:
     @classmethod
     def from_cli_args(cls, args: argparse.Namespace) -> Self:
         """Leaves out the script's own arguments."""
-        names = {*_defaults(), *IGNORED_OPTIONS, *REFUSED_OPTIONS}
+        names = {*_defaults(create_host()), *IGNORED_OPTIONS, *REFUSED_OPTIONS}
         return cls(**{name: value for name, value in vars(args).items() if name in names})
 
 
@@ -62,8 +64,8 @@ class FlexibleArgumentParser(argparse.ArgumentParser):
         return super().parse_known_args(words, namespace)
 
 
-def _defaults() -> dict[str, Any]:
-    declared: list[type[Options]] = [CoreOptions, *create_host().options]
+def _defaults(host: PluginHost) -> dict[str, Any]:
+    declared: list[type[Options]] = [CoreOptions, *host.options]
     return {
         name: None if field.is_required() else field.get_default(call_default_factory=True)
         for options in declared
