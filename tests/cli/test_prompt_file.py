@@ -68,6 +68,14 @@ def test_a_line_with_a_constraint_in_the_servers_spelling_gets_no_free_answer():
     assert "as structured_outputs" in entry.error
 
 
+@pytest.mark.parametrize("key", ["guided_json", "lora_request"])
+def test_only_null_says_that_a_refused_key_is_unused(key):
+    """An empty schema is a constraint too: it asks for any JSON."""
+    lines = [{"prompt": "a", key: value} for value in ({}, None)]
+    empty, unused = parse_entries(json.dumps(lines).encode(), ".json")
+    assert f"cannot have {key!r}" in empty.error and unused.error is None
+
+
 def test_errors_carry_the_number_of_their_line():
     entries = parse_entries(b'"a"\n\n[1]\n{"text": "a"}\n{"prompt": "a", "messages": []}', ".jsonl")
     assert [(entry.line, bool(entry.error)) for entry in entries] == [

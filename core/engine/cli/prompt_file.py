@@ -118,7 +118,7 @@ def _from_json(number: int, item: object) -> Entry:
         name = _OTHER_SPELLINGS.get(key.strip().lower(), key.strip().lower())
         if name == "sampling_params" and isinstance(value, dict):
             entry.sampling |= value
-        elif name in _REFUSED_KEYS and value:
+        elif name in _REFUSED_KEYS and value is not None:
             entry.error = f"A line cannot have {key!r}. {_REFUSED_KEYS[name]}."
         elif name not in _KNOWN_KEYS:
             entry.extra[key] = value
