@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Hashable, Iterator, Sequence
 from functools import partial
+from itertools import pairwise
 from typing import TYPE_CHECKING
 
 import torch
@@ -39,10 +40,18 @@ class CachedExperts:
         self._fetcher = Fetcher(link)
         self.applies: dict[Site, Apply] = {}
         self.ring = Ring([load for site in sites for load in self._bind(site, memory)], link, is_cyclic=False)
-        self.runs: list[list[Site]] = []
+        for first, second in pairwise(sites):
+            if self._can_follow(first, second):
+                self._cached[first].follower = self._cached[second]
+
+    def list_runs(self) -> Iterator[list[Site]]:
         """Of the sites that are fetched one straight after the other."""
-        for site in sites:
-            self._add_to_run(site)
+        run = []
+        for site, cached in self._cached.items():
+            run.append(site)
+            if not cached.follower:
+                yield run
+                run = []
 
     def held_share(self, site: Site) -> float:
         return self._cached[site].stacks[0].pool.held_share
@@ -91,15 +100,10 @@ class CachedExperts:
         self.applies[site] = partial(self._apply, self._cached[site], stream)
         return loads
 
-    def _add_to_run(self, site: Site) -> None:
-        if self.runs and _layer_of(last := self.runs[-1][-1]) == _layer_of(site):
-            first, second = self._cached[last], self._cached[site]
-            # In a pool of both, the second site's misses could evict what the first is reading.
-            if {each.pool for each in first.stacks}.isdisjoint(each.pool for each in second.stacks):
-                first.follower = second
-                self.runs[-1].append(site)
-                return
-        self.runs.append([site])
+    def _can_follow(self, first: Site, second: Site) -> bool:
+        """In a pool of both, the second site's misses could evict what the first is reading."""
+        read, filled = ({each.pool for each in self._cached[site].stacks} for site in (first, second))
+        return _layer_of(first) == _layer_of(second) and read.isdisjoint(filled)
 
     def _apply(self, site: CachedSite, stream: Apply, x: Tensor, batch: Batch) -> Tensor:
         if not self._streams_whole:

@@ -9,6 +9,9 @@ from numba.extending import intrinsic
 from engine.kernels.cpu.codegen import I32, Builder, Lowering, NumbaType, Value, call
 from engine.kernels.cpu.target import IS_ARM, IS_X86
 
+# Some milliseconds, which outlast the gaps within a step and between two.
+PAUSES_BEFORE_SLEEP = 1 << 18
+
 
 @intrinsic
 def peek(typing: Any, cell: NumbaType) -> Lowering:

@@ -10,7 +10,7 @@ import math
 import threading
 from array import array
 
-from engine.kernels.cpu.atomics import add, call_c, pause, peek, swap
+from engine.kernels.cpu.atomics import PAUSES_BEFORE_SLEEP, add, call_c, pause, peek, swap
 from engine.kernels.cpu.codegen import inlined
 from engine.kernels.cpu.launch import ENTRY, LAUNCH_SLOTS, WORKERS, Kernel
 from engine.kernels.cpu.pointers import Floats, Longs, longs_at
@@ -25,8 +25,6 @@ _SIZE, _ACQUIRE, _RELEASE = range(3)
 _CALLS, _OPEN_LAUNCH, _IS_DISMISSED = range(_LINE, _LINE + 3)
 _INSIDE = 2 * _LINE
 _IS_ASLEEP, _LOCK = range(3 * _LINE, 3 * _LINE + 2)  # and a line further on for each thread
-# Some milliseconds, which outlast the gaps within a step and between two.
-_SPINS_BEFORE_SLEEP = 1 << 18
 
 # Python's own locks exist on every system, and need no GIL.
 _new_lock = ctypes.PYFUNCTYPE(ctypes.c_void_p)(("PyThread_allocate_lock", ctypes.pythonapi))
@@ -92,7 +90,7 @@ def _await_call(board: Longs, member: int, seen: int) -> None:
     while peek(board + _CALLS) == seen:
         pause()
         spins += 1
-        if spins == _SPINS_BEFORE_SLEEP:
+        if spins == PAUSES_BEFORE_SLEEP:
             swap(own + _IS_ASLEEP, 1)
             # Whoever takes the flag down releases the lock, so that release must be used up.
             if peek(board + _CALLS) == seen or not swap(own + _IS_ASLEEP, 0):

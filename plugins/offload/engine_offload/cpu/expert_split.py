@@ -63,7 +63,7 @@ class ExpertSplit:
         """Of the sites that gain by it."""
         timings = self._measure(products, size, watch)
         found: dict[Site, Sequence[int]] = {}
-        for run in self._experts.runs:
+        for run in self._experts.list_runs():
             outline, held_share = self._outlines[run[0]], self._experts.held_share(run[0])
             costs = tuple(self._costs_of(site, size, timings, site in products) for site in run)
             misses = round(_count_needed(outline, size) * (1 - held_share * self._can_hit(run[0])))

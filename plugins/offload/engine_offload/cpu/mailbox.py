@@ -7,7 +7,7 @@ from array import array
 
 from torch import Tensor
 
-from engine.kernels.cpu.atomics import call_c, pause, peek, swap
+from engine.kernels.cpu.atomics import PAUSES_BEFORE_SLEEP, call_c, pause, peek, swap
 from engine.kernels.cpu.jobs import Job, run_job
 from engine.kernels.cpu.launch import Kernel
 from engine.kernels.cpu.pointers import Longs
@@ -15,8 +15,6 @@ from engine.kernels.cpu.workers import Worker
 
 # The table starts with these. A job's number is the place of its address.
 _IS_DISMISSED, _SLEEP, _FIRST_JOB = range(3)
-# Some milliseconds, which outlast the gaps within a step and between two.
-_SPINS_BEFORE_NAPS = 1 << 18
 _FIRST_NAP_MICROSECONDS, _LONGEST_NAP_MICROSECONDS = 64, 4000
 
 
@@ -65,7 +63,7 @@ def _attend(worker: Worker, cell: Longs, table: Longs) -> None:
             run_job(table[number])
             swap(cell, 0)
             spins, nap = 0, _FIRST_NAP_MICROSECONDS
-        elif spins < _SPINS_BEFORE_NAPS:
+        elif spins < PAUSES_BEFORE_SLEEP:
             pause()
             spins += 1
         else:
