@@ -3,9 +3,7 @@
 import re
 import shutil
 import sys
-import time
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 from huggingface_hub import constants, hf_hub_download
@@ -16,7 +14,7 @@ from engine_gguf.container import header
 from tests.formats.helpers import assert_logits_match
 from tests.gguf_files.helpers import plan
 from tests.support import llama_cpp
-from tests.support.hub import CUT_OFF, HANG_UP, mock_hub
+from tests.support.hub import CUT_OFF, FAULTS, HANG_UP, mock_hub
 
 
 def save_split(draft, path):
@@ -171,9 +169,6 @@ def test_without_the_package_only_gguf_models_are_refused(sample, monkeypatch):
 @pytest.fixture
 def hub(draft, tmp_path, monkeypatch):
     monkeypatch.setattr(header, "_FIRST_READ_BYTES", 1024)
-    # The hub's client waits before each retry.
-    for module in ("huggingface_hub.utils._http", "huggingface_hub.file_download"):
-        monkeypatch.setattr(f"{module}.time", SimpleNamespace(**vars(time) | {"sleep": lambda seconds: None}))
     with mock_hub("me/m-GGUF", tmp_path) as server:
         (server.folder / "Q8_0").mkdir()
         save_split(draft, server.folder / "Q8_0" / "m-Q8_0.gguf")
@@ -236,12 +231,7 @@ def test_offline_a_file_in_any_folder_is_found(hub, draft, monkeypatch):
 
 @pytest.mark.parametrize(
     ("fault", "message"),
-    [
-        ((401, {"X-Error-Code": "GatedRepo"}), "is gated"),
-        ((503, {}), "from the hub failed.*503"),
-        ((206, {}), "sent 0 of the 1,024 bytes"),
-        (CUT_OFF, "from the hub failed"),
-    ],
+    [*FAULTS, ((206, {}), "sent 0 of the 1,024 bytes"), (CUT_OFF, "fetching failed")],
 )
 def test_a_hub_that_lists_a_file_but_does_not_send_it(fault, message, hub):
     hub.fault = lambda method, path: fault if "/resolve/" in path else None
@@ -258,9 +248,9 @@ def test_reading_a_header_outlasts_a_passing_fault(hub):
 def test_a_download_that_broke_off_is_not_taken_for_the_file(hub, caplog):
     checkpoint = plan("me/m-GGUF:Q4_K_M").checkpoint
     hub.knows_ranges, hub.fault = False, lambda method, path: CUT_OFF if method == "GET" else None
-    with pytest.raises(CheckpointError, match="from the hub failed"):
+    with pytest.raises(CheckpointError, match="from the hub: fetching failed"):
         checkpoint.fetch()
-    with pytest.raises(CheckpointError, match="from the hub failed"):
+    with pytest.raises(CheckpointError, match="from the hub: fetching failed"):
         plan("me/m-GGUF:Q4_K_M")
     hub.fault = lambda method, path: None
     checkpoint.fetch()

@@ -3,38 +3,23 @@
 import errno
 import json
 import shutil
-import time
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 import torch
 from huggingface_hub import constants, file_download, snapshot_download
-from huggingface_hub.utils import _http
 from safetensors.torch import save_file
 
 from engine import CheckpointError
 from engine.loading.core_plugin import create_host
 from engine.loading.planner import draw_up
-from engine.plugin import files
 from engine.plugin.files import locate
-from tests.support.hub import CUT_OFF, HANG_UP, mock_hub
+from tests.support.hub import CUT_OFF, FAULTS, mock_hub
 from tests.support.reference import assert_matches
 from tests.support.tensors import WEIGHTS
 from tests.support.tiny import TinyModel, generate, open_engine, scored
 
 NAME = "me/tiny"
-GATED = 403, {"X-Error-Code": "GatedRepo"}
-BAD_TOKEN = 401, {"X-Error-Message": "Invalid credentials in Authorization header"}
-FAULTS = [
-    (HANG_UP, "fetching failed .* Check the connection"),
-    ((503, {}), "status 503. Try again later"),
-    ((429, {}), "limiting requests .*hf auth login"),
-    ((403, {}), "refuses access .* HF_TOKEN"),
-    (BAD_TOKEN, "refuses access .*Invalid credentials.* HF_TOKEN"),
-    (GATED, "is gated. Ask for access"),
-    ((401, {}), "Check the name; if it is private"),
-]
 
 
 @pytest.fixture(scope="module")
@@ -43,16 +28,7 @@ def sharded(tmp_path_factory):
 
 
 @pytest.fixture
-def waits(monkeypatch):
-    """The seconds that the hub's client would have slept between its tries."""
-    seconds = []
-    for module in (_http, file_download, files):
-        monkeypatch.setattr(module, "time", SimpleNamespace(**vars(time) | {"sleep": seconds.append}))
-    return seconds
-
-
-@pytest.fixture
-def hub(sharded, waits, tmp_path):
+def hub(sharded, tmp_path):
     with mock_hub(NAME, tmp_path) as server:
         shutil.copytree(sharded.path, server.folder, dirs_exist_ok=True)
         server.shards = sorted(path.name for path in server.folder.glob("*.safetensors"))
@@ -117,13 +93,13 @@ def test_with_an_empty_cache_a_failing_hub_is_explained(fault, message, hub):
 
 
 @pytest.mark.parametrize(("fault", "message"), FAULTS)
-def test_a_failing_hub_is_soon_given_up_and_matters_only_for_what_is_not_cached(fault, message, hub, waits):
+def test_a_failing_hub_is_soon_given_up_and_matters_only_for_what_is_not_cached(fault, message, hub):
     # Like `hf download`, this leaves no record of the files that a repository lacks.
     snapshot = snapshot_download(NAME)
     hub.fault, hub.requests = lambda *_: fault, []
     start()
     is_busy = fault[0] in (429, 503)
-    assert (len(hub.requests), waits) == ((2, [1]) if is_busy else (1, []))
+    assert (len(hub.requests), hub.waits) == ((2, [1]) if is_busy else (1, []))
     Path(snapshot, hub.shards[1]).unlink()
     with pytest.raises(CheckpointError, match=f"{hub.shards[1]} of {NAME} is not in the cache.*{message}"):
         plan()
@@ -187,13 +163,13 @@ def test_weights_under_a_name_of_their_own(hub, tiny):
     assert [name for name in downloads(hub) if name.endswith(".safetensors")] == ["mine-4bit.safetensors"]
 
 
-def test_passing_faults_are_outlasted_for_headers_and_downloads(hub, waits, monkeypatch):
+def test_passing_faults_are_outlasted_for_headers_and_downloads(hub, monkeypatch):
     monkeypatch.setattr(constants, "DOWNLOAD_CHUNK_SIZE", 1024)
     hub.fault = in_turn(hub.shards[0], (503, {}), (429, {}), None, CUT_OFF)
     start()
     *_, resumed = (part for _, path, part in hub.requests if path.endswith(hub.shards[0]))
     assert int(resumed.removeprefix("bytes=").removesuffix("-")) > 0
-    assert len(waits) == 3
+    assert len(hub.waits) == 3
 
 
 def test_after_a_failed_download_the_next_start_gets_only_the_rest(hub):

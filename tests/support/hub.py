@@ -4,15 +4,32 @@ import hashlib
 import json
 import re
 import threading
+import time
 from contextlib import contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from types import SimpleNamespace
 from urllib.parse import unquote, urlsplit
 
 import pytest
-from huggingface_hub import constants, hf_api
+from huggingface_hub import constants, file_download, hf_api
+from huggingface_hub.utils import _http
+
+from engine.plugin import files
 
 HANG_UP = "hang up"
 CUT_OFF = "cut off"
+GATED = 403, {"X-Error-Code": "GatedRepo"}
+BAD_TOKEN = 401, {"X-Error-Message": "Invalid credentials in Authorization header"}
+# With what the user is told.
+FAULTS = [
+    (HANG_UP, "fetching failed .* Check the connection"),
+    ((503, {}), "status 503. Try again later"),
+    ((429, {}), "limiting requests .*hf auth login"),
+    ((403, {}), "refuses access .* HF_TOKEN"),
+    (BAD_TOKEN, "refuses access .*Invalid credentials.* HF_TOKEN"),
+    (GATED, "is gated. Ask for access"),
+    ((401, {}), "Check the name; if it is private"),
+]
 
 
 class _Handler(BaseHTTPRequestHandler):
@@ -78,12 +95,13 @@ def mock_hub(repository, scratch):
     """It serves its `folder`, which starts empty. The hub's client caches in `scratch / "cache"`.
 
     Setting `token` makes it private. `fault(method, path)` may give `HANG_UP`, `CUT_OFF`, or a status with
-    headers. `requests` lists each one's method, path and range.
+    headers. `requests` lists each one's method, path and range. Nobody sleeps between tries: `waits`
+    lists the seconds.
     """
     with ThreadingHTTPServer(("127.0.0.1", 0), _Handler) as server, pytest.MonkeyPatch.context() as patch:
         server.repository, server.folder, server.commit = repository, scratch / "hub", "a" * 40
         server.bytes_sent, server.knows_ranges, server.requests = 0, True, []
-        server.token, server.fault = None, lambda method, path: None
+        server.token, server.fault, server.waits = None, lambda method, path: None, []
         server.folder.mkdir()
         endpoint = f"http://127.0.0.1:{server.server_port}"
         patch.setattr(constants, "ENDPOINT", endpoint)
@@ -97,6 +115,8 @@ def mock_hub(repository, scratch):
         patch.setattr(constants, "HF_HUB_OFFLINE", False)
         patch.setattr(constants, "HF_TOKEN_PATH", str(scratch / "token"))
         patch.delenv("HF_TOKEN", raising=False)
+        for module in (_http, file_download, files):
+            patch.setattr(module, "time", SimpleNamespace(**vars(time) | {"sleep": server.waits.append}))
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         try:
             yield server

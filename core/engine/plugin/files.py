@@ -1,6 +1,5 @@
 """The files of a model or of an adapter, in a folder or on the Hugging Face hub."""
 
-import errno
 import json
 import logging
 import time
@@ -14,14 +13,10 @@ from typing import Any
 
 import huggingface_hub as hub
 from huggingface_hub import errors as hub_errors
-from huggingface_hub.utils import (  # type: ignore[attr-defined]
-    build_hf_headers,
-    hf_raise_for_status,
-    http_stream_backoff,
-)
 
-from engine.errors import CheckpointError, first_line
+from engine.errors import CheckpointError
 from engine.plugin.checkpoint import TensorInfo
+from engine.plugin.hub import IF_PRIVATE, explain_failure, is_missing_repository, status_of, stream_range
 from engine.plugin.options import user_path
 from engine.plugin.weight_files import SafetensorsFile, parse_safetensors_header, refuse_lfs_pointer
 
@@ -30,8 +25,6 @@ __all__ = ["CONFIG", "Files", "Folder", "HubRepository", "UnreachableError", "lo
 logger = logging.getLogger(__name__)
 CONFIG = "config.json"
 _BUSY_STATUSES, _BUSY_SECONDS = (429, 500, 502, 503, 504), 1
-_UNWRITABLE = errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EACCES, errno.EPERM, errno.ENOTDIR
-_IF_PRIVATE = "Check the name; if it is private, run `hf auth login`"
 
 
 class UnreachableError(CheckpointError):
@@ -121,9 +114,10 @@ class HubRepository(Files):
         try:
             self._probe()
         except Exception as error:
+            reason = explain_failure(error, self.cache_dir)
             if not isinstance(error, hub_errors.OfflineModeIsEnabled):
-                logger.warning("Only cached files of %s are used, as %s", self.name, self._explain(error))
-            return self._explain(error)
+                logger.warning("Only cached files of %s are used, as %s", self.name, reason)
+            return reason
         return None
 
     def find(self, filename: str) -> Path | None:
@@ -162,7 +156,7 @@ class HubRepository(Files):
         try:
             ask()
         except hub_errors.HfHubHTTPError as error:
-            if _status_of(error) not in _BUSY_STATUSES:
+            if status_of(error) not in _BUSY_STATUSES:
                 raise
             time.sleep(_BUSY_SECONDS)
             ask()
@@ -190,11 +184,9 @@ class HubRepository(Files):
 
     def _read_start(self, filename: str, nbytes: int) -> bytes:
         """The client's reader of headers never retries, and holds a whole file if ranges are ignored."""
-        headers, start = build_hf_headers() | {"Range": f"bytes=0-{nbytes - 1}"}, bytearray()
-        timeout = hub.constants.HF_HUB_DOWNLOAD_TIMEOUT
-        with http_stream_backoff("GET", self._url(filename), headers=headers, timeout=timeout) as response:
-            hf_raise_for_status(response)
-            for chunk in response.iter_bytes():
+        start = bytearray()
+        with stream_range(self._url(filename), 0, nbytes) as (chunks, _):
+            for chunk in chunks:
                 start += chunk
                 if len(start) > nbytes:
                     break
@@ -217,50 +209,22 @@ class HubRepository(Files):
             ) from error
         # The HTTP library's errors share no base, and it differs between the hub client's versions.
         except Exception as error:
-            is_unanswered = isinstance(error, hub_errors.LocalEntryNotFoundError)
-            cause = (error.__cause__ if is_unanswered else None) or error
-            if _is_missing_repository(cause):
+            if is_missing_repository(error):
                 raise self._not_found() from error
             # Mirrors answer 404 without the header that tells the client of a missing file.
-            if _status_of(cause) != 404:
+            if status_of(error) != 404:
+                is_unanswered = isinstance(error, hub_errors.LocalEntryNotFoundError)
+                reason = explain_failure(error, self.cache_dir)
                 raise (UnreachableError if is_unanswered else CheckpointError)(
-                    f"{filename} of {self.name} is not in the cache, and {self._explain(cause)}"
+                    f"{filename} of {self.name} is not in the cache, and {reason}"
                 ) from error
 
     def _not_found(self) -> CheckpointError:
         at = f" at revision {self.revision!r}" if self.revision else ""
         return CheckpointError(
             f"{self.name!r} is not a folder, and no {self._config_name} was found for it{at} on the Hugging "
-            f"Face hub. {_IF_PRIVATE}."
+            f"Face hub. {IF_PRIVATE}."
         )
-
-    def _explain(self, error: BaseException) -> str:
-        """A clause with the cause, and a sentence with the fix."""
-        status = _status_of(error)
-        if isinstance(error, hub_errors.OfflineModeIsEnabled):
-            return "offline mode is on. Unset HF_HUB_OFFLINE and TRANSFORMERS_OFFLINE to download."
-        if isinstance(error, hub_errors.GatedRepoError):
-            return "the repository is gated. Ask for access on its hub page, then run `hf auth login`."
-        if status in (401, 403, 404):
-            reason = getattr(error, "server_message", None) or f"status {status}"
-            return f"the hub refuses access ({reason}). {_IF_PRIVATE}, and check any HF_TOKEN."
-        if status == 429:
-            return "the hub is limiting requests from here. Try again later; `hf auth login` may allow more."
-        if status:
-            return f"the hub answered with status {status}. Try again later."
-        if isinstance(error, OSError) and error.errno in _UNWRITABLE:
-            cache = self.cache_dir or hub.constants.HF_HUB_CACHE
-            return f"{cache} cannot be written ({error}). Make room, or choose another with download_dir."
-        return f"fetching failed ({first_line(error)}). Check the connection, any proxy, and the disk."
-
-
-def _status_of(error: BaseException) -> int | None:
-    return error.response.status_code if isinstance(error, hub_errors.HfHubHTTPError) else None
-
-
-def _is_missing_repository(error: BaseException) -> bool:
-    missing = hub_errors.RepositoryNotFoundError | hub_errors.RevisionNotFoundError
-    return isinstance(error, missing) and not isinstance(error, hub_errors.GatedRepoError)
 
 
 def locate(

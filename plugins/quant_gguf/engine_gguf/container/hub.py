@@ -9,18 +9,13 @@ from pathlib import Path
 import huggingface_hub as hub
 from huggingface_hub import errors as hub_errors
 from huggingface_hub.file_download import repo_folder_name
-from huggingface_hub.utils import (  # type: ignore[attr-defined]
-    build_hf_headers,
-    hf_raise_for_status,
-    http_stream_backoff,
-)
 
 from engine.plugin import CheckpointError
+from engine.plugin.hub import explain_failure, is_missing_repository, stream_range
 from engine_gguf.container.choice import list_split_set
 from engine_gguf.container.files import Collection, File, LocalFile
 
 logger = logging.getLogger(__name__)
-_PARTIAL_CONTENT = 206
 _TIMEOUT_SECONDS = 30
 
 
@@ -66,27 +61,16 @@ class Repository(Collection):
     def explained(self) -> Iterator[None]:
         try:
             yield
-        except hub_errors.GatedRepoError as error:
-            raise CheckpointError(
-                f"{self.name} is gated. Request access, and run `hf auth login`."
-            ) from error
-        except (
-            hub_errors.RepositoryNotFoundError,
-            hub_errors.RevisionNotFoundError,
-            hub_errors.HFValidationError,
-        ) as error:
-            at = f" at revision {self.revision!r}" if self.revision else ""
-            raise CheckpointError(
-                f"{self.name!r} is not on this machine, nor a repository on the Hugging Face hub{at}. Check "
-                "the name; for a private model, run `hf auth login`."
-            ) from error
+        # The HTTP library's errors share no base, and it differs between the hub client's versions.
         except Exception as error:
-            # The HTTP library's errors share no base, and it differs between the hub client's versions.
-            cause = str(error).strip().partition("\n")[0].rstrip(".")
-            raise CheckpointError(
-                f"Reading {self.name} from the hub failed: {cause}. Check the name, the connection, the disk "
-                "and HF_HUB_OFFLINE."
-            ) from error
+            if is_missing_repository(error) or isinstance(error, hub_errors.HFValidationError):
+                at = f" at revision {self.revision!r}" if self.revision else ""
+                raise CheckpointError(
+                    f"{self.name!r} is not on this machine, nor a repository on the Hugging Face hub{at}. "
+                    "Check the name; for a private model, run `hf auth login`."
+                ) from error
+            reason = explain_failure(error, self.cache_dir)
+            raise CheckpointError(f"{self.name} cannot be read from the hub: {reason}") from error
 
     @property
     def _cache(self) -> Path:
@@ -133,13 +117,10 @@ class _RemoteFile(File):
         """False if the server sends only whole files."""
         repository = self._repository
         url = hub.hf_hub_url(repository.name, self._filename, revision=repository.revision)
-        headers = build_hf_headers() | {"Range": f"bytes={offset}-{offset + len(buffer) - 1}"}
-        request = http_stream_backoff("GET", url, headers=headers, timeout=_TIMEOUT_SECONDS)
-        with repository.explained(), request as response:
-            hf_raise_for_status(response)
-            if response.status_code != _PARTIAL_CONTENT:
+        with repository.explained(), stream_range(url, offset, len(buffer)) as (chunks, is_range):
+            if not is_range:
                 return False
-            if len(data := response.read()) != len(buffer):
+            if len(data := b"".join(chunks)) != len(buffer):
                 raise OSError(f"it sent {len(data):,} of the {len(buffer):,} bytes that were asked for")
         buffer[:] = data
         return True
