@@ -63,17 +63,17 @@ def test_a_line_that_names_an_adapter_gets_no_answer_without_it():
     assert "--lora" in entry.error
 
 
-def test_a_line_with_a_constraint_in_the_servers_spelling_gets_no_free_answer():
-    (entry,) = parse_entries(b'{"prompt": "a", "response_format": {"type": "json_object"}}', ".jsonl")
+@pytest.mark.parametrize("key", ["response_format", "guided_json", "json_schema", "grammar"])
+def test_a_line_with_a_constraint_in_the_servers_spelling_gets_no_free_answer(key):
+    (entry,) = parse_entries(json.dumps({"prompt": "a", key: {"type": "object"}}).encode(), ".jsonl")
     assert "as structured_outputs" in entry.error
 
 
 @pytest.mark.parametrize("key", ["guided_json", "lora_request"])
-def test_only_null_says_that_a_refused_key_is_unused(key):
-    """An empty schema is a constraint too: it asks for any JSON."""
-    lines = [{"prompt": "a", key: value} for value in ({}, None)]
-    empty, unused = parse_entries(json.dumps(lines).encode(), ".json")
-    assert f"cannot have {key!r}" in empty.error and unused.error is None
+@pytest.mark.parametrize("empty", [None, "", {}])
+def test_an_empty_column_asks_for_nothing(key, empty):
+    (entry,) = parse_entries(json.dumps({"prompt": "a", key: empty}).encode(), ".jsonl")
+    assert (entry.error, entry.extra, entry.candidates) == (None, {key: empty}, {})
 
 
 def test_errors_carry_the_number_of_their_line():

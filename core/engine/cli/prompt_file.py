@@ -21,11 +21,12 @@ _CHAT_KEYS = {"messages", "tools", "chat_template_kwargs", "add_generation_promp
 _SAMPLING_KEYS = {*SamplingParams.model_fields, *REFUSED_PARAMETERS} - {"output_kind"}
 _KNOWN_KEYS = {*PROMPT_KEYS, *_CHAT_KEYS, *_SAMPLING_KEYS}
 _OTHER_SPELLINGS = {"max_new_tokens": "max_tokens", "max_completion_tokens": "max_tokens"}
+_GUIDED_KEYS = "guided_json", "guided_regex", "guided_choice", "guided_grammar"
 # Keys of our other fronts. Copied to the result as the user's own, they would seem to have been obeyed.
 _REFUSED_KEYS = {
     "lora_request": "Give --lora, which serves all lines",
     **dict.fromkeys(
-        ("response_format", "guided_json", "guided_regex", "guided_choice", "guided_grammar"),
+        ("response_format", "json_schema", "grammar", *_GUIDED_KEYS),
         "Give its constraint as structured_outputs",
     ),
 }
@@ -118,7 +119,7 @@ def _from_json(number: int, item: object) -> Entry:
         name = _OTHER_SPELLINGS.get(key.strip().lower(), key.strip().lower())
         if name == "sampling_params" and isinstance(value, dict):
             entry.sampling |= value
-        elif name in _REFUSED_KEYS and value is not None:
+        elif name in _REFUSED_KEYS and value:  # as in the server, an empty one is absent
             entry.error = f"A line cannot have {key!r}. {_REFUSED_KEYS[name]}."
         elif name not in _KNOWN_KEYS:
             entry.extra[key] = value
