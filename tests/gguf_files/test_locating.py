@@ -231,12 +231,23 @@ def test_offline_a_file_in_any_folder_is_found(hub, draft, monkeypatch):
 
 @pytest.mark.parametrize(
     ("fault", "message"),
-    [*FAULTS, ((206, {}), "sent 0 of the 1,024 bytes"), (CUT_OFF, "fetching failed")],
+    [
+        *FAULTS,
+        ((404, {"X-Error-Code": "EntryNotFound"}), "does not have it"),
+        ((206, {}), "sent 0 of the 1,024 bytes"),
+        (CUT_OFF, "fetching failed"),
+    ],
 )
 def test_a_hub_that_lists_a_file_but_does_not_send_it(fault, message, hub):
     hub.fault = lambda method, path: fault if "/resolve/" in path else None
     with pytest.raises(CheckpointError, match=message):
         plan("me/m-GGUF:Q4_K_M")
+
+
+def test_offline_a_mistyped_path_is_not_only_blamed_on_the_hub(hub, monkeypatch):
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    with pytest.raises(CheckpointError, match=r"'modles/m\.gguf' is not on this machine, and offline mode"):
+        plan("modles/m.gguf")
 
 
 def test_reading_a_header_outlasts_a_passing_fault(hub):
@@ -248,9 +259,9 @@ def test_reading_a_header_outlasts_a_passing_fault(hub):
 def test_a_download_that_broke_off_is_not_taken_for_the_file(hub, caplog):
     checkpoint = plan("me/m-GGUF:Q4_K_M").checkpoint
     hub.knows_ranges, hub.fault = False, lambda method, path: CUT_OFF if method == "GET" else None
-    with pytest.raises(CheckpointError, match="from the hub: fetching failed"):
+    with pytest.raises(CheckpointError, match=r"Q4_K_M\.gguf is not on this machine, and fetching failed"):
         checkpoint.fetch()
-    with pytest.raises(CheckpointError, match="from the hub: fetching failed"):
+    with pytest.raises(CheckpointError, match="'me/m-GGUF' is not on this machine, and fetching failed"):
         plan("me/m-GGUF:Q4_K_M")
     hub.fault = lambda method, path: None
     checkpoint.fetch()

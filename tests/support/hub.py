@@ -26,6 +26,7 @@ FAULTS = [
     ((503, {}), "status 503. Try again later"),
     ((429, {}), "limiting requests .*hf auth login"),
     ((403, {}), "refuses access .* HF_TOKEN"),
+    ((451, {"X-Error-Message": "Not in your region"}), "refuses the request .*Not in your region"),
     (BAD_TOKEN, "refuses access .*Invalid credentials.* HF_TOKEN"),
     (GATED, "is gated. Ask for access"),
     ((401, {}), "Check the name; if it is private"),

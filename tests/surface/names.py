@@ -17,7 +17,14 @@ from functools import cache
 from pydantic import BaseModel
 
 _PLAIN = bool, int, float, str, type(None)
-_TELLING_DECORATORS = {"abstractmethod", "classmethod", "staticmethod", "property", "overload"}
+_TELLING_DECORATORS = {
+    "abstractmethod",
+    "classmethod",
+    "contextmanager",
+    "staticmethod",
+    "property",
+    "overload",
+}
 _MACHINERY = {"model_config", "__post_init__", "__pydantic_config__", "__slots__"}
 # In a class's docstring, this starts a list of the members that are no part of the surface.
 _INTERNAL = "Internal, and free to change:"

@@ -16,7 +16,13 @@ from huggingface_hub import errors as hub_errors
 
 from engine.errors import CheckpointError
 from engine.plugin.checkpoint import TensorInfo
-from engine.plugin.hub import IF_PRIVATE, explain_failure, is_missing_repository, status_of, stream_range
+from engine.plugin.hub import (
+    IF_PRIVATE,
+    explain_failure,
+    is_unknown_repository_or_revision,
+    status_of,
+    stream_range,
+)
 from engine.plugin.options import user_path
 from engine.plugin.weight_files import SafetensorsFile, parse_safetensors_header, refuse_lfs_pointer
 
@@ -114,7 +120,7 @@ class HubRepository(Files):
         try:
             self._probe()
         except Exception as error:
-            reason = explain_failure(error, self.cache_dir)
+            reason = explain_failure(error, cache_dir=self.cache_dir)
             if not isinstance(error, hub_errors.OfflineModeIsEnabled):
                 logger.warning("Only cached files of %s are used, as %s", self.name, reason)
             return reason
@@ -185,8 +191,8 @@ class HubRepository(Files):
     def _read_start(self, filename: str, nbytes: int) -> bytes:
         """The client's reader of headers never retries, and holds a whole file if ranges are ignored."""
         start = bytearray()
-        with stream_range(self._url(filename), 0, nbytes) as (chunks, _):
-            for chunk in chunks:
+        with stream_range(self._url(filename), 0, nbytes) as reply:
+            for chunk in reply.chunks:
                 start += chunk
                 if len(start) > nbytes:
                     break
@@ -209,12 +215,12 @@ class HubRepository(Files):
             ) from error
         # The HTTP library's errors share no base, and it differs between the hub client's versions.
         except Exception as error:
-            if is_missing_repository(error):
+            if is_unknown_repository_or_revision(error):
                 raise self._not_found() from error
             # Mirrors answer 404 without the header that tells the client of a missing file.
             if status_of(error) != 404:
                 is_unanswered = isinstance(error, hub_errors.LocalEntryNotFoundError)
-                reason = explain_failure(error, self.cache_dir)
+                reason = explain_failure(error, cache_dir=self.cache_dir)
                 raise (UnreachableError if is_unanswered else CheckpointError)(
                     f"{filename} of {self.name} is not in the cache, and {reason}"
                 ) from error

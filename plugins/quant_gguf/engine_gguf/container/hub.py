@@ -11,12 +11,12 @@ from huggingface_hub import errors as hub_errors
 from huggingface_hub.file_download import repo_folder_name
 
 from engine.plugin import CheckpointError
-from engine.plugin.hub import explain_failure, is_missing_repository, stream_range
+from engine.plugin.hub import explain_failure, is_unknown_repository_or_revision, stream_range
 from engine_gguf.container.choice import list_split_set
 from engine_gguf.container.files import Collection, File, LocalFile
 
 logger = logging.getLogger(__name__)
-_TIMEOUT_SECONDS = 30
+_LISTING_SECONDS = 30
 
 
 class Repository(Collection):
@@ -24,9 +24,9 @@ class Repository(Collection):
         self.name, self.revision, self.cache_dir = name, revision, cache_dir
         self._sizes: dict[str, int] = {}
         try:
-            with self.explained():
+            with self.explained(repr(name)):
                 info = hub.HfApi().model_info(
-                    name, revision=revision, files_metadata=True, timeout=_TIMEOUT_SECONDS
+                    name, revision=revision, files_metadata=True, timeout=_LISTING_SECONDS
                 )
         except CheckpointError as error:
             # Offline, whatever is cached will do.
@@ -58,19 +58,19 @@ class Repository(Collection):
         return _RemoteFile(self, filename, self._sizes[filename]) if filename in self._sizes else None
 
     @contextmanager
-    def explained(self) -> Iterator[None]:
+    def explained(self, subject: str) -> Iterator[None]:
         try:
             yield
         # The HTTP library's errors share no base, and it differs between the hub client's versions.
         except Exception as error:
-            if is_missing_repository(error) or isinstance(error, hub_errors.HFValidationError):
+            if is_unknown_repository_or_revision(error) or isinstance(error, hub_errors.HFValidationError):
                 at = f" at revision {self.revision!r}" if self.revision else ""
                 raise CheckpointError(
                     f"{self.name!r} is not on this machine, nor a repository on the Hugging Face hub{at}. "
                     "Check the name; for a private model, run `hf auth login`."
                 ) from error
-            reason = explain_failure(error, self.cache_dir)
-            raise CheckpointError(f"{self.name} cannot be read from the hub: {reason}") from error
+            reason = explain_failure(error, cache_dir=self.cache_dir)
+            raise CheckpointError(f"{subject} is not on this machine, and {reason}") from error
 
     @property
     def _cache(self) -> Path:
@@ -104,7 +104,7 @@ class _RemoteFile(File):
         if self._local:
             return
         repository = self._repository
-        with repository.explained():
+        with repository.explained(self.name):
             path = hub.hf_hub_download(
                 repository.name, self._filename, revision=repository.revision, cache_dir=repository.cache_dir
             )
@@ -117,10 +117,10 @@ class _RemoteFile(File):
         """False if the server sends only whole files."""
         repository = self._repository
         url = hub.hf_hub_url(repository.name, self._filename, revision=repository.revision)
-        with repository.explained(), stream_range(url, offset, len(buffer)) as (chunks, is_range):
-            if not is_range:
+        with repository.explained(self.name), stream_range(url, offset, len(buffer)) as reply:
+            if reply.is_whole_file:
                 return False
-            if len(data := b"".join(chunks)) != len(buffer):
+            if len(data := b"".join(reply.chunks)) != len(buffer):
                 raise OSError(f"it sent {len(data):,} of the {len(buffer):,} bytes that were asked for")
         buffer[:] = data
         return True
