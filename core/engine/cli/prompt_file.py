@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from engine.api.grammar.params import OLDER_SPELLINGS
 from engine.api.prompts import PROMPT_KEYS
 from engine.api.sampling_params import REFUSED_PARAMETERS, SamplingParams
 from engine.errors import OptionError, suggest
@@ -21,14 +22,10 @@ _CHAT_KEYS = {"messages", "tools", "chat_template_kwargs", "add_generation_promp
 _SAMPLING_KEYS = {*SamplingParams.model_fields, *REFUSED_PARAMETERS} - {"output_kind"}
 _KNOWN_KEYS = {*PROMPT_KEYS, *_CHAT_KEYS, *_SAMPLING_KEYS}
 _OTHER_SPELLINGS = {"max_new_tokens": "max_tokens", "max_completion_tokens": "max_tokens"}
-_GUIDED_KEYS = "guided_json", "guided_regex", "guided_choice", "guided_grammar"
 # Keys of our other fronts. Copied to the result as the user's own, they would seem to have been obeyed.
 _REFUSED_KEYS = {
     "lora_request": "Give --lora, which serves all lines",
-    **dict.fromkeys(
-        ("response_format", "json_schema", "grammar", *_GUIDED_KEYS),
-        "Give its constraint as structured_outputs",
-    ),
+    **dict.fromkeys(("response_format", *OLDER_SPELLINGS), "Give its constraint as structured_outputs"),
 }
 # Near enough to a known key to be a slip of the fingers, rather than a column of the user's own.
 _SLIP_CLOSENESS = 0.9

@@ -16,7 +16,7 @@ from pydantic import (
 )
 from pydantic_core.core_schema import ValidatorFunctionWrapHandler
 
-from engine.api.grammar.params import StructuredOutputsParams
+from engine.api.grammar.params import OLDER_SPELLINGS, StructuredOutputsParams
 from engine.api.sampling_params import SamplingParams
 from engine.server.errors import ApiError
 from engine.server.refusals import OF_EVERY_API, TEXT_ONLY, Refusal, check_fields
@@ -35,15 +35,6 @@ MAX_ITEMS = {
 
 # These go to `SamplingParams` as they are, which checks them as it does for Python.
 _SAMPLING = SamplingParams.model_fields.keys() - {"logprobs", "detokenize", "output_kind"}
-_OLDER_SPELLINGS = {
-    "guided_json": "json",
-    "guided_regex": "regex",
-    "guided_choice": "choice",
-    "guided_grammar": "grammar",
-    # llama.cpp's.
-    "json_schema": "json",
-    "grammar": "grammar",
-}
 TokenIds = Annotated[list[StrictInt], Field(fail_fast=True)]
 Objects = Annotated[list[dict[str, Any]], Field(fail_fast=True)]
 
@@ -183,9 +174,7 @@ class Generation(Body):
     def _find_constraint(self, extra: Mapping[str, Any]) -> object:
         """Beside `response_format`, `structured_outputs` may still say how to write the JSON."""
         # Front ends send their empty fields.
-        constraints = {
-            name: {kind: extra[name]} for name, kind in _OLDER_SPELLINGS.items() if extra.get(name)
-        }
+        constraints = {name: {kind: extra[name]} for name, kind in OLDER_SPELLINGS.items() if extra.get(name)}
         if formatted := self.response_format and self.response_format.as_constraint():
             constraints["response_format"] = formatted
         if len(constraints) > 1:

@@ -19,6 +19,16 @@ _KINDS = "json", "regex", "choice", "grammar", "json_object"
 # Enough to indent. A model that is allowed any amount may never write anything else.
 _WHITESPACE = r" |\n( {0,40}|\t{0,10})"
 _FLEXIBLE = "whitespace_flexible"
+OLDER_SPELLINGS = {
+    "guided_json": "json",
+    "guided_regex": "regex",
+    "guided_choice": "choice",
+    "guided_grammar": "grammar",
+    # llama.cpp's.
+    "json_schema": "json",
+    "grammar": "grammar",
+}
+"""Keys with which requests to other servers give a constraint, each with its field here."""
 
 
 def _as_schema(value: object) -> object:
