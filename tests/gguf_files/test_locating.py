@@ -233,6 +233,7 @@ def test_offline_a_file_in_any_folder_is_found(hub, draft, monkeypatch):
     ("fault", "message"),
     [
         *FAULTS,
+        ((401, {"X-Error-Code": "GatedRepo"}), "is gated"),
         ((404, {"X-Error-Code": "EntryNotFound"}), "does not have it"),
         ((206, {}), "sent 0 of the 1,024 bytes"),
         (CUT_OFF, "fetching failed"),
